@@ -1,0 +1,101 @@
+"""Resets and steps only some envs of a batch."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxframes.core import checks
+from jaxframes.core.env import Env, batch_shape, require_env
+from jaxframes.core.module import compiled
+from jaxframes.core.pipe import Pipe, PipeState
+from jaxframes.core.specs import neutral
+from jaxframes.core.stream import Pooled
+from jaxframes.core.timestep import TimeStep, decision
+from jaxframes.core.transform import Layer
+from jaxframes.core.trees import PyTree, map_nodes, select, zeros_like
+
+
+def reset_where(
+    env: Env, key: jax.Array, state: PyTree, timestep: TimeStep, mask: Any
+) -> tuple[PyTree, TimeStep]:
+    """Restarts the envs where `mask` is true.
+
+    It replaces their state, `observation`, `first` and `action_mask`. The fields about the last
+    transition stay, and running statistics are applied but not updated.
+
+    >>> env = jf.from_gymnax("CartPole-v1").pipe(jf.FrameStack(2)).vectorize(2)
+    >>> state, timestep = env.init(key)
+    >>> state, timestep = env.step(key, state, [0, 1])
+    >>> state, timestep = jf.reset_where(env, key, state, timestep, [True, False])
+    >>> timestep.first.tolist()
+    [True, False]
+    """
+    pipe, pipe_state, mask = _as_pipe(env, state, mask)
+    new, timestep = _reset_where(pipe, checks.key(key), pipe_state, timestep, mask)
+    return new if isinstance(env, Pipe) else new.env, timestep
+
+
+def step_where(
+    env: Env, key: jax.Array, state: PyTree, timestep: TimeStep, action: PyTree, mask: Any
+) -> tuple[PyTree, TimeStep]:
+    """Steps the envs where `mask` is true.
+
+    An idle env keeps its state, observations, flags and `info`, with `valid` false and reward 0.
+    So a loop with `mask=~timestep.done` runs each env to its end once.
+
+    >>> env = jf.from_gymnax("CartPole-v1").vectorize(2)
+    >>> state, timestep = env.init(key)
+    >>> state, timestep = jf.step_where(env, key, state, timestep, [0, 1], [True, False])
+    >>> timestep.reward.tolist()
+    [1.0, 0.0]
+    """
+    pipe, pipe_state, mask = _as_pipe(env, state, mask)
+    action = pipe._conformed(action)
+    new, timestep = _step_where(pipe, checks.key(key), pipe_state, timestep, action, mask)
+    return new if isinstance(env, Pipe) else new.env, timestep
+
+
+def _as_pipe(env: Env, state: PyTree, mask: Any) -> tuple[Pipe, PipeState, jax.Array]:
+    require_env(env)
+    mask = checks.flags("mask", mask, batch_shape(env))
+    if isinstance(env, Pipe):
+        return env, env._checked(state), mask
+    return Pipe(env), PipeState(state, (), ()), mask
+
+
+def with_statistics(tree: PyTree, statistics: tuple[PyTree, ...]) -> PyTree:
+    remaining = iter(statistics)
+    return map_nodes(lambda pooled: pooled._replace(statistics=next(remaining)), tree, Pooled)
+
+
+@compiled
+def _reset_where(
+    pipe: Pipe, key: jax.Array, state: PipeState, timestep: TimeStep, mask: jax.Array
+) -> tuple[PipeState, TimeStep]:
+    fresh, start = with_statistics(pipe, state.statistics).init(key)
+    states, fields = select(mask, (fresh[:2], decision(start)), (state[:2], decision(timestep)))
+    return PipeState(*states, state.statistics), timestep._replace(**fields)
+
+
+@compiled
+def _step_where(
+    pipe: Pipe, key: jax.Array, state: PipeState, last: TimeStep, action: PyTree, mask: jax.Array
+) -> tuple[PipeState, TimeStep]:
+    def step(env: Layer, key: jax.Array, state: PyTree, inputs: Any) -> tuple[PyTree, TimeStep]:
+        action, active = inputs
+        action = select(active, action, neutral(env.action_spec))
+        return env.step(key, _safe_state(env, state, active), action)
+
+    new, timestep = pipe._run(step, key, state, (action, mask), mask)
+    idle = last._replace(valid=jnp.zeros_like(mask), reward=zeros_like(last.reward))
+    states, timestep = select(mask, (new[:2], timestep), (state[:2], idle))
+    return PipeState(*states, new.statistics), timestep
+
+
+def _safe_state(env: Env, state: PyTree, active: jax.Array) -> PyTree:
+    """Swaps an idle backend for a fresh one: a NaN in a discarded step reaches the gradient."""
+    if isinstance(env, Layer):
+        return _safe_state(env.inner, state[0], active), state[1]
+    # The key is constant, so a whole batch, and a whole scan, shares one reset.
+    return select(active, state, env.init(jax.random.key(0))[0])

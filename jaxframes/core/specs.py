@@ -1,0 +1,236 @@
+"""Specs: the shape, dtype and bounds of one env's observations and actions."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxframes.core import checks
+from jaxframes.core.module import fingerprint
+from jaxframes.core.trees import PyTree, as_array, leaf_name
+
+
+def numpy_for(*values: Any) -> Any:
+    """NumPy while bounds are concrete, so that they stay so under jit; else `jax.numpy`."""
+    return jnp if checks.is_traced(values) else np
+
+
+class Spec:
+    """What `Box` and `Discrete` share. A spec is a leaf of a pytree."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    low: Any
+    high: Any
+
+    def contains(self, value: Any) -> jax.Array:
+        """Whether `value` has this shape and lies within the bounds."""
+        value = jnp.asarray(value)
+        if value.shape != self.shape:
+            return jnp.asarray(False)
+        return jnp.all((self.low <= value) & (value <= self.high))
+
+    def sample(self, key: jax.Array) -> jax.Array:
+        raise NotImplementedError
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and fingerprint(vars(self)) == fingerprint(vars(other))
+
+    def __hash__(self) -> int:
+        return hash((self.shape, self.dtype))
+
+
+class Box(Spec):
+    """Arrays with inclusive bounds. `shape` defaults to that of the bounds.
+
+    >>> jf.Box(-1.0, 1.0, (2,))
+    Box(-1.0, 1.0, (2,), float32)
+    """
+
+    def __init__(
+        self,
+        low: Any = -math.inf,
+        high: Any = math.inf,
+        shape: Sequence[int] | None = None,
+        dtype: Any = np.float32,
+    ) -> None:
+        xp = numpy_for(low, high)
+        low, high = xp.asarray(low), xp.asarray(high)
+        shape = np.broadcast_shapes(low.shape, high.shape) if shape is None else shape
+        self.shape = tuple(checks.count("shape", size, low=0) for size in np.atleast_1d(shape))
+        self.dtype = np.dtype(jax.dtypes.canonicalize_dtype(dtype))
+        self.low, self.high = self._bound("low", low, xp), self._bound("high", high, xp)
+        if xp is np and np.any(self.low > self.high):
+            raise ValueError(f"low={low} is above high={high}. Swap them.")
+
+    def _bound(self, name: str, bound: Any, xp: Any) -> Any:
+        checks.broadcasts(name, bound, self.shape)
+        if not jnp.issubdtype(self.dtype, jnp.inexact) and bound.dtype != self.dtype:
+            limits = np.iinfo(np.uint8 if self.dtype == bool else self.dtype)
+            # As floats the limits of wide integers round up, and would wrap around.
+            top = np.asarray(1 if self.dtype == bool else limits.max, self.dtype)
+            bound = xp.maximum(bound.astype(float), limits.min)
+            inside = bound < float(top)
+            bound = xp.where(inside, xp.where(inside, bound, 0).astype(self.dtype), top)
+        with np.errstate(over="ignore"):
+            return xp.broadcast_to(bound.astype(self.dtype), self.shape)
+
+    def sample(self, key: jax.Array) -> jax.Array:
+        """Uniform between finite bounds, and a clipped normal draw where one is infinite."""
+        low, high = jnp.asarray(self.low), jnp.asarray(self.high)
+        if self.dtype == bool:
+            return jax.random.bernoulli(key, shape=self.shape) & high | low
+        if jnp.issubdtype(self.dtype, jnp.integer):
+            unsigned = np.dtype(f"uint{8 * self.dtype.itemsize}")
+            bits = jax.random.bits(key, self.shape, np.promote_types(unsigned, np.uint32))
+            span = (high - low).astype(unsigned).astype(bits.dtype) + 1  # 0 for the whole range
+            return low + jnp.where(span == 0, bits, bits % span).astype(self.dtype)
+        fraction = jax.random.uniform(key, self.shape, minval=1e-6, maxval=1 - 1e-6)
+        bounded = jnp.isfinite(low) & jnp.isfinite(high)
+        normal = jax.scipy.special.ndtri(fraction).astype(self.dtype)
+        fraction = fraction.astype(self.dtype)
+        uniform = low * (1 - fraction) + high * fraction
+        return jnp.clip(jnp.where(bounded, uniform, normal), low, high)
+
+    def __repr__(self) -> str:
+        def show(bound: Any) -> str:
+            if checks.is_traced(bound):
+                return "traced"
+            uniform = np.unique(bound).size == 1
+            return str(bound.flat[0]) if uniform else np.array2string(bound, threshold=6)
+
+        return f"Box({show(self.low)}, {show(self.high)}, {self.shape}, {self.dtype})"
+
+
+class Discrete(Spec):
+    """Integers from 0 to `n - 1`, or arrays of them.
+
+    >>> bool(jf.Discrete(3).contains(2))
+    True
+    """
+
+    def __init__(self, n: int, shape: Sequence[int] = (), dtype: Any = np.int32) -> None:
+        self.n = checks.count("n", n)
+        if not jnp.issubdtype(dtype, jnp.integer):
+            raise ValueError(f"dtype={dtype!r} is not an integer type. Use one, or use a Box.")
+        vars(self).update(vars(Box(0, self.n - 1, shape, dtype)))
+
+    def sample(self, key: jax.Array, mask: Any = None) -> jax.Array:
+        """A uniform draw among the choices that `mask`, of shape `[..., n]`, allows."""
+        if mask is None:
+            return jax.random.randint(key, self.shape, 0, self.n, self.dtype)
+        logits = jnp.where(mask, 0.0, -jnp.inf)
+        # A chunk of actions has more axes than its mask, which then holds for all of them.
+        logits = jnp.expand_dims(logits, range(logits.ndim - 1, len(self.shape)))
+        return jax.random.categorical(key, logits, shape=self.shape).astype(self.dtype)
+
+    def __repr__(self) -> str:
+        return f"Discrete({self.n}, {self.shape})" if self.shape else f"Discrete({self.n})"
+
+
+def with_bounds(spec: Spec, low: Any, high: Any) -> Spec:
+    """A spec shaped like `low`, which stays `Discrete` if the bounds allow it."""
+    if (
+        isinstance(spec, Discrete)
+        and not checks.is_traced(low, high)
+        and np.all(low == 0)
+        and np.all(high == spec.n - 1)
+    ):
+        return Discrete(spec.n, low.shape, spec.dtype)
+    return Box(low, high, low.shape, spec.dtype)
+
+
+def rearranged(fn: Any, *specs: Spec) -> Spec:
+    """The spec of `fn(xp, *values)`, for a function that only moves elements around."""
+    lows, highs = [spec.low for spec in specs], [spec.high for spec in specs]
+    xp = numpy_for(lows, highs)
+    return with_bounds(specs[0], fn(xp, *lows), fn(xp, *highs))
+
+
+def member_specs(spec: PyTree) -> list[PyTree]:
+    """The specs along a group's leading axis."""
+    size = jax.tree.leaves(spec)[0].shape[0]
+    return [
+        jax.tree.map(lambda leaf, i=i: rearranged(lambda _, x: x[i], leaf), spec)
+        for i in range(size)
+    ]
+
+
+def stacked_specs(specs: Sequence[PyTree]) -> PyTree:
+    return jax.tree.map(lambda *leaves: rearranged(lambda xp, *xs: xp.stack(xs), *leaves), *specs)
+
+
+def unbounded_like(tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf: Box(shape=leaf.shape, dtype=leaf.dtype), tree)
+
+
+def shapes_of(spec: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), spec)
+
+
+def describe(tree: PyTree) -> str:
+    """Shapes and dtypes in brief, as in `{'pixels': uint8[84, 84]}`."""
+    named = jax.tree.map(lambda leaf: f"<{leaf.dtype}{list(leaf.shape)}>", tree)
+    return repr(named).replace("'<", "").replace(">'", "")
+
+
+def widened(spec: Spec, name: str, value: Any) -> Spec:
+    """A spec that also holds `value`."""
+    xp = numpy_for(spec.low, spec.high, value)
+    checks.fill(name, value, spec.dtype)
+    checks.broadcasts(name, xp.asarray(value), spec.shape)
+    value = xp.asarray(value).astype(spec.dtype)
+    return with_bounds(spec, xp.fmin(spec.low, value), xp.fmax(spec.high, value))
+
+
+def widened_all(spec: PyTree, name: str, value: PyTree) -> PyTree:
+    """The same for a pytree, and a `value` for all its leaves, for each, or None."""
+    if value is None:
+        return spec
+    return checks.map_with(lambda leaf, one: widened(leaf, name, one), spec, name, value)
+
+
+def declared_or_inferred(name: str, declared: PyTree, inferred: PyTree) -> PyTree:
+    """The spec that a user declared, if any, once it agrees with the inferred one."""
+    if declared is not None and shapes_of(declared) != shapes_of(inferred):
+        raise ValueError(
+            f"{name}={declared} does not match the function's output. Pass the shapes and dtypes "
+            f"of {inferred}."
+        )
+    return inferred if declared is None else declared
+
+
+def neutral(spec: PyTree) -> PyTree:
+    """The legal value nearest to zero."""
+    return jax.tree.map(
+        lambda leaf: jnp.clip(jnp.zeros(leaf.shape, leaf.dtype), leaf.low, leaf.high), spec
+    )
+
+
+def conform(name: str, value: PyTree, spec: PyTree, batch: tuple[int, ...] = ()) -> PyTree:
+    """`value` as arrays of the spec's dtypes, or an error if it is not of the spec's form."""
+    paths, structure = jax.tree.flatten_with_path(spec)
+    try:
+        given = structure.flatten_up_to(value)
+        arrays = [jnp.asarray(leaf) for leaf in given]
+    except (ValueError, TypeError) as error:
+        raise ValueError(
+            f"{name} has the structure {jax.tree.structure(value)}. Pass {describe(spec)}."
+        ) from error
+    leaves = []
+    for (path, leaf_spec), raw, array in zip(paths, given, arrays, strict=True):
+        where, shape = leaf_name(name, path), batch + leaf_spec.shape
+        if array.shape == () and shape == (1,) and not batch and jax.typeof(array).weak_type:
+            array = array.reshape(shape)
+        if array.shape != shape:
+            envs = f", one for each of {batch[0]} envs" if batch else ""
+            raise ValueError(f"{where} has shape {array.shape}. Pass shape {shape}{envs}.")
+        if array.dtype != leaf_spec.dtype and not jnp.issubdtype(leaf_spec.dtype, jnp.inexact):
+            if checks.is_traced(raw) and jnp.issubdtype(array.dtype, jnp.inexact):
+                raise ValueError(f"{where} has dtype {array.dtype}. Pass {leaf_spec.dtype} values.")
+            array = checks.fill(where, raw, leaf_spec.dtype).reshape(shape)
+        leaves.append(as_array(array, leaf_spec.dtype))
+    return structure.unflatten(leaves)

@@ -1,0 +1,108 @@
+"""What an env returns beside its state."""
+
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+
+from jaxframes.core.trees import PyTree, as_array, as_arrays, zeros_like
+
+
+class TimeStep(NamedTuple):
+    """The next decision, and the transition that led to it.
+
+    It has the same structure, shapes and dtypes from `init` and from `step`.
+
+    Attributes:
+        observation: What the policy acts on. After a same-step reset, the new episode's first.
+        first: Whether `observation` starts an episode.
+        action_mask: The actions that are legal for `observation`, or None.
+        valid: Whether there was a transition. False from `init`, on a next-step reset and for
+            an idle env.
+        reward: Floating point, a pytree for several agents, and 0 where not `valid`.
+        terminated: The episode reached its own end, so nothing follows to bootstrap from.
+        truncated: The episode was cut short, as by a time limit. Both flags may be true.
+        final_observation: The transition's true successor, through every transform. It equals
+            `observation` unless a reset replaced that.
+        info: The backend's entries and the transforms'. Zero-filled from `init`.
+    """
+
+    observation: PyTree
+    first: jax.Array
+    action_mask: PyTree
+    valid: jax.Array
+    reward: PyTree
+    terminated: jax.Array
+    truncated: jax.Array
+    final_observation: PyTree
+    info: dict[str, Any]
+
+    @property
+    def done(self) -> jax.Array:
+        """Whether the transition ended its episode, for either reason."""
+        return jnp.logical_or(self.terminated, self.truncated)
+
+    @classmethod
+    def start(
+        cls,
+        observation: PyTree,
+        *,
+        reward: PyTree = 0.0,
+        action_mask: PyTree = None,
+        info: dict[str, Any] | None = None,
+    ) -> Self:
+        """An episode's first timestep. `reward` and `info` give only their shapes and dtypes."""
+        step = cls.transition(observation, reward, action_mask=action_mask, info=info)
+        blank = zeros_like({"reward": step.reward, "info": step.info, "valid": step.valid})
+        return step._replace(first=jnp.asarray(True), **blank)
+
+    @classmethod
+    def transition(
+        cls,
+        observation: PyTree,
+        reward: PyTree,
+        terminated: Any = False,
+        truncated: Any = False,
+        *,
+        action_mask: PyTree = None,
+        info: dict[str, Any] | None = None,
+    ) -> Self:
+        """The timestep after one step of one env."""
+        no, yes = jnp.asarray(False), jnp.asarray(True)
+        step = cls(
+            observation,
+            no,
+            action_mask,
+            yes,
+            reward,
+            terminated,
+            truncated,
+            observation,
+            info or {},
+        )
+        return tidy(step)
+
+
+def tidy(timestep: Any) -> Any:
+    """Arrays throughout, with bool flags and masks and floating-point rewards."""
+
+    def as_float(reward: jax.Array) -> jax.Array:
+        return reward if jnp.issubdtype(reward.dtype, jnp.floating) else reward.astype(jnp.float32)
+
+    timestep = as_arrays(timestep)
+    flags = ("first", "valid", "terminated", "truncated", "action_mask")
+    return timestep._replace(
+        reward=jax.tree.map(as_float, timestep.reward),
+        **jax.tree.map(
+            lambda flag: as_array(flag, bool), {name: getattr(timestep, name) for name in flags}
+        ),
+    )
+
+
+def with_info(timestep: TimeStep, **entries: Any) -> TimeStep:
+    return timestep._replace(info={**timestep.info, **entries})
+
+
+def decision(timestep: TimeStep) -> dict[str, Any]:
+    """The fields about the next decision: the ones that a reset replaces."""
+    return {name: getattr(timestep, name) for name in ("observation", "first", "action_mask")}
