@@ -1,0 +1,1 @@
+"""The transforms, a file for each idea."""

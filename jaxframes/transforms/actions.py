@@ -1,0 +1,181 @@
+"""Transforms that read the env's action spec."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxframes.core import checks
+from jaxframes.core.env import Env
+from jaxframes.core.specs import Box, Discrete, Spec, rearranged
+from jaxframes.core.timestep import TimeStep
+from jaxframes.core.transform import Transform
+from jaxframes.core.trees import PyTree, leaf_name, zero_where, zeros_like
+
+
+def _is_continuous(spec: Spec) -> bool:
+    return bool(jnp.issubdtype(spec.dtype, jnp.floating))
+
+
+def _continuous_leaves(transform: Transform, env: Env) -> list[tuple[Any, Spec]]:
+    leaves = [
+        pair for pair in jax.tree.leaves_with_path(env.action_spec) if _is_continuous(pair[1])
+    ]
+    if not leaves:
+        raise ValueError(
+            f"{transform!r} needs continuous actions, but the env takes {env.action_spec}. "
+            "Remove it."
+        )
+    return leaves
+
+
+class ClipAction(Transform):
+    """Clips continuous actions to the env's bounds. Its own action spec is unbounded.
+
+    >>> jf.from_gymnax("Pendulum-v1").pipe(jf.ClipAction()).action_spec
+    Box(-inf, inf, (1,), float32)
+    """
+
+    keeps_observations = True
+
+    def check(self, env: Env) -> None:
+        _continuous_leaves(self, env)
+
+    def action_spec(self, env: Env) -> PyTree:
+        return jax.tree.map(
+            lambda spec: Box(shape=spec.shape, dtype=spec.dtype) if _is_continuous(spec) else spec,
+            env.action_spec,
+        )
+
+    def step(self, env: Env, key: jax.Array, state: Any, action: PyTree) -> tuple[Any, TimeStep]:
+        def clip(spec: Spec, x: jax.Array) -> jax.Array:
+            return jnp.clip(x, spec.low, spec.high) if _is_continuous(spec) else x
+
+        inner, timestep = env.step(key, state[0], jax.tree.map(clip, env.action_spec, action))
+        return (inner, None), timestep
+
+
+class RescaleAction(Transform):
+    """Takes continuous actions in `[low, high]`, and maps them onto the env's bounds.
+
+    It does not clip: put `ClipAction` after it for a policy that can leave the range.
+
+    >>> jf.from_gymnax("Pendulum-v1").pipe(jf.RescaleAction(0, 1)).action_spec
+    Box(0.0, 1.0, (1,), float32)
+    """
+
+    keeps_observations = True
+
+    def __init__(self, low: Any = -1.0, high: Any = 1.0) -> None:
+        self.low, self.high = checks.number("low", low), checks.number("high", high)
+        if not checks.is_traced(low, high):
+            width = np.subtract(self.high, self.low)
+            if not np.all(np.isfinite(width) & (width > 0)):
+                raise ValueError(f"low={low!r} and high={high!r} must be finite, with low < high.")
+
+    def check(self, env: Env) -> None:
+        for path, spec in _continuous_leaves(self, env):
+            bounds = spec.low, spec.high
+            if not checks.is_traced(bounds) and not np.isfinite(bounds).all():
+                raise ValueError(
+                    f"RescaleAction cannot map onto {leaf_name('action', path)}, which is the "
+                    f"unbounded {spec}. Put it before ClipAction, or use OnAction(Scale(...))."
+                )
+
+    def action_spec(self, env: Env) -> PyTree:
+        def rescaled(spec: Spec) -> Spec:
+            return (
+                Box(self.low, self.high, spec.shape, spec.dtype) if _is_continuous(spec) else spec
+            )
+
+        return jax.tree.map(rescaled, env.action_spec)
+
+    def step(self, env: Env, key: jax.Array, state: Any, action: PyTree) -> tuple[Any, TimeStep]:
+        def rescale(outer: Spec, spec: Spec, x: jax.Array) -> jax.Array:
+            if not _is_continuous(spec):
+                return x
+            fraction = (x - outer.low) / (outer.high - outer.low)
+            return spec.low * (1 - fraction) + spec.high * fraction
+
+        action = jax.tree.map(rescale, self.action_spec(env), env.action_spec, action)
+        inner, timestep = env.step(key, state[0], action)
+        return (inner, None), timestep
+
+
+class PreviousAction(Transform):
+    """Puts the last action into the observation, so that a stack after it has action history.
+
+    Discrete actions become one-hot. An episode starts with zeros. Each agent sees its own.
+
+    Args:
+        entry: The name that a dict observation gains. Any other becomes a dict of
+            "observation" and this.
+        concatenate: Append the flattened action to a vector observation instead.
+
+    >>> env = jf.from_gymnax("CartPole-v1").pipe(jf.PreviousAction(concatenate=True))
+    >>> state, _ = env.init(key)
+    >>> env.step(key, state, 1)[1].observation[4:].tolist()
+    [0.0, 1.0]
+    """
+
+    def __init__(self, entry: str = "previous_action", *, concatenate: bool = False) -> None:
+        self.entry = entry
+        self.concatenate = checks.flag("concatenate", concatenate)
+
+    def _joined(self, env: Env, observation: PyTree, action: PyTree) -> PyTree:
+        """Works alike on values and on specs."""
+        if env.agents is None:
+            return self._join(observation, action, lead=0)
+        lead = int(env.groups is not None)
+        joined = {name: self._join(observation[name], action[name], lead) for name in action}
+        return {**observation, **joined}
+
+    def _join(self, observation: PyTree, action: PyTree, lead: int) -> PyTree:
+        if not self.concatenate:
+            entries = observation if isinstance(observation, dict) else {"observation": observation}
+            if self.entry in entries:
+                raise ValueError(f"entry={self.entry!r} is taken. Pass another name.")
+            return {**entries, self.entry: action}
+        if len(getattr(observation, "shape", ())) != lead + 1 or not _is_continuous(observation):
+            raise ValueError(
+                f"concatenate=True needs a vector of floats, but the observation is {observation}. "
+                "Put Flatten() or Cast(float) first, or use concatenate=False."
+            )
+
+        def append(xp: Any, vector: Any, *parts: Any) -> Any:
+            flat = [part.reshape(*vector.shape[:-1], -1).astype(vector.dtype) for part in parts]
+            return xp.concatenate([vector, *flat], axis=-1)
+
+        if isinstance(observation, Spec):
+            return rearranged(append, observation, *jax.tree.leaves(action))
+        return append(jnp, observation, *jax.tree.leaves(action))
+
+    @staticmethod
+    def _encoded_spec(env: Env) -> PyTree:
+        def encode(spec: Spec) -> Spec:
+            if isinstance(spec, Discrete):
+                return Box(0, 1, (*spec.shape, spec.n))
+            # Policies do act outside their bounds, so promise none.
+            return Box(shape=spec.shape, dtype=spec.dtype)
+
+        return jax.tree.map(encode, env.action_spec)
+
+    def observation_spec(self, env: Env) -> PyTree:
+        return self._joined(env, env.observation_spec, self._encoded_spec(env))
+
+    def init(self, env: Env, key: jax.Array) -> tuple[Any, TimeStep]:
+        inner, timestep = env.init(key)
+        y = self._joined(env, timestep.observation, zeros_like(self._encoded_spec(env)))
+        return (inner, None), timestep._replace(observation=y, final_observation=y)
+
+    def step(self, env: Env, key: jax.Array, state: Any, action: PyTree) -> tuple[Any, TimeStep]:
+        def encode(spec: Spec, x: jax.Array) -> jax.Array:
+            return jax.nn.one_hot(x, spec.n, dtype=jnp.float32) if isinstance(spec, Discrete) else x
+
+        inner, timestep = env.step(key, state[0], action)
+        taken = zero_where(~timestep.valid, jax.tree.map(encode, env.action_spec, action))
+        return (inner, None), timestep._replace(
+            observation=self._joined(env, timestep.observation, zero_where(timestep.first, taken)),
+            final_observation=self._joined(env, timestep.final_observation, taken),
+        )

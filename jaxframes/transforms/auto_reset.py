@@ -1,0 +1,136 @@
+"""Starts a new episode wherever one ends."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxframes.core import checks
+from jaxframes.core.env import Env
+from jaxframes.core.specs import neutral
+from jaxframes.core.timestep import TimeStep, decision
+from jaxframes.core.transform import Transform
+from jaxframes.core.trees import PyTree, select, zeros_like
+
+
+class AutoResetState(NamedTuple):
+    ended: jax.Array | None  # In "next_step" mode: the next step is a reset.
+    start: PyTree  # With the "cached" strategy: the first start, to be replayed.
+
+
+class AutoReset(Transform):
+    """Starts a new episode in each env whose episode ends, while the others go on.
+
+    Args:
+        mode: "same_step" returns the new episode's first observation with the old one's last
+            reward and flags; the last observation is in `final_observation`. "next_step"
+            returns the last observation, and resets on the following step, which ignores its
+            action and is not `valid`.
+        strategy: "masked" starts every env afresh and selects. "lazy" gives the same results,
+            but only the ended envs pay, and it has no reverse-mode gradient. "cached" replays
+            each env's first start, which is fast but changes the task.
+
+    >>> env = jf.from_gymnax("CartPole-v1").pipe(jf.TimeLimit(1), jf.AutoReset())
+    >>> state, _ = env.init(key)
+    >>> _, timestep = env.step(key, state, 0)
+    >>> bool(timestep.truncated), bool(timestep.first)
+    (True, True)
+    """
+
+    stage = "reset"
+    keeps_observations = True
+
+    def __init__(self, *, mode: str = "same_step", strategy: str = "masked") -> None:
+        self.mode = checks.choice("mode", mode, ("same_step", "next_step"))
+        self.strategy = checks.choice("strategy", strategy, ("masked", "lazy", "cached"))
+
+    def attributes(self, env: Env) -> dict[str, Any]:
+        return {"reset_mode": self.mode}
+
+    def check(self, env: Env) -> None:
+        if self.strategy == "cached" and env.draws_each_episode:
+            raise ValueError(
+                "strategy='cached' replays one start, but the env or a transform before AutoReset "
+                "draws anew each episode. Use 'lazy' or 'masked', or move that transform after it."
+            )
+
+    def init(self, env: Env, key: jax.Array) -> tuple[Any, TimeStep]:
+        inner, timestep = env.init(key)
+        own = AutoResetState(
+            ended=jnp.asarray(False) if self.mode == "next_step" else None,
+            start=(inner, decision(timestep)) if self.strategy == "cached" else None,
+        )
+        return (inner, own), timestep
+
+    def step(self, env: Env, key: jax.Array, state: Any, action: PyTree) -> tuple[Any, TimeStep]:
+        inner, own = state
+        step_key, reset_key = jax.random.split(key)
+
+        def restart(ended: jax.Array, current: PyTree) -> PyTree:
+            if self.strategy == "lazy":
+                return _restart_lazily(env, reset_key, ended, current)
+            fresh = own.start if self.strategy == "cached" else _start(env, reset_key)
+            return select(ended, fresh, current)
+
+        if self.mode == "same_step":
+            inner, timestep = env.step(step_key, inner, action)
+            inner, fields = restart(timestep.done, (inner, decision(timestep)))
+            return (inner, own), timestep._replace(**fields)
+
+        # The reset comes first, so that the step which is thrown away runs on a live env.
+        unused = zeros_like(jax.eval_shape(lambda: _start(env, reset_key)[1]))
+        inner, fields = restart(own.ended, (inner, unused))
+        action = select(own.ended, neutral(env.action_spec), action)
+        stepped = env.step(step_key, inner, action)
+        start = zeros_like(stepped[1])._replace(final_observation=fields["observation"], **fields)
+        inner, timestep = select(own.ended, (inner, start), stepped)
+        return (inner, own._replace(ended=timestep.done)), timestep
+
+
+def _start(env: Env, key: jax.Array) -> PyTree:
+    state, timestep = env.init(key)
+    return state, decision(timestep)
+
+
+def _restart_lazily(env: Env, key: jax.Array, ended: jax.Array, current: PyTree) -> PyTree:
+    """`select(ended, _start(env, key), current)`, without starting the envs that go on.
+
+    Under any `vmap` the rule below sees the whole batch, so this needs no help from the pipe.
+    """
+    leaves, structure = jax.tree.flatten(env)
+    # Python numbers stay out of the arguments, which would all be traced.
+    arrays = {i: leaf for i, leaf in enumerate(leaves) if not isinstance(leaf, int | float)}
+
+    def start(arrays: dict[int, Any], key: jax.Array) -> PyTree:
+        return _start(structure.unflatten(arrays.get(i, x) for i, x in enumerate(leaves)), key)
+
+    @jax.custom_batching.custom_vmap
+    def restart(inputs: Any, ended: jax.Array, current: PyTree) -> PyTree:
+        return jax.lax.cond(ended, lambda: start(*inputs), lambda: current)
+
+    @restart.def_vmap
+    def restart_batch(size: int, batched: Any, inputs: Any, *rest: Any) -> tuple[PyTree, PyTree]:
+        ended, current = jax.tree.map(
+            lambda has_axis, x: x if has_axis else jnp.broadcast_to(x, (size, *x.shape)),
+            tuple(batched[1:]),
+            rest,
+        )
+        # Small enough to waste little when endings are rare, large enough to keep loops short.
+        chunk = -(-size // 32)
+        axes = jax.tree.map(lambda has_axis: 0 if has_axis else None, batched[0])
+        (queue,) = jnp.nonzero(ended, size=size + chunk, fill_value=size)
+
+        def restart_chunk(i: jax.Array, current: PyTree) -> PyTree:
+            rows = jax.lax.dynamic_slice_in_dim(queue, i * chunk, chunk)
+            chosen = jax.tree.map(
+                lambda has_axis, x: x[jnp.minimum(rows, size - 1)] if has_axis else x,
+                batched[0],
+                inputs,
+            )
+            fresh = jax.vmap(start, axes, axis_size=chunk)(*chosen)
+            return jax.tree.map(lambda old, new: old.at[rows].set(new, mode="drop"), current, fresh)
+
+        current = jax.lax.fori_loop(0, -(-jnp.sum(ended) // chunk), restart_chunk, current)
+        return current, jax.tree.map(lambda _: True, current)
+
+    return restart((arrays, key), ended, current)

@@ -1,0 +1,68 @@
+"""Latency."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxframes.core import checks
+from jaxframes.core.stream import Key, require_key
+from jaxframes.core.trees import PyTree, as_arrays
+from jaxframes.transforms.ring import Ring, Window
+
+
+class DelayState(NamedTuple):
+    ring: Ring
+    delay: jax.Array
+
+
+class Delay(Window):
+    """The value from some steps ago, and never one from an earlier episode.
+
+    Before a `FrameSkip` in the pipe it counts sub-steps; after one, policy steps.
+
+    Args:
+        num_steps: The delay, or an inclusive `(shortest, longest)` to draw from at each start.
+        padding: What comes out until the first value is due: "repeat" (that value), "zeros" or
+            a number.
+
+    >>> jf.Delay(2, padding=0).offline([1, 2, 3, 4, 7], first=[1, 0, 0, 0, 1]).tolist()
+    [0, 0, 1, 2, 0]
+    """
+
+    def __init__(self, num_steps: int | tuple[int, int], padding: str | float = "repeat") -> None:
+        super().__init__(padding)
+        self.num_steps = checks.count_or_range("num_steps", num_steps, low=0)
+        self.stochastic = self.draws_each_episode = isinstance(self.num_steps, tuple)
+
+    @property
+    def _lags(self) -> np.ndarray:
+        return np.max(self.num_steps, keepdims=True).reshape(1)
+
+    def _arrange(self, frames: Any, lead: int) -> Any:
+        return frames.squeeze(lead)
+
+    def _draw(self, key: Key) -> jax.Array:
+        if isinstance(self.num_steps, int):
+            return jnp.asarray(self.num_steps, jnp.int32)
+        shortest, longest = self.num_steps
+        return jax.random.randint(require_key(self, key), (), shortest, longest + 1, jnp.int32)
+
+    def init(self, x: PyTree, *, key: Key = None) -> tuple[DelayState, PyTree]:
+        ring, delay = Ring.start(as_arrays(x), self._size), self._draw(key)
+        return DelayState(ring, delay), self._read(ring.back, ring.age, lags=delay[None])
+
+    def step(
+        self, state: DelayState, x: PyTree, first: Any = False, *, key: Key = None
+    ) -> tuple[DelayState, PyTree]:
+        first = checks.flags("first", first, ())
+        ring, delay = state.ring.push(x, first), jnp.where(first, self._draw(key), state.delay)
+        return DelayState(ring, delay), self._read(ring.back, ring.age, lags=delay[None])
+
+    def _step_with_final(self, state: Any, x: Any, final_x: Any, first: Any, key: Key) -> Any:
+        new, y = self.step(state, x, first, key=key)
+        return new, y, self._read(new.ring.back, state.ring.age + 1, final_x, state.delay[None])
+
+    def output_spec(self, spec: PyTree) -> PyTree:
+        return jax.tree.map(self._padded, spec)

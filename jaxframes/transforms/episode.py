@@ -1,0 +1,81 @@
+"""Counts along an episode: a time limit, and returns and lengths."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxframes.core import checks
+from jaxframes.core.env import Env
+from jaxframes.core.timestep import TimeStep, with_info
+from jaxframes.core.transform import Transform
+from jaxframes.core.trees import PyTree, zero_where
+
+
+class TimeLimit(Transform):
+    """Truncates an episode after `num_steps` steps, counted at its place in the pipe.
+
+    The limit is a leaf, so `vmap` can sweep it.
+
+    >>> jf.from_gymnax("CartPole-v1").pipe(jf.TimeLimit(10), jf.FrameSkip(4)).time_limit
+    3
+    """
+
+    stage = "timing"
+    keeps_observations = True
+    leaf_fields = ("num_steps",)
+
+    def __init__(self, num_steps: int) -> None:
+        traced = checks.is_traced(num_steps)
+        self.num_steps = num_steps if traced else checks.count("num_steps", num_steps)
+
+    def attributes(self, env: Env) -> dict[str, Any]:
+        if not isinstance(self.num_steps, int):
+            return {}
+        return {"time_limit": min(self.num_steps, env.time_limit or self.num_steps)}
+
+    def init(self, env: Env, key: jax.Array) -> tuple[Any, TimeStep]:
+        inner, timestep = env.init(key)
+        return (inner, jnp.zeros((), jnp.int32)), timestep
+
+    def step(self, env: Env, key: jax.Array, state: Any, action: PyTree) -> tuple[Any, TimeStep]:
+        inner, timestep = env.step(key, state[0], action)
+        steps = state[1] + 1
+        truncated = timestep.truncated | (steps >= jnp.asarray(self.num_steps, jnp.int32))
+        return (inner, steps), timestep._replace(truncated=truncated)
+
+
+class EpisodeTotals(NamedTuple):
+    episode_return: PyTree
+    episode_length: jax.Array
+
+
+class EpisodeStats(Transform):
+    """Adds `info["episode_return"]` and `info["episode_length"]`.
+
+    They are the totals so far, and so the finished episode's where `done`. They count the
+    rewards and steps at this place in the pipe: put it first for the backend's own.
+
+    >>> env = jf.from_gymnax("CartPole-v1").pipe(jf.EpisodeStats(), jf.FrameSkip(4))
+    >>> state, _ = env.init(key)
+    >>> int(env.step(key, state, 0)[1].info["episode_length"])
+    4
+    """
+
+    keeps_observations = True
+
+    def init(self, env: Env, key: jax.Array) -> tuple[Any, TimeStep]:
+        inner, timestep = env.init(key)
+        returns = jax.tree.map(
+            lambda r: jnp.zeros(r.shape, jnp.float32 if r.dtype.itemsize < 4 else r.dtype),
+            timestep.reward,
+        )
+        totals = EpisodeTotals(returns, jnp.zeros((), jnp.int32))
+        return (inner, totals), with_info(timestep, **totals._asdict())
+
+    def step(self, env: Env, key: jax.Array, state: Any, action: PyTree) -> tuple[Any, TimeStep]:
+        inner, timestep = env.step(key, state[0], action)
+        added = EpisodeTotals(timestep.reward, timestep.valid)
+        totals = jax.tree.map(lambda total, x: total + x.astype(total.dtype), state[1], added)
+        kept = totals if env.reset_mode is None else zero_where(timestep.done, totals)
+        return (inner, kept), with_info(timestep, **totals._asdict())
