@@ -1,0 +1,182 @@
+"""What every adapter shares: parameters, randomisation, and steady dtypes."""
+
+import abc
+import functools
+import importlib
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxframes.core import checks
+from jaxframes.core.env import Env
+from jaxframes.core.module import Static, compiled
+from jaxframes.core.specs import Box, Discrete, Spec, conform, neutral, shapes_of
+from jaxframes.core.timestep import TimeStep
+from jaxframes.core.trees import PyTree, as_array, path_name
+
+Randomize = Callable[[jax.Array, PyTree], PyTree]
+
+
+def require(module: str, requirements: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise ImportError(
+            f"This needs {module}, and {error.name} is missing. Run: pip install {requirements}"
+        ) from error
+
+
+def made_once(make: Callable[..., Any], name: str, **kwargs: Any) -> Any:
+    """The same backend for the same arguments: a new object would recompile every program."""
+    return _made(make, name, Static(kwargs), jax.config.jax_enable_x64)
+
+
+@functools.lru_cache(maxsize=32)
+def _made(make: Callable[..., Any], name: str, kwargs: Static, x64: bool) -> Any:
+    with jax.ensure_compile_time_eval():
+        return make(name, **kwargs.value)
+
+
+class Randomized(NamedTuple):
+    """The state of an adapter with `randomize`."""
+
+    state: PyTree
+    drawn: dict[str, jax.Array]  # This episode's parameters, by path: only those that changed.
+
+
+class Adapter(Env):
+    """Holds a library's env, and its parameters as leaves."""
+
+    leaf_fields = ("params",)
+
+    def __init__(
+        self,
+        name: str,
+        backend: Any,
+        params: PyTree,
+        randomize: Randomize | None,
+        identity: Hashable = None,
+    ) -> None:
+        self._name, self._backend, self.params = name, Static(backend, identity), params
+        self.randomize = randomize and checks.function("randomize", randomize)
+        self.draws_each_episode = randomize is not None
+        self._shapes = jax.eval_shape(self._probe)
+
+    @abc.abstractmethod
+    def _reset(self, key: jax.Array, params: PyTree) -> tuple[PyTree, PyTree, PyTree]:
+        """The backend's state, observation and action mask."""
+
+    @abc.abstractmethod
+    def _transition(
+        self, key: jax.Array, state: PyTree, action: PyTree, params: PyTree
+    ) -> tuple[PyTree, TimeStep]:
+        """One raw step, with no reset."""
+
+    @property
+    def backend(self) -> Any:
+        return self._backend.value
+
+    def _label(self) -> str:
+        return self._name
+
+    def _probe(self) -> dict[str, Any]:
+        """The shapes after a step. Declared spaces can be untrue, and resets weakly typed."""
+        key = jax.random.key(0)
+        params = self._with_drawn(self._draw(key)) if self.randomize else self.params
+        state, observation, _ = self._reset(key, params)
+        state, timestep = self._transition(key, state, neutral(self.action_spec), params)
+        return {
+            "state": tuple(jax.tree.leaves(state)),
+            "observation": jax.tree.map(as_array, observation),
+            "reward": timestep.reward,
+            "info": timestep.info,
+        }
+
+    def _draw(self, key: jax.Array) -> dict[str, jax.Array]:
+        assert self.randomize is not None
+        new = self.randomize(key, self.params)
+        if jax.tree.structure(new) != jax.tree.structure(self.params):
+            raise ValueError(
+                f"randomize={self.randomize!r} returned a {type(new).__name__} of another "
+                "structure. Return the params that it is given, with some leaves replaced."
+            )
+        pairs = zip(jax.tree.leaves_with_path(self.params), jax.tree.leaves(new), strict=True)
+        return {path_name(path): as_array(b) for (path, a), b in pairs if a is not b}
+
+    def _with_drawn(self, drawn: dict[str, jax.Array]) -> PyTree:
+        return jax.tree.map_with_path(lambda path, x: drawn.get(path_name(path), x), self.params)
+
+    def _steady(self, state: PyTree) -> PyTree:
+        leaves, structure = jax.tree.flatten(state)
+        return structure.unflatten(map(_cast, leaves, self._shapes["state"]))
+
+    def init(self, key: jax.Array) -> tuple[PyTree, TimeStep]:
+        return self._init(checks.key(key))
+
+    def step(self, key: jax.Array, state: PyTree, action: PyTree) -> tuple[PyTree, TimeStep]:
+        return self._step(checks.key(key), state, conform("action", action, self.action_spec))
+
+    @compiled
+    def _init(self, key: jax.Array) -> tuple[PyTree, TimeStep]:
+        drawn = {}
+        if self.randomize:
+            key, draw_key = jax.random.split(key)
+            drawn = self._draw(draw_key)
+        state, observation, mask = self._reset(key, self._with_drawn(drawn))
+        blank = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), self._shapes)
+        timestep = TimeStep.start(
+            observation, reward=blank["reward"], action_mask=mask, info=blank["info"]
+        )
+        state = self._steady(state)
+        return Randomized(state, drawn) if self.randomize else state, timestep
+
+    @compiled
+    def _step(self, key: jax.Array, state: PyTree, action: PyTree) -> tuple[PyTree, TimeStep]:
+        state, drawn = state if self.randomize else (state, {})
+        state, timestep = self._transition(key, state, action, self._with_drawn(drawn))
+        shapes = self._shapes
+        observation = jax.tree.map(_cast, timestep.observation, shapes["observation"])
+        timestep = timestep._replace(
+            observation=observation,
+            final_observation=observation,
+            reward=jax.tree.map(_cast, timestep.reward, shapes["reward"]),
+            info=jax.tree.map(_cast, timestep.info, shapes["info"]),
+        )
+        state = self._steady(state)
+        return Randomized(state, drawn) if self.randomize else state, timestep
+
+
+def _cast(leaf: Any, like: jax.ShapeDtypeStruct) -> jax.Array:
+    return as_array(leaf, like.dtype).reshape(like.shape)
+
+
+def spec_of_space(space: Any) -> PyTree:
+    """A spec from a space. Each library has its own classes, so go by their attributes."""
+    if hasattr(space, "spaces"):
+        parts = space.spaces
+        if isinstance(parts, tuple | list):
+            return tuple(map(spec_of_space, parts))
+        return {name: spec_of_space(part) for name, part in parts.items()}
+    if hasattr(space, "n"):
+        return Discrete(space.n, dtype=getattr(space, "dtype", np.int32))
+    if hasattr(space, "num_categories"):
+        return Box(0, np.asarray(space.num_categories) - 1, dtype=space.dtype)
+    return Box(space.low, space.high, space.shape, space.dtype)
+
+
+def true_spec(declared: PyTree, shapes: PyTree) -> PyTree:
+    """The observation's real shapes and dtypes, with the declared bounds where those fit."""
+    by_path = {path_name(path): spec for path, spec in jax.tree.leaves_with_path(declared)}
+
+    def correct(path: Any, real: jax.ShapeDtypeStruct) -> Spec:
+        spec = by_path.get(path_name(path))
+        if spec is None or spec.shape != real.shape:
+            return Box(shape=real.shape, dtype=real.dtype)
+        if isinstance(spec, Discrete) and jnp.issubdtype(real.dtype, jnp.integer):
+            return Discrete(spec.n, real.shape, real.dtype)
+        return Box(spec.low, spec.high, real.shape, real.dtype)
+
+    return jax.tree.map_with_path(correct, shapes_of(shapes))

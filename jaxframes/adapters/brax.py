@@ -1,0 +1,130 @@
+"""brax and MuJoCo Playground envs in."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxframes.adapters.base import Adapter, Randomize, made_once, require, true_spec
+from jaxframes.core import checks
+from jaxframes.core.env import Env
+from jaxframes.core.specs import Box
+from jaxframes.core.timestep import TimeStep
+from jaxframes.core.trees import PyTree
+from jaxframes.transforms.episode import TimeLimit
+
+# brax's first reset fails on later MuJoCo versions.
+MUJOCO = '"mujoco<4" "mujoco-mjx<4"'
+
+
+def from_brax(name_or_env: Any, *, randomize: Randomize | None = None, **kwargs: Any) -> Env:
+    """Adapts a brax env. By name it has no time limit: add `TimeLimit(1000)` for the usual one.
+
+    An env from `brax.envs.create` keeps its time limit, as a truncation, and loses its
+    auto-reset. `env.params` is the physics system, and `info["metrics"]` holds the metrics.
+
+    Args:
+        name_or_env: A registered name, or an unbatched env.
+        randomize: `fn(key, sys) -> sys`, called at each episode's start.
+        **kwargs: For `brax.envs.get_environment`, such as `backend="spring"`.
+
+    >>> jf.from_brax("fast").pipe(jf.TimeLimit(1000)).action_spec
+    Box(-1.0, 1.0, (1,), float32)
+    """
+    if isinstance(name_or_env, str):
+        envs = require("brax.envs", f"brax {MUJOCO}")
+        name = checks.env_name("brax", name_or_env, envs._envs)
+        return PhysicsEnv(name, made_once(envs.get_environment, name, **kwargs), "sys", randomize)
+    checks.no_options(kwargs)
+    backend = _without_auto_reset(name_or_env)
+    return PhysicsEnv(type(backend.unwrapped).__name__, backend, "sys", randomize)
+
+
+def from_playground(name_or_env: Any, *, randomize: Randomize | None = None, **kwargs: Any) -> Env:
+    """Adapts a MuJoCo Playground env, in a pipe with the `TimeLimit` of its config.
+
+    `env.params` is the MJX model, and `info["metrics"]` holds the metrics.
+
+    Args:
+        name_or_env: A registered name, or an unbatched env.
+        randomize: `fn(key, model) -> model`, called at each episode's start.
+        **kwargs: Overrides of its config, such as `episode_length=500`. `impl` is "jax".
+
+    >>> jf.from_playground("CartpoleBalance").time_limit
+    1000
+    """
+    if isinstance(name_or_env, str):
+        registry = require("mujoco_playground", f"playground {MUJOCO}").registry
+        name = checks.env_name("Playground", name_or_env, registry.ALL_ENVS)
+        overrides = {"impl": "jax", **kwargs.pop("config_overrides", {}), **kwargs}
+        backend = made_once(registry.load, name, config_overrides=overrides)
+    else:
+        checks.no_options(kwargs)
+        backend = _without_auto_reset(name_or_env)
+        name = type(backend.unwrapped).__name__
+    env = PhysicsEnv(name, backend, "_mjx_model", randomize)
+    limit = backend.unwrapped._config.get("episode_length")
+    return env if limit is None else env.pipe(TimeLimit(limit))
+
+
+def _without_auto_reset(backend: Any) -> Any:
+    if not hasattr(backend, "unwrapped") or not hasattr(backend, "action_size"):
+        raise TypeError(f"name_or_env={backend!r} is not a brax or Playground env. Pass a name.")
+    if type(backend).__name__.endswith("AutoResetWrapper"):
+        backend = backend.env
+    layer = backend
+    while layer is not backend.unwrapped:
+        kind = type(layer).__name__
+        if "Vmap" in kind or "AutoReset" in kind or vars(layer).get("action_repeat", 1) > 1:
+            raise ValueError(
+                f"name_or_env is wrapped in {kind}, which batches, resets or repeats actions past "
+                "an ending. Pass the env without it, and use vectorize, AutoReset or FrameSkip."
+            )
+        layer = layer.env
+    return backend
+
+
+def _with_model(backend: Any, attribute: str, model: PyTree) -> Any:
+    """A copy of the env and its wrappers that steps `model`."""
+    clone = object.__new__(type(backend))
+    vars(clone).update(vars(backend))
+    if backend is backend.unwrapped:
+        setattr(clone, attribute, model)
+    else:
+        clone.env = _with_model(backend.env, attribute, model)
+    return clone
+
+
+class PhysicsEnv(Adapter):
+    def __init__(self, name: str, backend: Any, model: str, randomize: Randomize | None) -> None:
+        self._model_attribute = model
+        # Policies act in [-1, 1]; the env maps that onto its actuators' ranges.
+        self.action_spec = Box(-1, 1, (backend.action_size,), float)
+        super().__init__(name, backend, getattr(backend.unwrapped, model, None), randomize)
+        self.observation_spec = true_spec(None, self._shapes["observation"])
+
+    def _env(self, params: PyTree) -> Any:
+        if params is None:
+            return self.backend
+        return _with_model(self.backend, self._model_attribute, params)
+
+    def _reset(self, key: jax.Array, params: PyTree) -> tuple[PyTree, PyTree, None]:
+        # Both libraries read the shape of legacy keys, and keep them in their states.
+        state = self._env(params).reset(jax.random.key_data(key))
+        return state, state.obs, None
+
+    def _transition(
+        self, key: jax.Array, state: PyTree, action: PyTree, params: PyTree
+    ) -> tuple[PyTree, TimeStep]:
+        # New containers, since step writes into the dicts that it is given.
+        state = self._env(params).step(jax.tree.map(lambda leaf: leaf, state), action)
+        done = jnp.asarray(state.done, bool)
+        truncated = done & jnp.asarray(state.info.get("truncation", False), bool)
+        info = {name: entry for name, entry in state.info.items() if name != "rng"}
+        return state, TimeStep.transition(
+            state.obs,
+            state.reward,
+            done & ~truncated,
+            truncated,
+            info=info | {"metrics": state.metrics},
+        )

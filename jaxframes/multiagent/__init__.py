@@ -1,0 +1,1 @@
+"""Transforms for envs whose observations, actions and rewards are dicts by agent."""

@@ -1,0 +1,117 @@
+"""Tells a shared policy which agent it is."""
+
+import warnings
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxframes.core import checks
+from jaxframes.core.env import Env
+from jaxframes.core.specs import Box, Discrete, Spec, numpy_for, rearranged
+from jaxframes.core.timestep import TimeStep
+from jaxframes.core.transform import Transform
+from jaxframes.core.trees import PyTree
+from jaxframes.multiagent.group import default_group_map
+from jaxframes.multiagent.members import agents_of, by_agent, map_agents, map_observations
+
+
+class AgentIndicator(Transform):
+    """Appends a one-hot of the agent to each array that it observes.
+
+    A vector gains elements, and an image constant planes; a 2-D frame first gains a channel
+    axis. A discrete scalar `x` becomes `x * count + index`.
+
+    Args:
+        by: "agent", in the order of `env.agents`, or "type", as `default_group_map` names them.
+        value: The hot value. By default the smallest upper bound of the agents' observations
+            (255 for bytes), or 1 where that is infinite or not positive.
+        channel_axis: -1 for images with channels last, 0 for channels first.
+
+    >>> env = jf.from_jaxmarl("MPE_simple_spread_v3").pipe(jf.AgentIndicator())
+    >>> env.init(key)[1].observation["agent_1"][-3:].tolist()
+    [0.0, 1.0, 0.0]
+    """
+
+    leaf_fields = ("value",)
+
+    def __init__(
+        self, by: str = "agent", value: float | None = None, *, channel_axis: int = -1
+    ) -> None:
+        self.by = checks.choice("by", by, ("agent", "type"))
+        self.value = None if value is None else checks.number("value", value)
+        self.channel_axis = checks.choice("channel_axis", channel_axis, (-1, 0))
+
+    def _indices(self, env: Env) -> tuple[dict[str, int], int]:
+        agents = agents_of(env, self)
+        kinds = [[a] for a in agents] if self.by == "agent" else default_group_map(agents).values()
+        return {agent: i for i, members in enumerate(kinds) for agent in members}, len(kinds)
+
+    def _upper_bounds(self, env: Env) -> dict[Any, Any]:
+        """For each place in an agent's observation, the bounds of all agents there."""
+        highs: dict[Any, list[Any]] = {}
+        for spec in by_agent(env, env.observation_spec).values():
+            for path, leaf in jax.tree.leaves_with_path(spec):
+                highs.setdefault(path, []).append(leaf.high.ravel().astype(float))
+        return {path: numpy_for(parts).concatenate(parts) for path, parts in highs.items()}
+
+    def check(self, env: Env) -> None:
+        agents_of(env, self)
+        for highs in self._upper_bounds(env).values() if self.value is None else ():
+            if not checks.is_traced(highs) and len(np.unique(highs[np.isfinite(highs)])) > 1:
+                warnings.warn(
+                    f"The observations' upper bounds differ, so AgentIndicator's value is "
+                    f"{_default_value(highs)}. Pass value= to choose it.",
+                    stacklevel=4,
+                )
+                return
+
+    def _marked(self, env: Env, observation: PyTree) -> PyTree:
+        """Works alike on values and on specs."""
+        (indices, count), highs = self._indices(env), self._upper_bounds(env)
+        specs = by_agent(env, env.observation_spec)
+
+        def mark(agent: str, part: PyTree) -> PyTree:
+            def mark_leaf(path: Any, spec: Spec, x: Any) -> Any:
+                if isinstance(spec, Discrete) and spec.shape == ():
+                    if isinstance(x, Spec):
+                        return Discrete(spec.n * count, dtype=spec.dtype)
+                    return x * count + indices[agent]
+                value = _default_value(highs[path]) if self.value is None else self.value
+                hot = checks.fill("value", value, spec.dtype)
+                if not isinstance(x, Spec):
+                    return self._append(
+                        jnp, x, jnp.zeros(count, x.dtype).at[indices[agent]].set(hot)
+                    )
+                xp = numpy_for(value)
+                added = Box(xp.minimum(value, 0), xp.maximum(value, 0), (count,), spec.dtype)
+                return rearranged(self._append, spec, added)
+
+            return jax.tree.map_with_path(mark_leaf, specs[agent], part)
+
+        return map_agents(env, mark, observation)
+
+    def _append(self, xp: Any, x: Any, code: Any) -> Any:
+        if x.ndim < 2:
+            return xp.concatenate([x.reshape(-1), code])
+        image = xp.expand_dims(x, self.channel_axis) if x.ndim == 2 else x
+        image = xp.moveaxis(image, self.channel_axis, -1)
+        planes = xp.broadcast_to(code, (*image.shape[:-1], len(code)))
+        return xp.moveaxis(xp.concatenate([image, planes], -1), -1, self.channel_axis)
+
+    def observation_spec(self, env: Env) -> PyTree:
+        return self._marked(env, env.observation_spec)
+
+    def init(self, env: Env, key: jax.Array) -> tuple[Any, TimeStep]:
+        state, timestep = super().init(env, key)
+        return state, map_observations(timestep, lambda x: self._marked(env, x))
+
+    def step(self, env: Env, key: jax.Array, state: Any, action: PyTree) -> tuple[Any, TimeStep]:
+        state, timestep = super().step(env, key, state, action)
+        return state, map_observations(timestep, lambda x: self._marked(env, x))
+
+
+def _default_value(highs: Any) -> Any:
+    xp, smallest = numpy_for(highs), highs.min()
+    return xp.where(xp.isfinite(smallest) & (smallest > 0), smallest, 1)
