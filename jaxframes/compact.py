@@ -1,0 +1,116 @@
+"""A rollout's observations, kept as one frame a step."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxframes.core.module import Module
+from jaxframes.core.pipe import Pipe, PipeState
+from jaxframes.core.timestep import TimeStep
+from jaxframes.core.trees import PyTree, get_entry, set_entry
+from jaxframes.stacked_leaves import StackedLeaf, rebuild_all, stacked_leaves
+from jaxframes.transforms.ring import IN_BOUNDS, Ring
+
+
+class CompactObservations(Module):
+    """Stands for observations `[time, envs, ...]`, and rebuilds those that you index.
+
+    Index it as you would those two axes, or `take` flat indices for a shuffled minibatch.
+
+    >>> env = jf.from_gymnax("CartPole-v1").pipe(jf.AutoReset(), jf.FrameStack(3)).vectorize(8)
+    >>> _, trajectory = jf.rollout(env, None, key, 10, compact=True)
+    >>> trajectory.observation.take(jax.random.permutation(key, 80)[:16]).shape
+    (16, 3, 4)
+    """
+
+    def __init__(
+        self, leaves: tuple[StackedLeaf, ...], frames: PyTree, age: jax.Array, time: jax.Array
+    ) -> None:
+        self.leaves = leaves
+        self.frames = frames  # A stacked leaf's begin with those from before the rollout.
+        self.age = age
+        self.time = time  # When each observation was new: earlier than its step for a held env.
+        self._swapped = False
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The time and env axes."""
+        return self.age.shape[::-1] if self._swapped else self.age.shape
+
+    def swapaxes(self, *axes: int) -> "CompactObservations":
+        """The view with the time and env axes swapped."""
+        return self._replace(_swapped=not self._swapped)
+
+    def take(self, indices: Any) -> PyTree:
+        """The observations at `indices` into the flattened time and env axes."""
+        return self._rebuild(self._rows().ravel()[jnp.asarray(indices)])
+
+    def __getitem__(self, index: Any) -> PyTree:
+        return self._rebuild(self._rows()[index])
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __iter__(self) -> Any:
+        return (self[i] for i in range(len(self)))
+
+    def _rows(self) -> jax.Array:
+        rows = jnp.arange(self.age.size, dtype=jnp.int32).reshape(self.age.shape)
+        return rows.T if self._swapped else rows
+
+    def _rebuild(self, chosen: jax.Array) -> PyTree:
+        num_steps, num_envs = len(self.age), math.prod(self.age.shape[1:])
+        flat = chosen.ravel()
+        rows = self.time.ravel()[flat] * num_envs + flat % num_envs
+
+        def read(frames: jax.Array, rows: jax.Array) -> jax.Array:
+            earlier = (len(frames) - num_steps) * num_envs
+            return jax.lax.collapse(frames, 0, self.age.ndim).at[rows + earlier].get(**IN_BOUNDS)
+
+        observations = rebuild_all(
+            self.leaves,
+            jax.tree.map(lambda frames: read(frames, rows), self.frames),
+            lambda leaf, lags: read(
+                get_entry(self.frames, leaf.path), rows[:, None] - lags * num_envs
+            ),
+            self.age.ravel()[flat],
+        )
+        return jax.tree.map(lambda x: x.reshape(chosen.shape + x.shape[1:]), observations)
+
+    def __repr__(self) -> str:
+        return f"CompactObservations(shape={self.shape})"
+
+
+def _back(ring: Ring, lags: Any) -> jax.Array:
+    """`Ring.back`, for a ring with env and agent axes."""
+
+    def read(ring: Ring) -> jax.Array:
+        return ring.back(lags)
+
+    for _ in range(ring.age.ndim):
+        read = jax.vmap(read)
+    return read(ring)
+
+
+def record_frames(pipe: Pipe, state: PipeState, timestep: TimeStep) -> Any:
+    """What a compact rollout keeps of one step."""
+    frames, age = timestep.observation, jnp.zeros(timestep.first.shape, jnp.int32)
+    for leaf, ring in stacked_leaves(pipe, state):
+        frames = set_entry(frames, leaf.path, _back(ring, 0))
+        age = jnp.maximum(age, ring.age[..., 0] if leaf.members else ring.age)
+    return frames, age, timestep.valid | (pipe.reset_mode is not None)
+
+
+def compact_observations(pipe: Pipe, start: PipeState, recorded: Any) -> CompactObservations:
+    frames, age, is_new = recorded
+    found = stacked_leaves(pipe, start)
+    for leaf, ring in found:
+        lags = jnp.arange(leaf.stack._size - 1, 0, -1, dtype=jnp.int32)
+        earlier = jnp.moveaxis(_back(ring, lags), ring.age.ndim, 0)
+        frames = set_entry(
+            frames, leaf.path, jnp.concatenate([earlier, get_entry(frames, leaf.path)])
+        )
+    time = jnp.cumsum(is_new.at[0].set(False), axis=0, dtype=jnp.int32)
+    return CompactObservations(tuple(leaf for leaf, _ in found), frames, age, time)

@@ -1,0 +1,344 @@
+"""A replay buffer that stores each frame once."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxframes.adapters.base import require
+from jaxframes.core import checks
+from jaxframes.core.env import Env, batch_shape, require_env
+from jaxframes.core.module import Module, Static, compiled
+from jaxframes.core.specs import conform, shapes_of
+from jaxframes.core.timestep import TimeStep
+from jaxframes.core.trees import PyTree, align, get_entry, select, set_entry
+from jaxframes.stacked_leaves import rebuild_all, stacked_leaves
+
+# A draw that still fails after this many tries is returned as not valid.
+MAX_TRIES = 256
+
+
+class Slot(NamedTuple):
+    """One env's timestep: the observation's newest frame, and the transition that led to it."""
+
+    frame: PyTree
+    age: jax.Array  # Steps since the episode's start, up to the stack's reach.
+    unbroken: jax.Array  # How many of the slots before it hold its past, up to the same.
+    first: jax.Array
+    valid: jax.Array
+    action: PyTree
+    reward: PyTree
+    terminated: jax.Array
+    truncated: jax.Array
+    final_number: jax.Array  # Which of this env's final frames is the successor, or -1.
+
+
+class FinalFrames(NamedTuple):
+    """For each env, a small ring of the last frames that resets replaced."""
+
+    frames: PyTree
+    saved_at: jax.Array  # The value of `num_added` when each was saved.
+    count: jax.Array
+
+
+class ReplayState(NamedTuple):
+    """`slots`, `cursor` and `is_full` are flashbax's. Leaves are `[envs, time, ...]`.
+
+    Attributes:
+        num_added: How many timesteps were added.
+        num_lost: For each env, how many transitions could no longer be drawn because their
+            final frame was overwritten. If it grows, lower `min_episode_length`.
+    """
+
+    slots: Slot
+    cursor: jax.Array
+    is_full: jax.Array
+    finals: FinalFrames
+    num_added: jax.Array
+    num_lost: jax.Array
+
+
+class Transitions(NamedTuple):
+    """A minibatch. A target is `reward + discount * value(next_observation)`.
+
+    Attributes:
+        reward: The discounted sum over up to `n_step` steps, within one episode.
+        terminated: Whether the last of those steps terminated.
+        discount: `discount ** steps`, or 0 where terminated.
+        valid: False where nothing could be drawn. `reward` and `discount` are then NaN.
+    """
+
+    observation: PyTree
+    action: PyTree
+    reward: PyTree
+    next_observation: PyTree
+    terminated: jax.Array
+    discount: jax.Array
+    valid: jax.Array
+
+
+class Replay(Module):
+    """Uniform replay of a pipe's transitions, in flashbax, at about one frame for each.
+
+    A draw never crosses the write position, an overwritten frame or an episode boundary, and is
+    never a step that is not `valid`. Jit `add` with its state donated, and it works in place.
+
+    Args:
+        env: The pipe that the timesteps come from. Nothing may change the stack's output.
+        capacity: How many timesteps to hold, over all envs.
+        n_step: The most steps that a sampled reward sums.
+        discount: The discount per step.
+        min_episode_length: Leaves room for one final frame in this many steps. A same-step reset
+            needs that room for each truncation. If it runs out, `state.num_lost` grows.
+        keep_terminal: Keep the final frames of terminations too. Without this their
+            `next_observation`, which is never bootstrapped from, repeats the frame before.
+
+    >>> env = jf.from_gymnax("CartPole-v1").pipe(jf.AutoReset(), jf.FrameStack(3)).vectorize(2)
+    >>> replay = jf.Replay(env, 1000)
+    >>> state, timestep = env.init(key)
+    >>> buffer = replay.init(timestep)
+    >>> state, timestep = env.step(key, state, [0, 1])
+    >>> buffer = replay.add(buffer, [0, 1], timestep)
+    >>> replay.sample(buffer, key, 5).next_observation.shape
+    (5, 3, 4)
+    """
+
+    def __init__(
+        self,
+        env: Env,
+        capacity: int,
+        *,
+        n_step: int = 1,
+        discount: float = 0.99,
+        min_episode_length: int = 20,
+        keep_terminal: bool = False,
+    ) -> None:
+        require_env(env)
+        _flashbax()
+        self.capacity = checks.count("capacity", capacity)
+        self.n_step = checks.count("n_step", n_step, high=checks.MAX_WINDOW)
+        self.discount = checks.number("discount", discount, 0, 1)
+        self.min_episode_length = checks.count("min_episode_length", min_episode_length)
+        self.keep_terminal = checks.flag("keep_terminal", keep_terminal)
+
+        pipe = env.pipe()
+        found = stacked_leaves(pipe, jax.eval_shape(pipe.init, jax.random.key(0))[0])
+        self._leaves = tuple(leaf for leaf, _ in found)
+        for leaf in self._leaves:
+            if leaf.after:
+                raise ValueError(
+                    f"Replay reads frames out of stacks, but {leaf.after[0]!r} comes after "
+                    "FrameStack. Move it before the stack, or into the network."
+                )
+        self._batch = batch_shape(env)
+        self._observation, self._action = shapes_of((env.observation_spec, env.action_spec))
+        self._reach = max((leaf.stack._size - 1 for leaf in self._leaves), default=0)
+        num_envs = env.num_envs or 1
+        self._length = -(-self.capacity // num_envs)
+        if self._length < (needed := self._reach + self.n_step + 1):
+            raise ValueError(
+                f"capacity={capacity} leaves {self._length} steps for each of {num_envs} envs, "
+                f"but one transition spans {needed}. Pass at least {needed * num_envs}."
+            )
+
+    def init(self, timestep: TimeStep) -> ReplayState:
+        """An empty buffer, about to record the step taken from `timestep`."""
+        return self._init(self._with_env_axis(timestep))
+
+    def add(self, state: ReplayState, action: PyTree, timestep: TimeStep) -> ReplayState:
+        """Records `action` and the timestep that it gave. Add every step, in order.
+
+        If you call `reset_where`, do that first and add the timestep that it returns.
+        """
+        action = conform("action", action, self._action, self._batch)
+        return self._add(state, self._with_env_axis(timestep, action))
+
+    def can_sample(self, state: ReplayState) -> jax.Array:
+        """Whether the buffer holds enough steps for a whole stack and `n_step` more."""
+        return state.is_full | (state.cursor > self._reach + self.n_step)
+
+    def sample(self, state: ReplayState, key: jax.Array, batch_size: int) -> Transitions:
+        """Draws with replacement, uniformly over all the transitions that can be rebuilt."""
+        batch = self._sample(state, checks.key(key), Static(checks.count("batch_size", batch_size)))
+        if not checks.is_traced(batch) and not batch.valid.any():
+            raise ValueError(
+                f"state has no transition to draw after {state.num_added} timesteps. Add more, "
+                "until can_sample(state) is true."
+            )
+        return batch
+
+    def _with_env_axis(self, timestep: TimeStep, action: PyTree = None) -> tuple[TimeStep, PyTree]:
+        if not isinstance(timestep, TimeStep):
+            raise TypeError(f"timestep is a {type(timestep).__name__}. Pass the env's TimeStep.")
+        conform("timestep.observation", timestep.observation, self._observation, self._batch)
+        both = timestep._replace(info={}), action
+        return both if self._batch else jax.tree.map(lambda x: x[None], both)
+
+    def _newest(self, observation: PyTree) -> PyTree:
+        for leaf in self._leaves:
+            frame = leaf.stack._newest(get_entry(observation, leaf.path), 1 + bool(leaf.members))
+            observation = set_entry(observation, leaf.path, frame)
+        return observation
+
+    def _slot(self, timestep: TimeStep, action: PyTree, **fields: jax.Array) -> Slot:
+        copied = ("first", "valid", "reward", "terminated", "truncated")
+        fields |= {name: getattr(timestep, name) for name in copied}
+        return Slot(frame=self._newest(timestep.observation), action=action, **fields)
+
+    @compiled
+    def _init(self, inputs: tuple[TimeStep, None]) -> ReplayState:
+        timestep = inputs[0]
+        num_envs, room = len(timestep.first), -(-self._length // self.min_episode_length)
+
+        def zeros(*shape: int) -> jax.Array:
+            return jnp.zeros((num_envs, *shape), jnp.int32)
+
+        slot = self._slot(
+            timestep._replace(valid=jnp.zeros_like(timestep.valid)),
+            jax.tree.map(lambda a: zeros(*a.shape).astype(a.dtype), self._action),
+            # In mid-episode the past is unknown, so assume that a whole stack of it is missing.
+            age=jnp.where(timestep.first, zeros(), self._reach),
+            unbroken=zeros(),
+            final_number=zeros() - 1,
+        )
+        store = _flashbax().init(jax.tree.map(lambda x: x[0], slot), num_envs, self._length)
+        frames = jax.tree.map(lambda x: zeros(room, *x.shape[1:]).astype(x.dtype), slot.frame)
+        state = ReplayState(
+            store.experience,
+            cursor=jnp.zeros((), jnp.int32),
+            is_full=store.is_full,
+            finals=FinalFrames(frames, zeros(room), zeros()),
+            num_added=jnp.zeros((), jnp.int32),
+            num_lost=zeros(),
+        )
+        return _written(state, slot)
+
+    @compiled
+    def _add(self, state: ReplayState, inputs: tuple[TimeStep, PyTree]) -> ReplayState:
+        timestep, action = inputs
+        age, unbroken = (x[:, state.cursor - 1] for x in (state.slots.age, state.slots.unbroken))
+        saves = timestep.valid & timestep.first & (~timestep.terminated | self.keep_terminal)
+        slot = self._slot(
+            timestep,
+            action,
+            age=jnp.where(
+                timestep.first, 0, jnp.minimum(age + timestep.valid.astype(jnp.int32), self._reach)
+            ),
+            # An idle step repeats a frame, so stacks cannot be read across it.
+            unbroken=jnp.where(timestep.valid, jnp.minimum(unbroken + 1, self._reach), 0),
+            final_number=jnp.where(saves, state.finals.count, -1),
+        )
+        frames, saved_at, count = state.finals
+        envs, room = jnp.arange(len(count)), saved_at.shape[1]
+        still_stored = state.num_added - saved_at[envs, count % room] < self._length - 1
+        lost = saves & (count >= room) & still_stored
+        where = envs, jnp.where(saves, count % room, room)
+        finals = FinalFrames(
+            jax.tree.map(
+                lambda ring, frame: ring.at[where].set(frame, mode="drop"),
+                frames,
+                self._newest(timestep.final_observation),
+            ),
+            saved_at.at[where].set(state.num_added, mode="drop"),
+            count + saves.astype(jnp.int32),
+        )
+        state = state._replace(finals=finals, num_lost=state.num_lost + lost.astype(jnp.int32))
+        return _written(state, slot)
+
+    @compiled
+    def _sample(self, state: ReplayState, key: jax.Array, batch_size: Static) -> Transitions:
+        view, size = _View(state, self.n_step), batch_size.value
+
+        def try_again(carry: Any) -> Any:
+            tries, chosen, found = carry
+            limits = jnp.stack([len(state.num_lost), view.filled - 1])[None]
+            drawn = jax.random.randint(
+                jax.random.fold_in(key, tries), (size, 2), 0, limits, jnp.int32
+            )
+            return tries + 1, select(found, chosen, drawn), found | view.can_draw(*drawn.T)
+
+        # Rejection keeps draws uniform, at a cost that does not depend on the buffer's size.
+        _, chosen, found = jax.lax.while_loop(
+            lambda carry: (carry[0] < MAX_TRIES) & ~carry[2].all() & (view.filled > 1),
+            try_again,
+            (0, jnp.zeros((size, 2), jnp.int32), jnp.zeros(size, bool)),
+        )
+        env, time = chosen.T
+        steps, runs = view.steps_after(env, time)
+        length = jnp.sum(runs, axis=1, dtype=jnp.int32)
+        last = view.at(state.slots, env, time + length)
+
+        def observation(time: jax.Array, newest: PyTree, age: jax.Array, stored: bool) -> PyTree:
+            def back(leaf: Any, lags: jax.Array) -> jax.Array:
+                frames = get_entry(state.slots.frame, leaf.path)
+                return view.at(frames, env[:, None], time[:, None] - lags)
+
+            return rebuild_all(self._leaves, newest, back, age, stored)
+
+        def total(rewards: jax.Array) -> jax.Array:
+            weights = self.discount ** jnp.arange(self.n_step, dtype=rewards.dtype)[None]
+            terms = jnp.where(align(runs, rewards), rewards * align(weights, rewards), 0)
+            return jnp.where(align(found, terms[:, 0]), terms.sum(axis=1), jnp.nan)
+
+        start, before_last = (view.at(state.slots, env, t) for t in (time, time + length - 1))
+        room = state.finals.saved_at.shape[1]
+        final = jax.tree.map(lambda ring: ring[env, last.final_number % room], state.finals.frames)
+        replaced = select(last.final_number >= 0, final, before_last.frame)
+        successor = select(last.first, replaced, last.frame)
+        discount = jnp.where(last.terminated, 0, self.discount ** length.astype(jnp.float32))
+        return Transitions(
+            observation=observation(time, start.frame, start.age, stored=True),
+            action=view.at(state.slots.action, env, time + 1),
+            reward=jax.tree.map(total, steps.reward),
+            next_observation=observation(time + length, successor, before_last.age + 1, False),
+            terminated=last.terminated,
+            discount=jnp.where(found, discount, jnp.nan),
+            valid=found,
+        )
+
+
+class _View:
+    """Reads the store with time counted from its oldest slot."""
+
+    def __init__(self, state: ReplayState, n_step: int) -> None:
+        self.state, self.n_step, self.length = state, n_step, state.slots.age.shape[1]
+        self.filled = jnp.where(state.is_full, self.length, state.cursor)
+
+    def at(self, tree: PyTree, env: jax.Array, time: jax.Array) -> PyTree:
+        slot = (self.state.cursor - self.filled + time) % self.length
+        return jax.tree.map(lambda leaf: leaf[env, slot], tree)
+
+    def steps_after(self, env: jax.Array, time: jax.Array) -> tuple[Slot, jax.Array]:
+        """The next `n_step` slots, and which of them still belong to the episode."""
+        times = time[:, None] + jnp.arange(1, self.n_step + 1, dtype=jnp.int32)[None]
+        steps = self.at(self.state.slots._replace(frame=None), env[:, None], times)
+        steps = steps._replace(valid=steps.valid & (times < self.filled))
+        ends = (steps.terminated | steps.truncated | steps.first).astype(jnp.int32)
+        return steps, jnp.cumsum(ends, axis=1) == ends
+
+    def can_draw(self, env: jax.Array, time: jax.Array) -> jax.Array:
+        start = self.at(self.state.slots._replace(frame=None), env, time)
+        steps, runs = self.steps_after(env, time)
+        finals = self.state.finals
+        oldest_final = (finals.count[env] - finals.saved_at.shape[1])[:, None]
+        has_successor = (steps.final_number < 0) | (steps.final_number >= oldest_final)
+        has_past = start.age <= jnp.minimum(start.unbroken, time)
+        return has_past & jnp.all(~runs | (steps.valid & has_successor), axis=1)
+
+
+def _flashbax() -> Any:
+    return require("flashbax.buffers.trajectory_buffer", "flashbax")
+
+
+def _written(state: ReplayState, slot: Slot) -> ReplayState:
+    # Flashbax's own record is not kept in our state, since flax.serialization cannot save it.
+    store = _flashbax().TrajectoryBufferState(
+        experience=state.slots, current_index=state.cursor, is_full=state.is_full
+    )
+    store = _flashbax().add(store, jax.tree.map(lambda x: x[:, None], slot))
+    return state._replace(
+        slots=store.experience,
+        cursor=store.current_index.astype(jnp.int32),
+        is_full=store.is_full,
+        num_added=state.num_added + 1,
+    )

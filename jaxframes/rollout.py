@@ -1,0 +1,206 @@
+"""Runs a policy in an env, as one scan."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxframes.compact import compact_observations, record_frames
+from jaxframes.core import checks
+from jaxframes.core.env import Env, batch_shape, require_env
+from jaxframes.core.masked import step_where
+from jaxframes.core.pipe import Pipe, PipeState
+from jaxframes.core.specs import Discrete, Spec, conform
+from jaxframes.core.timestep import TimeStep, with_info
+from jaxframes.core.transform import INHERITED
+from jaxframes.core.trees import PyTree
+from jaxframes.trajectory import FIELDS, Trajectory
+
+DEFAULT_RECORD = tuple(name for name in FIELDS if name not in ("action_mask", "env_state"))
+
+
+class PolicyOutput(NamedTuple):
+    """What a policy returns when it has more to give than the action.
+
+    Attributes:
+        action: The action, for all envs.
+        extras: Anything to record with it, such as log-probabilities.
+        policy_state: Passed to the policy's next call. None keeps the present one.
+    """
+
+    action: PyTree
+    extras: PyTree = None
+    policy_state: PyTree = None
+
+
+class Carry(NamedTuple):
+    """Where a rollout stopped."""
+
+    state: PyTree
+    timestep: TimeStep
+    policy_state: PyTree = None
+
+
+def rollout(
+    env: Env,
+    policy: Callable[[jax.Array, TimeStep, PyTree], PyTree] | None,
+    key: jax.Array,
+    num_steps: int,
+    *,
+    start: Any = None,
+    policy_state: PyTree = None,
+    record: Iterable[str] = DEFAULT_RECORD,
+    compact: bool = False,
+) -> tuple[Carry, Trajectory]:
+    """Runs `num_steps` steps in one `lax.scan`. Jit it, or the function that calls it.
+
+    Without `AutoReset` each env is held at its end, and its later steps are not `valid`.
+
+    Args:
+        env: Any env or pipe, vectorised or not.
+        policy: `policy(key, timestep, policy_state)` gives the actions of the whole batch, or a
+            `PolicyOutput`. None samples legal actions.
+        key: A random key.
+        num_steps: How many steps.
+        start: The `(state, timestep, policy_state)` that an earlier rollout returned, or the
+            pair from `env.init`.
+        policy_state: The policy's first state. It replaces the one in `start`.
+        record: The `Trajectory` fields to keep; the rest are None and cost nothing. By default,
+            all but "action_mask" and "env_state".
+        compact: Keep one frame a step instead of each stack. `observation` is then rebuilt by
+            index, as `observation[t, env]` or `observation.take(flat)`. `next_observation` is
+            left out unless `record` is given and names it.
+
+    >>> env = jf.from_gymnax("CartPole-v1").pipe(jf.AutoReset(), jf.FrameStack(4)).vectorize(8)
+    >>> carry, trajectory = jf.rollout(env, None, key, 20)
+    >>> trajectory.observation.shape
+    (20, 8, 4, 4)
+    """
+    require_env(env)
+    num_steps = checks.count("num_steps", num_steps)
+    listed = [record] if isinstance(record, str) else record
+    names = {checks.choice("record", name, FIELDS) for name in listed}
+    if compact and record is DEFAULT_RECORD:
+        names.remove("next_observation")
+    pipe = env.pipe()
+    act = random_policy(pipe) if policy is None else checks.function("policy", policy)
+    init_key, key = jax.random.split(checks.key(key))
+
+    carry = Carry(*(env.init(init_key) if start is None else _checked_start(start)))
+    if policy_state is not None:
+        carry = carry._replace(policy_state=policy_state)
+    if not isinstance(env, Pipe):
+        carry = carry._replace(state=PipeState(carry.state, (), ()))
+    if "env_state" in names:
+        pipe = pipe._replace(env=_StateInInfo(pipe.env))
+        carry = carry._replace(timestep=_add_env_state(carry.timestep, carry.state.env))
+
+    def step(carry: Carry, key: jax.Array) -> tuple[Carry, dict[str, Any]]:
+        state, before, policy_state = carry
+        policy_key, env_key = jax.random.split(key)
+        output = act(policy_key, before, policy_state)
+        if not isinstance(output, PolicyOutput):
+            output = PolicyOutput(output)
+        action = conform("the policy's action", output.action, pipe.action_spec, batch_shape(pipe))
+        if pipe.reset_mode is None:
+            mask = ~before.done | before.first  # After reset_where, both are true.
+            new_state, after = step_where(pipe, env_key, state, before, action, mask)
+        else:
+            new_state, after = pipe.step(env_key, state, action)
+        info = dict(after.info)
+        fields = {
+            **after._asdict(),
+            "observation": record_frames(pipe, state, before) if compact else before.observation,
+            "first": before.first,
+            "action_mask": before.action_mask,
+            "action": action,
+            "extras": output.extras,
+            "next_observation": after.final_observation,
+            "env_state": info.pop("env_state") if "env_state" in names else None,
+            "info": info,
+        }
+        if output.policy_state is not None:
+            policy_state = output.policy_state
+        kept = {name: fields[name] for name in names}
+        return Carry(new_state, after, policy_state), kept
+
+    end, fields = jax.lax.scan(step, carry, jax.random.split(key, num_steps))
+    if compact and "observation" in names:
+        fields["observation"] = compact_observations(pipe, carry.state, fields["observation"])
+    if "env_state" in names:
+        end = end._replace(timestep=_drop_env_state(end.timestep))
+    if not isinstance(env, Pipe):
+        end = end._replace(state=end.state.env)
+    return end, Trajectory(batched=pipe.num_envs is not None, **fields)
+
+
+def _checked_start(start: Any) -> Any:
+    if not (isinstance(start, tuple) and len(start) in (2, 3) and isinstance(start[1], TimeStep)):
+        raise TypeError(
+            f"start is a {type(start).__name__}. Pass the first value that rollout returned, or "
+            "the (state, timestep) from env.init."
+        )
+    return start
+
+
+def sample_action(spec: PyTree, key: jax.Array, mask: PyTree = None) -> PyTree:
+    """One env's random action, among those that `mask` allows."""
+    specs, structure = jax.tree.flatten(spec)
+    masks = [None] * len(specs) if mask is None else structure.flatten_up_to(mask)
+
+    def sample(leaf: Spec, key: jax.Array, mask: jax.Array | None) -> jax.Array:
+        return leaf.sample(key, mask) if isinstance(leaf, Discrete) else leaf.sample(key)
+
+    return structure.unflatten(map(sample, specs, jax.random.split(key, len(specs)), masks))
+
+
+def random_policy(env: Env) -> Callable[[jax.Array, TimeStep, PyTree], PyTree]:
+    spec = env.action_spec
+
+    def policy(key: jax.Array, timestep: TimeStep, _: PyTree) -> PyTree:
+        if env.num_envs is None:
+            return sample_action(spec, key, timestep.action_mask)
+        keys = jax.random.split(key, env.num_envs)
+        return jax.vmap(lambda k, mask: sample_action(spec, k, mask))(keys, timestep.action_mask)
+
+    return policy
+
+
+class _StateInInfo(Env):
+    """Sends the backend's state up in `info`, which no reset replaces."""
+
+    def __init__(self, env: Env) -> None:
+        self.env = env
+        vars(self).update({name: getattr(env, name) for name in INHERITED})
+
+    observation_spec = property(lambda self: self.env.observation_spec)
+    action_spec = property(lambda self: self.env.action_spec)
+    params = property(lambda self: self.env.params)
+
+    def _replace(self, **changes: Any) -> "_StateInInfo":
+        return _StateInInfo(self.env._replace(**changes))
+
+    def init(self, key: jax.Array) -> tuple[PyTree, TimeStep]:
+        state, timestep = self.env.init(key)
+        return state, with_info(timestep, env_state=state)
+
+    def step(self, key: jax.Array, state: PyTree, action: PyTree) -> tuple[PyTree, TimeStep]:
+        state, timestep = self.env.step(key, state, action)
+        return state, with_info(timestep, env_state=state)
+
+
+def _add_env_state(timestep: TimeStep, state: PyTree) -> TimeStep:
+    if "substeps" in timestep.info:
+        substeps, axis = timestep.info["substeps"], timestep.valid.ndim
+        size = substeps.valid.shape[axis]
+        states = jax.tree.map(lambda x: jnp.repeat(jnp.expand_dims(x, axis), size, axis), state)
+        timestep = with_info(timestep, substeps=_add_env_state(substeps, states))
+    return with_info(timestep, env_state=state)
+
+
+def _drop_env_state(timestep: TimeStep) -> TimeStep:
+    info = {name: value for name, value in timestep.info.items() if name != "env_state"}
+    if "substeps" in info:
+        info["substeps"] = _drop_env_state(info["substeps"])
+    return timestep._replace(info=info)

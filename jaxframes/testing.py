@@ -1,0 +1,207 @@
+"""Checks that an env or a pipe keeps the contract."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxframes.core import checks
+from jaxframes.core.env import Env, batch_shape, require_env
+from jaxframes.core.pipe import Pipe
+from jaxframes.core.specs import Discrete, Spec, neutral
+from jaxframes.core.timestep import TimeStep
+from jaxframes.core.trees import PyTree, leaf_name, select
+from jaxframes.rollout import random_policy
+
+__all__ = ["check_env"]
+
+FLAGS = ("first", "valid", "terminated", "truncated")
+
+
+def check_env(env: Env, *, num_steps: int = 16, key: Any = None) -> None:
+    """Raises an `AssertionError` that names the leaf at fault, if `env` breaks the contract.
+
+    It checks structures, specs and purity, the flags around resets, and that `jit`, `vmap` and
+    `scan` agree with a plain loop, over `num_steps` random steps.
+
+    >>> jf.testing.check_env(jf.from_gymnax("CartPole-v1").pipe(jf.AutoReset(), jf.FrameStack(2)))
+    """
+    require_env(env)
+    num_steps = checks.count("num_steps", num_steps)
+    key = jax.random.key(0) if key is None else checks.key(key)
+    for name in ("observation_spec", "action_spec"):
+        _expect(hasattr(env, name), f"The env has no {name}.")
+        for path, leaf in jax.tree.leaves_with_path(getattr(env, name)):
+            _expect(isinstance(leaf, Spec), f"{leaf_name(name, path)} is not a Box or a Discrete.")
+    # A layer at a time, innermost first, so that the fault is found where it is made.
+    for layer in env._layers() if isinstance(env, Pipe) else []:
+        _check_structures(layer, key)
+    _check_structures(env, key)
+    _check_purity(env._layers()[-1] if isinstance(env, Pipe) else env, key)
+    _check_values(env, key, num_steps)
+
+
+def _expect(holds: Any, fault: str) -> None:
+    if not np.all(holds):
+        raise AssertionError(fault)
+
+
+def _leaves(root: str, tree: PyTree) -> dict[str, Any]:
+    return {leaf_name(root, path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
+def _same_form(root: str, a: PyTree, b: PyTree, in_a: str, in_b: str) -> None:
+    first, second = (
+        {name: f"{x.dtype}{list(x.shape)}" for name, x in _leaves(root, tree).items()}
+        for tree in (a, b)
+    )
+    for name in first | second:
+        one, other = first.get(name, "missing"), second.get(name, "missing")
+        _expect(one == other, f"{name} is {one} {in_a}, but {other} {in_b}.")
+    structures = jax.tree.structure(a), jax.tree.structure(b)
+    _expect(structures[0] == structures[1], f"{root} differs in its containers: {structures}.")
+
+
+def _traced(name: str, fn: Callable[..., Any], *args: Any) -> Any:
+    try:
+        result = jax.eval_shape(fn, *args)
+    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
+        raise AssertionError(f"{name} cannot run under jit: {error}") from error
+    _expect(
+        isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], TimeStep),
+        f"{name} must return (state, TimeStep).",
+    )
+    return result
+
+
+def _batched(env: Env, spec: PyTree) -> PyTree:
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(batch_shape(env) + x.shape, x.dtype), spec)
+
+
+def _check_structures(env: Env, key: jax.Array) -> None:
+    state, start = _traced("init", lambda env: env.init(key), env)
+    action = _batched(env, env.action_spec)
+    new, after = _traced("step", lambda env, *args: env.step(key, *args), env, state, action)
+    _same_form("state", state, new, "from init", "from step")
+    _same_form("timestep", start, after, "from init", "from step")
+    for name in ("observation", "final_observation"):
+        spec = _batched(env, env.observation_spec)
+        _same_form(f"timestep.{name}", getattr(start, name), spec, "from init", "in its spec")
+    flag = jax.ShapeDtypeStruct(batch_shape(env), bool)
+    for name in FLAGS:
+        _same_form(f"timestep.{name}", getattr(start, name), flag, "from init", "by the contract")
+    for name, reward in _leaves("timestep.reward", start.reward).items():
+        _expect(jnp.issubdtype(reward.dtype, jnp.floating), f"{name} is not floating point.")
+    _expect(isinstance(start.info, dict), "timestep.info is not a dict.")
+    specs = _leaves("timestep.action_mask", env.action_spec)
+    for name, mask in _leaves("timestep.action_mask", start.action_mask).items():
+        _expect(name in specs and mask.dtype == bool, f"{name} is not a bool mask of an action.")
+        if isinstance(spec := specs[name], Discrete):
+            _expect(mask.shape[-1:] == (spec.n,), f"{name} has no axis of {spec.n} choices.")
+
+
+def _check_purity(env: Env, key: jax.Array) -> None:
+    def run() -> Any:
+        state, _ = env.init(key)
+        before = jax.tree.flatten(state)
+        result = env.step(key, state, neutral(env.action_spec))
+        leaves, structure = jax.tree.flatten(state)
+        _expect(structure == before[1], "step changes the containers of the state it is given.")
+        for name, old, new in zip(_leaves("state", state), before[0], leaves, strict=True):
+            _expect(old is new, f"step overwrites {name} in the state it is given.")
+        return result
+
+    one, other = (jax.make_jaxpr(lambda: run())() for _ in range(2))
+    texts = [re.sub("0x[0-9a-f]+", "", str(program)) for program in (one, other)]
+    _expect("_callback" not in texts[0], "init or step calls back to the host.")
+    constants = [[_numbers(x).tobytes() for x in program.consts] for program in (one, other)]
+    _expect(
+        texts[0] == texts[1] and constants[0] == constants[1],
+        "Two traces of init and step differ: they depend on Python state or on NumPy's randomness.",
+    )
+
+
+def _numbers(leaf: Any) -> np.ndarray:
+    is_key = jax.dtypes.issubdtype(jnp.result_type(leaf), jax.dtypes.prng_key)
+    return np.asarray(jax.random.key_data(leaf) if is_key else leaf).astype(np.float64)
+
+
+def _check_values(env: Env, key: jax.Array, num_steps: int) -> None:
+    policy = random_policy(env)
+
+    def advance(carry: Any, key: jax.Array) -> tuple[Any, TimeStep]:
+        policy_key, env_key = jax.random.split(key)
+        new = env.step(env_key, carry[0], policy(policy_key, carry[1], None))
+        if env.reset_mode is None:  # The last transition is replayed, so no ended env is stepped.
+            return select(new[1].done.any(), carry, new), new[1]
+        return new, new[1]
+
+    def run(keys: jax.Array) -> TimeStep:
+        return jax.lax.scan(advance, env.init(keys[0]), keys[1:])[1]
+
+    keys = jax.random.split(key, (2, num_steps + 1))
+    scanned = jax.tree.map(lambda x: np.asarray(x)[0], jax.jit(jax.vmap(run))(keys))
+    carry, jitted = jax.jit(env.init)(keys[0, 0]), jax.jit(advance)
+    last = carry[1]
+    _check_start(env, last)
+    for t in range(num_steps):
+        carry, timestep = jitted(carry, keys[0, t + 1])
+        _check_step(env, last, timestep, f"at step {t + 1}")
+        others = _leaves("timestep", scanned)
+        for name, leaf in _leaves("timestep", timestep).items():
+            _expect(
+                np.allclose(_numbers(leaf), _numbers(others[name][t]), 1e-3, 1e-3, equal_nan=True),
+                f"{name} at step {t + 1} is {leaf} in a loop, but {others[name][t]} under vmap "
+                "and scan.",
+            )
+        last = timestep
+
+
+def _check_observations(env: Env, timestep: TimeStep, when: str) -> None:
+    for field in ("observation", "final_observation"):
+        specs = _leaves(f"timestep.{field}", env.observation_spec)
+        for name, leaf in _leaves(f"timestep.{field}", getattr(timestep, field)).items():
+            value, low, high = map(_numbers, (leaf, specs[name].low, specs[name].high))
+            slack = 1e-5 * np.abs(value)  # Bounds and values are rounded by different code.
+            _expect(
+                np.isfinite(value).all() and (low <= value + slack) & (value - slack <= high),
+                f"{name} {when} is {leaf}, outside its spec {specs[name]}.",
+            )
+    finals = _leaves("timestep.final_observation", timestep.final_observation)
+    replaced = np.asarray(timestep.first & timestep.valid)
+    for (name, final), leaf in zip(
+        finals.items(), jax.tree.leaves(timestep.observation), strict=True
+    ):
+        same = np.isclose(_numbers(final), _numbers(leaf), 1e-5, 1e-6)[~replaced]
+        _expect(same, f"{name} {when} differs from the observation, which no reset replaced.")
+
+
+def _check_start(env: Env, start: TimeStep) -> None:
+    _expect(start.first, "timestep.first is false from init.")
+    for field in ("valid", "terminated", "truncated", "reward", "info"):
+        for name, leaf in _leaves(f"timestep.{field}", getattr(start, field)).items():
+            _expect(_numbers(leaf) == 0, f"{name} is {leaf} from init, but must be zero.")
+    _check_observations(env, start, "from init")
+
+
+def _check_step(env: Env, last: TimeStep, timestep: TimeStep, when: str) -> None:
+    no = np.zeros(batch_shape(env), bool)
+    first, valid = {
+        None: (no, ~no),
+        "same_step": (timestep.done, ~no),
+        "next_step": (last.done, ~last.done),
+    }[env.reset_mode]
+    for name, expected in {"first": first, "valid": valid}.items():
+        _expect(
+            getattr(timestep, name) == expected,
+            f"timestep.{name} {when} is {getattr(timestep, name)}, but must be {expected} with "
+            f"reset_mode={env.reset_mode!r}.",
+        )
+    _expect(timestep.valid | ~timestep.done, f"timestep.done {when} is true but not valid.")
+    for name, leaf in _leaves("timestep.reward", timestep.reward).items():
+        _expect(np.isfinite(_numbers(leaf)), f"{name} {when} is {leaf}.")
+        _expect(_numbers(leaf)[~np.asarray(valid)] == 0, f"{name} {when} is not valid, nor zero.")
+    _check_observations(env, timestep, when)
