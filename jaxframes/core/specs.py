@@ -88,12 +88,13 @@ class Box(Spec):
             bits = jax.random.bits(key, self.shape, np.promote_types(unsigned, np.uint32))
             span = (high - low).astype(unsigned).astype(bits.dtype) + 1  # 0 for the whole range
             return low + jnp.where(span == 0, bits, bits % span).astype(self.dtype)
-        fraction = jax.random.uniform(key, self.shape, minval=1e-6, maxval=1 - 1e-6)
-        bounded = jnp.isfinite(low) & jnp.isfinite(high)
-        normal = jax.scipy.special.ndtri(fraction).astype(self.dtype)
-        fraction = fraction.astype(self.dtype)
-        uniform = low * (1 - fraction) + high * fraction
-        return jnp.clip(jnp.where(bounded, uniform, normal), low, high)
+        fraction = jax.random.uniform(key, self.shape, jnp.float32, 1e-6, 1 - 1e-6)
+        share = fraction.astype(self.dtype)
+        value = low * (1 - share) + high * share
+        if checks.is_traced(self.low, self.high) or not np.isfinite([self.low, self.high]).all():
+            normal = jax.scipy.special.ndtri(fraction).astype(self.dtype)
+            value = jnp.where(jnp.isfinite(low) & jnp.isfinite(high), value, normal)
+        return jnp.clip(value, low, high)
 
     def __repr__(self) -> str:
         def show(bound: Any) -> str:

@@ -37,7 +37,8 @@ def check_curve(name: str, kind: Any) -> Curve:
 def _ramp(start: jax.Array, end: jax.Array, steps: np.ndarray, length: Any, kind: Curve) -> Any:
     """The values at `steps` of a ramp that reaches `end` at step `length`."""
     dtype = np.promote_types(end.dtype, np.float32)
-    fractions = jnp.asarray(steps.astype(dtype) / length, dtype)
+    divisor = length.astype(dtype) if isinstance(length, jax.Array) else length
+    fractions = jnp.asarray(steps.astype(dtype) / divisor, dtype)
     weights = jax.vmap(CURVES[kind] if isinstance(kind, str) else kind)(fractions).astype(dtype)
     start_wide, end_wide = start[None].astype(dtype), end[None].astype(dtype)
     ramp = start_wide + align(weights, end_wide) * (end_wide - start_wide)

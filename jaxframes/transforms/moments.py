@@ -55,7 +55,10 @@ def updated(
     added = total(jnp.ones(len(samples), old.mean.dtype))
     offsets = samples - old.mean[None] - old.rounding[0][None]
     shift = total(offsets) / jnp.maximum(added, 1)
-    spread = total((offsets - shift[None]) ** 2) / jnp.maximum(added, 1)
+    # A second pass takes out the first one's rounding, which a large mean makes large.
+    residuals = offsets - shift[None]
+    bias, spread = (total(x) / jnp.maximum(added, 1) for x in (residuals, residuals**2))
+    shift, spread = shift + bias, jnp.maximum(spread - bias**2, 0)
 
     count, count_rounding = _add(old.count, old.rounding[2], added)
     new_share, old_share = (n / jnp.maximum(count, 1) for n in (added, old.count))

@@ -1,0 +1,253 @@
+"""Random pipes against the plain Python loop."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import jaxframes as jf
+from tests import reference
+from tests.envs import KEY, Dice, play, roll, same
+
+PADDINGS = st.sampled_from(["repeat", "zeros", 3])
+
+
+class Walk(jf.Env):
+    action_spec = jf.Box(-99, 99, ())
+    leaf_fields = ("params",)
+
+    def __init__(self, shape, dtype):
+        self.params = {"start": 0, "length": 1, "limit": 1}
+        self.observation_spec = jf.Box(0, 100, shape, dtype)
+
+    def observe(self, t, x):
+        spec = self.observation_spec
+        pattern = jnp.arange(spec.low.size).reshape(spec.shape)
+        return ((self.params["start"] + 7 * t + x + pattern) % 101).astype(spec.dtype)
+
+    def init(self, key):
+        return (0, 0), jf.TimeStep.start(self.observe(0, 0))
+
+    def step(self, key, state, action):
+        move = jnp.round(action).astype(int)
+        t, x = state[0] + 1, state[1] + move
+        flags = x >= self.params["limit"], t >= self.params["length"]
+        return (t, x), jf.TimeStep.transition(self.observe(t, x), t + move, *flags)
+
+
+@st.composite
+def stack_options(draw, rank):
+    concatenate = rank > 0 and draw(st.booleans())
+    axes = rank + 1 - concatenate
+    return {
+        "num_frames": draw(st.integers(1, 5)),
+        "axis": draw(st.integers(-axes, axes - 1)),
+        "concatenate": concatenate,
+        "padding": draw(PADDINGS),
+        "stride": draw(st.integers(1, 3)),
+        "newest_first": draw(st.booleans()),
+    }
+
+
+@st.composite
+def layers(draw, rank):
+    """Pairs of a reference wrapper's name and its options, and where the reset goes."""
+    names = ["FrameStack", "FrameSkip", "TimeLimit", "Delay", "ActionDelay", "RewardDelay", "Clip"]
+    chosen = draw(st.permutations(names[:2] + draw(st.lists(st.sampled_from(names), max_size=3))))
+    drawn, ramps = [], False
+    for name in chosen:
+        options = {"num_steps": draw(st.integers(1, 4))}
+        if name == "FrameStack":
+            options = draw(stack_options(rank))
+            rank += not options["concatenate"]
+        elif name == "FrameSkip":
+            # One ramp only: between multiples of 12 its values stay whole.
+            interpolation = None if ramps else draw(st.sampled_from(["linear", None]))
+            ramps |= interpolation is not None
+            options |= {
+                "interpolation": interpolation,
+                "max_pool": draw(st.integers(1, options["num_steps"])),
+                "discount": draw(st.sampled_from([1.0, 0.5])),
+            }
+        elif name == "Delay":
+            options["padding"] = draw(PADDINGS)
+        elif name == "Clip":
+            options = {"low": 10, "high": 90}
+        drawn.append((name, options))
+    timing = max(i for i, name in enumerate(chosen) if name in ("FrameSkip", "TimeLimit"))
+    return drawn, draw(st.integers(timing + 1, len(chosen)))
+
+
+def ours(name, options):
+    if name == "ActionDelay":
+        return jf.OnAction(jf.Delay(**options, padding="zeros"))
+    if name == "RewardDelay":
+        return jf.OnReward(jf.Delay(**options))
+    return getattr(jf, name)(**options)
+
+
+@pytest.mark.parametrize(
+    ("mode", "strategy"),
+    [
+        ("same_step", "masked"),
+        ("same_step", "lazy"),
+        ("same_step", "cached"),
+        ("next_step", "masked"),
+        ("next_step", "lazy"),
+        (None, None),
+    ],
+)
+@settings(max_examples=10)
+@given(data=st.data())
+def test_random_pipes_agree_with_a_python_loop(mode, strategy, data):
+    shape = data.draw(st.sampled_from([(), (3,), (2, 3), (2, 1, 2)]))
+    dtype = data.draw(st.sampled_from([np.float32, np.uint8, np.int32, np.float16]))
+    drawn, reset_at = data.draw(layers(len(shape)))
+    size, rng = data.draw(st.sampled_from([9, 1, 40])), np.random.default_rng(len(drawn))
+    # Lengths 1 to 9 put an ending on every sub-step, and make episodes shorter than the stack.
+    lengths = np.resize([9, 1, 2, 3, 4, 5, 6, 7, 8, 30], size)
+    params = {"start": np.arange(size), "length": lengths, "limit": rng.integers(1, 200, size)}
+    actions = 12.0 * rng.integers(-1, 3, (16, size))
+
+    transforms = [ours(*layer) for layer in drawn]
+    if mode:
+        transforms.insert(reset_at, jf.AutoReset(mode=mode, strategy=strategy))
+    env = Walk(shape, dtype).pipe(*transforms).vectorize(size, params=params)
+
+    def policy(key, timestep, t):
+        return jf.PolicyOutput(jnp.asarray(actions)[t], policy_state=t + 1)
+
+    trajectory = jax.device_get(roll(env, len(actions), policy=policy, policy_state=0)[1])
+    assert trajectory.observation.dtype == dtype
+    assert trajectory.observation.shape[2:] == env.observation_spec.shape
+    for i in range(size):
+        plain = reference.Walk(*(values[i] for values in params.values()), shape, dtype)
+        for name, options in drawn:
+            plain = getattr(reference, name)(plain, **options)
+        expected = reference.run(plain, actions[:, i], mode)
+        same({name: getattr(trajectory, name)[:, i] for name in expected}, expected, 1e-6)
+
+
+@pytest.mark.parametrize("mode", ["same_step", "next_step"])
+@pytest.mark.parametrize("strategy", ["masked", "lazy"])
+def test_each_env_of_a_batch_equals_that_env_alone(mode, strategy):
+    single = Dice((2,)).pipe(
+        jf.OnAction(jf.Sticky(0.3), jf.Delay((0, 2))),
+        jf.FrameSkip((2, 3), interpolation="linear"),
+        jf.AutoReset(mode=mode, strategy=strategy),
+        jf.Noise(0.1),
+        jf.FrameStack(3),
+    )
+    batch, actions = single.vectorize(5), np.random.default_rng(0).uniform(-1, 1, (8, 5, 2))
+    state, _ = batch.init(KEY)
+    alone = [single.init(key)[0] for key in jax.random.split(KEY, 5)]
+    endings = 0
+    for key, action in zip(jax.random.split(jax.random.key(1), 8), actions, strict=True):
+        state, timestep = batch.step(key, state, action)
+        endings += int(timestep.done.sum())
+        for i, own_key in enumerate(jax.random.split(key, 5)):
+            alone[i], expected = single.step(own_key, alone[i], action[i])
+            same(jax.tree.map(lambda x, i=i: np.asarray(x)[i], timestep), expected, 1e-6)
+    assert 5 < endings < 35
+
+
+@settings(max_examples=25)
+@given(data=st.data())
+def test_offline_equals_online_in_any_layout(data):
+    shape = data.draw(st.sampled_from([(), (3,), (2, 3, 2)]))
+    options = data.draw(stack_options(len(shape)))
+    batch = data.draw(st.sampled_from([(), (3,), (2, 3)]))
+    steps, time_axis = data.draw(st.sampled_from([12, 1, 2])), data.draw(st.integers(0, len(batch)))
+    rng = np.random.default_rng(data.draw(st.integers(0, 9)))
+    xs, next_xs = rng.integers(0, 255, (2, steps, *batch, *shape), np.uint8)
+    first = rng.random((steps, *batch)) < data.draw(st.sampled_from([0.3, 0.0, 1.0]))
+
+    stack = jf.FrameStack(**options)
+    xs_in, first_in, next_in = (np.moveaxis(x, 0, time_axis) for x in (xs, first, next_xs))
+    stacks = np.moveaxis(stack.offline(xs_in, first_in, time_axis=time_axis), time_axis, 0)
+    nexts = stack.offline_next(xs_in, first_in, next_in, time_axis=time_axis)
+    assert stacks.dtype == nexts.dtype == np.uint8
+    step = jax.jit(stack.step)
+    for env in np.ndindex(batch):
+        plain, state = reference.FrameStack(None, **options, seen=[]), None
+        for t in range(steps):
+            plain.seen = [] if first[t][env] else plain.seen
+            state = stack.init(xs[t][env])[0] if t == 0 else state
+            state, online = step(state, xs[t][env], first[t][env] | (t == 0))
+            same(stacks[t][env], plain.start(xs[t][env]))
+            same(stacks[t][env], online)
+            same(
+                np.moveaxis(nexts, time_axis, 0)[t][env], step(state, next_xs[t][env], np.False_)[1]
+            )
+
+
+class Change(jf.StreamTransform):
+    """A user's own stream, written for one array."""
+
+    def init(self, x, *, key=None):
+        return x, jnp.zeros_like(x)
+
+    def step(self, state, x, first=False, *, key=None):
+        return x, x - jnp.where(first, x, state)
+
+
+def frozen_normalize():
+    state, _ = Dice((4, 4, 3)).pipe(jf.Normalize()).vectorize(9).init(KEY)
+    return jf.freeze(jf.Normalize(clip=2.0), jf.get_statistics(state))
+
+
+def on_entries():
+    return jf.Chain(
+        jf.Map(lambda x: {"a": x[0], "b": {"c": x[1]}}),
+        jf.OnEntry(("b", "c"), jf.Delay(1), jf.FrameStack(2), out="history"),
+        Change(),
+    )
+
+
+STREAMS = {
+    "stack": lambda: jf.FrameStack(3, stride=2, padding=-1),
+    "delay": lambda: jf.Delay(2),
+    "interpolate": lambda: jf.Interpolate(3, "minimum_jerk"),
+    "smooth": lambda: jf.Smooth(0.5, max_change=0.25, initial=0.5),
+    "numbers": lambda: jf.Chain(
+        jf.Clip(0.25, 0.75), jf.Scale(-64, 65), jf.Cast("uint8"), jf.Flatten()
+    ),
+    "pixels": lambda: jf.Chain(
+        jf.Crop(1, 0, 3, 4), jf.Resize(2), jf.MoveAxis(), jf.Grayscale(axis=0)
+    ),
+    "frozen": frozen_normalize,
+    "entries": on_entries,
+    "own": Change,
+}
+
+
+@pytest.mark.parametrize("name", STREAMS)
+def test_a_stream_gives_the_same_in_an_env_alone_and_offline(name):
+    stream, env = STREAMS[name](), Dice((4, 4, 3)).pipe(jf.AutoReset()).vectorize(3)
+    raw, piped = (roll(one, 12)[1] for one in (env, env.pipe(stream)))
+    assert raw.first[1:].any()
+    # XLA rounds fused multiply-adds and folded square roots differently in each program.
+    tolerance = 1e-6 if name in ("interpolate", "pixels", "frozen") else 0
+    same(stream.offline(raw.observation, raw.first), piped.observation, tolerance)
+    raw, piped = raw.batch_major(), piped.batch_major()
+    successors = stream.offline_next(raw.observation, raw.first, raw.next_observation, time_axis=1)
+    same(successors, piped.next_observation, tolerance)
+
+    state, step = stream.init(raw.observation[0, 0])[0], jax.jit(stream.step)
+    for t in range(12):
+        state, y = step(state, raw.observation[0, t], raw.first[0, t])
+        same(y, jax.tree.map(lambda x, t=t: x[0, t], piped.observation), tolerance)
+    jf.testing.check_env(Dice((4, 4, 3)).pipe(jf.AutoReset(), stream))
+
+
+def test_keys_are_independent_across_steps_and_resets():
+    env = Dice(terminate=0.3).pipe(jf.FrameSkip(4, substeps=True), jf.AutoReset()).vectorize(200)
+    steps = play(env, np.zeros((20, 200, 2)))
+    starts, finals = steps.observation[steps.first], steps.final_observation[steps.first]
+    assert abs(starts.mean() - 0.5) < 0.02
+    assert not np.any(starts == finals)
+    substeps = steps.info["substeps"]
+    draws = np.concatenate([starts, substeps.observation[substeps.valid]])
+    assert len(np.unique(draws)) > 0.995 * len(draws)
