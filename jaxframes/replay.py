@@ -38,7 +38,7 @@ class FinalFrames(NamedTuple):
 
     frames: PyTree
     saved_at: jax.Array  # The value of `num_added` when each was saved.
-    count: jax.Array
+    num_saved: jax.Array
 
 
 class ReplayState(NamedTuple):
@@ -226,7 +226,7 @@ class Replay(Module):
             ),
             # An idle step repeats a frame, so stacks cannot be read across it.
             unbroken=jnp.where(timestep.valid, jnp.minimum(unbroken + 1, self._reach), 0),
-            final_number=jnp.where(saves, state.finals.count, -1),
+            final_number=jnp.where(saves, state.finals.num_saved, -1),
         )
         frames, saved_at, count = state.finals
         envs, room = jnp.arange(len(count)), saved_at.shape[1]
@@ -320,7 +320,7 @@ class _View:
         start = self.at(self.state.slots._replace(frame=None), env, time)
         steps, runs = self.steps_after(env, time)
         finals = self.state.finals
-        oldest_final = (finals.count[env] - finals.saved_at.shape[1])[:, None]
+        oldest_final = (finals.num_saved[env] - finals.saved_at.shape[1])[:, None]
         has_successor = (steps.final_number < 0) | (steps.final_number >= oldest_final)
         has_past = start.age <= jnp.minimum(start.unbroken, time)
         return has_past & jnp.all(~runs | (steps.valid & has_successor), axis=1)

@@ -31,7 +31,7 @@ def require(module: str, requirements: str) -> Any:
 
 def made_once(make: Callable[..., Any], name: str, **kwargs: Any) -> Any:
     """The same backend for the same arguments: a new object would recompile every program."""
-    return _made(make, name, Static(kwargs), jax.config.jax_enable_x64)
+    return _made(make, name, Static(kwargs), jax.enable_x64.value)
 
 
 @functools.lru_cache(maxsize=32)

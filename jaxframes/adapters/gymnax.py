@@ -54,7 +54,7 @@ def from_gymnax(
         )
     name = name_or_env if isinstance(name_or_env, str) else type(backend).__name__
     # gymnax envs compare by identity, which would recompile for each one made.
-    identity = type(backend), fingerprint(vars(backend))
+    identity: Any = type(backend), fingerprint(vars(backend))
     return GymnaxEnv(name, backend, defaults if params is None else params, randomize, identity)
 
 

@@ -76,7 +76,7 @@ class JaxMarlEnv(Adapter):
 
     def _ending(self, state: PyTree, done: jax.Array) -> tuple[Any, Any]:
         """JaxMARL has one flag, so tell the time limit from the state."""
-        world = getattr(state, "state", state)  # SMAX with scripted enemies nests it.
+        world: Any = getattr(state, "state", state)  # SMAX with scripted enemies nests it.
         time = getattr(world, "step", getattr(world, "time", None))
         limit = getattr(self.backend, "max_steps", None)
         if time is None or limit is None:

@@ -38,7 +38,8 @@ class Batch(Module):
     def __init__(self, size: int, params: list[Any], sharding: Any) -> None:
         self.size = size
         self.params = params  # One for each leaf of the env's; None where all envs share it.
-        self.mesh, self.mesh_axes = (None, ()) if sharding is None else _mesh_axes(sharding, size)
+        placement: Any = (None, ()) if sharding is None else _mesh_axes(sharding, size)
+        self.mesh, self.mesh_axes = placement
 
     @property
     def pool_axes(self) -> tuple[Any, ...]:
@@ -47,13 +48,15 @@ class Batch(Module):
     def map(self, fn: Callable[..., Any], shared: PyTree, per_env: PyTree) -> tuple[Any, Any]:
         """Maps `fn(shared, per_env)`, which returns such a pair too, over the envs."""
         mapped = jax.vmap(fn, (None, 0), (None, 0), axis_name=ENV_AXIS)
-        if self.mesh is not None:
-            # Per shard, or lazy resets would gather ended envs across devices.
-            specs = PartitionSpec(), PartitionSpec(self.mesh_axes)
-            mapped = jax.shard_map(
-                mapped, mesh=self.mesh, in_specs=specs, out_specs=specs, check_vma=False
-            )
-        return mapped(shared, per_env)
+        if self.mesh is None:
+            return mapped(shared, per_env)
+        mesh, specs = self.mesh, (PartitionSpec(), PartitionSpec(self.mesh_axes))
+        if (context := jax.sharding.get_abstract_mesh()).explicit_axes:
+            # Under jax.set_mesh with explicit axes, nothing is resharded for us.
+            mesh, per_env = context, jax.sharding.reshard(per_env, specs[1])
+        # Per shard, or lazy resets would gather ended envs across devices.
+        sharded = jax.shard_map(mapped, mesh=mesh, in_specs=specs, out_specs=specs, check_vma=False)
+        return sharded(shared, per_env)
 
 
 def _mesh_axes(sharding: Any, size: int) -> tuple[Mesh, tuple[Any, ...]]:

@@ -75,7 +75,7 @@ def _reset_where(
 ) -> tuple[PipeState, TimeStep]:
     fresh, start = with_statistics(pipe, state.statistics).init(key)
     states, fields = select(mask, (fresh[:2], decision(start)), (state[:2], decision(timestep)))
-    return PipeState(*states, state.statistics), timestep._replace(**fields)
+    return PipeState(states[0], states[1], state.statistics), timestep._replace(**fields)
 
 
 @compiled
@@ -90,7 +90,7 @@ def _step_where(
     new, timestep = pipe._run(step, key, state, (action, mask), mask)
     idle = last._replace(valid=jnp.zeros_like(mask), reward=zeros_like(last.reward))
     states, timestep = select(mask, (new[:2], timestep), (state[:2], idle))
-    return PipeState(*states, new.statistics), timestep
+    return PipeState(states[0], states[1], new.statistics), timestep
 
 
 def _safe_state(env: Env, state: PyTree, active: jax.Array) -> PyTree:

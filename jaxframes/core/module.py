@@ -12,7 +12,7 @@ import numpy as np
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def fingerprint(value: Any) -> Hashable:
+def fingerprint(value: Any) -> Any:
     """A hashable snapshot, equal for values that would trace to the same program."""
     if isinstance(value, Mapping):
         return type(value), tuple((key, fingerprint(item)) for key, item in value.items())
@@ -120,7 +120,7 @@ class Module(metaclass=_SealAfterInit):
         super().__setattr__(name, value)
 
     def __repr__(self) -> str:
-        shown = []
+        shown: list[str] = []
         for name, parameter in inspect.signature(type(self).__init__).parameters.items():
             if not hasattr(self, name):
                 continue

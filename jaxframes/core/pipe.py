@@ -149,8 +149,8 @@ class Pipe(Env):
             keys = jax.random.split(key, batch.size)
             counted = jnp.broadcast_to(counted, batch.size)
             result = batch.map(run_one, statistics, (keys, states, inputs, counted, batch.params))
-        statistics, (states, timestep) = result
-        return PipeState(*states, statistics), timestep
+        statistics, ((env_state, own_states), timestep) = result
+        return PipeState(env_state, own_states, statistics), timestep
 
     def _layers(self, params: Sequence[Any] = (), counted: Any = None) -> list[Layer]:
         """One env after each transform, the bare env first."""

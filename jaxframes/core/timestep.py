@@ -67,7 +67,8 @@ class TimeStep(NamedTuple):
         action_mask: PyTree = None,
         info: dict[str, Any] | None = None,
     ) -> Self:
-        """The timestep after one step of one env."""
+        """The timestep after one step of one env. Rewards take JAX's default float type."""
+        reward = jax.tree.map(lambda leaf: leaf.astype(float), as_arrays(reward))
         no, yes = jnp.asarray(False), jnp.asarray(True)
         step = cls(
             observation,
@@ -87,7 +88,7 @@ def tidy(timestep: Any) -> Any:
     """Arrays throughout, with bool flags and masks and floating-point rewards."""
 
     def as_float(reward: jax.Array) -> jax.Array:
-        return reward if jnp.issubdtype(reward.dtype, jnp.floating) else reward.astype(jnp.float32)
+        return reward if jnp.issubdtype(reward.dtype, jnp.floating) else reward.astype(float)
 
     timestep = as_arrays(timestep)
     flags = ("first", "valid", "terminated", "truncated", "action_mask")

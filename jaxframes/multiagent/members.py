@@ -25,7 +25,7 @@ def by_agent(env: Env, tree: dict[str, PyTree]) -> dict[str, PyTree]:
     """Each agent's part of a value or a spec, in the env's order and without other entries."""
     if env.groups is None:
         return {agent: tree[agent] for agent in env.agents or ()}
-    parts = {}
+    parts: dict[str, PyTree] = {}
     for group, members in env.groups.items():
         parts.update(zip(members, unstack(tree[group], len(members)), strict=True))
     return {agent: parts[agent] for agent in env.agents or ()}

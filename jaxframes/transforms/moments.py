@@ -21,7 +21,7 @@ class Statistics(NamedTuple):
 
     mean: jax.Array
     variance: jax.Array
-    count: jax.Array
+    count: jax.Array  # type: ignore[assignment]  # It hides tuple.count.
     rounding: tuple[jax.Array, jax.Array, jax.Array]
 
     @classmethod

@@ -22,10 +22,10 @@ from jaxframes.core.trees import (
 
 
 class _Input(NamedTuple):
-    """All that decides a sub-step: `index` picks its key and its action."""
+    """All that decides a sub-step: `number` picks its key and its action."""
 
     state: PyTree
-    index: jax.Array
+    number: jax.Array
 
 
 def repeated(tree: PyTree, times: int) -> PyTree:
@@ -99,15 +99,15 @@ class SubstepLoop(Transform):
         """Runs `length` sub-steps, or fewer if the episode ends."""
 
         def attempt(given: _Input) -> tuple[PyTree, TimeStep]:
-            step_key = jax.random.fold_in(key, given.index)
-            return env.step(step_key, given.state, action_at(given.index))
+            step_key = jax.random.fold_in(key, given.number)
+            return env.step(step_key, given.state, action_at(given.number))
 
         def one_pass(carry: Any, _: None) -> tuple[Any, TimeStep | None]:
             given, earlier, weight, sums = carry
             state, timestep = attempt(given)
-            goes_on = ~timestep.done & (given.index < length - 1)
+            goes_on = ~timestep.done & (given.number < length - 1)
             advanced = (
-                _Input(state, given.index + 1),
+                _Input(state, given.number + 1),
                 earlier and _appended(earlier, given, drop=1),
                 weight * self.discount,
                 jax.tree.map(jnp.add, sums, self._terms(timestep, weight)),
@@ -129,10 +129,10 @@ class SubstepLoop(Transform):
             timestep = timestep._replace(observation=pooled, final_observation=pooled)
         indices = jnp.arange(self._longest, dtype=jnp.int32)
         if show_actions:
-            actions = jax.vmap(action_at)(jnp.minimum(indices, last.index))
+            actions = jax.vmap(action_at)(jnp.minimum(indices, last.number))
             timestep = with_info(timestep, substep_actions=actions)
         if self.substeps:
-            substeps = blanked(_appended(passes, inner), indices > last.index)
+            substeps = blanked(_appended(passes, inner), indices > last.number)
             timestep = with_info(timestep, substeps=substeps)
         return state, timestep
 
