@@ -16,8 +16,8 @@ from jaxframes.core.trees import PyTree
 CRAFTAX_NAMES = [
     f"Craftax-{game}{view}-v1" for game in ("", "Classic-") for view in ("Symbolic", "Pixels")
 ]
-# These leave the bounds that they declare.
-UNBOUNDED = {"MemoryChain", "MetaMaze", "GaussianBandit", "UmbrellaChain"}
+# These leave the bounds that they declare. BernoulliBandit's fail for an integer time limit.
+UNBOUNDED = {"MemoryChain", "MetaMaze", "GaussianBandit", "UmbrellaChain", "BernoulliBandit"}
 
 
 def from_gymnax(

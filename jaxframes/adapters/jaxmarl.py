@@ -18,7 +18,7 @@ def from_jaxmarl(name_or_env: Any, **kwargs: Any) -> Env:
 
     Observations, actions, rewards and action masks are dicts by agent, and `env.agents` gives
     their order. The flags are the whole env's, and reaching `max_steps` is a truncation. Each
-    agent's own flag is in `info["agent_done"]`.
+    agent's own flag is in `info["agent_done"]`. `action_mask` is None if the env has no masks.
 
     >>> jf.from_jaxmarl("MPE_simple_spread_v3").agents
     ('agent_0', 'agent_1', 'agent_2')
@@ -42,8 +42,8 @@ class JaxMarlEnv(Adapter):
         self.agents = tuple(backend.agents)
         self.action_spec = {a: spec_of_space(backend.action_space(a)) for a in self.agents}
         super().__init__(name, backend, None, None)
-        # Without bounds: MPE's and SMAX's observations leave the ones that they declare.
-        self.observation_spec = true_spec(None, self._shapes["observation"])
+        declared = {a: spec_of_space(backend.observation_space(a)) for a in self.agents}
+        self.observation_spec = true_spec(declared, self._shapes["observation"])
 
     def _mask(self, state: PyTree) -> PyTree:
         if not all(isinstance(spec, Discrete) for spec in self.action_spec.values()):
@@ -51,7 +51,7 @@ class JaxMarlEnv(Adapter):
         try:
             masks = self.backend.get_avail_actions(state)
         except NotImplementedError:
-            return {a: jnp.ones(spec.n, bool) for a, spec in self.action_spec.items()}
+            return None
         return {agent: masks[agent] for agent in self.action_spec}
 
     def _reset(self, key: jax.Array, params: None) -> tuple[PyTree, PyTree, PyTree]:

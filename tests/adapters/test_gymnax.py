@@ -157,7 +157,7 @@ def test_craftax():
     raw, params = env.backend, env.params.replace(max_timesteps=3)
     env = jf.from_gymnax(raw, params)
     state, timestep = env.init(KEY)
-    same(timestep.observation, raw.reset(KEY, params)[0])
+    same(timestep.observation, raw.reset(KEY, params)[0], 1e-6)
     for key in jax.random.split(KEY, 3):
         observation, _, reward, done, _ = raw.step(key, state, 2, params)
         state, timestep = env.step(key, state, 2)

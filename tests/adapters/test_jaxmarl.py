@@ -47,6 +47,8 @@ def test_smax_terminates_when_a_side_is_dead_and_masks_restart():
     _, steps = roll(
         env, 60, record=["terminated", "truncated", "first", "action_mask", "observation"]
     )
+    for agent, seen in zip(env.agents, steps.observation["ally"].swapaxes(0, 2), strict=True):
+        assert jax.vmap(jax.vmap(env.env.observation_spec[agent].contains))(seen).all()
     assert steps.terminated.any() and not steps.truncated.any()
     can_move = np.asarray(steps.action_mask["ally"][..., 0])
     assert can_move[steps.first].all() and not can_move.all()

@@ -1,0 +1,1 @@
+"""Ours beside its peers. Run `python -m benchmarks --help` in a clone."""

@@ -1,0 +1,81 @@
+"""The baselines: correct plain JAX, as people write it. Its keys are split as ours are."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+
+class Raw(NamedTuple):
+    reset: Callable  # key -> (observation, state)
+    step: Callable  # key, state, action -> (observation, state, reward, done)
+    observe: Callable | None  # state -> observation
+
+
+def where(mask, a, b):
+    return jax.tree.map(lambda x, y: jnp.where(mask, x, y), a, b)
+
+
+def roll(stack, frame, axis):
+    rolled = jnp.roll(stack, -1, axis)
+    return rolled.at[-1].set(frame) if axis == 0 else rolled.at[..., -1].set(frame)
+
+
+def concatenate(stack, frame, axis):
+    older = stack[1:] if axis == 0 else stack[..., 1:]
+    return jnp.concatenate([older, jnp.expand_dims(frame, axis)], axis)
+
+
+PUSHES = {"roll": roll, "concatenate": concatenate}
+
+
+def typical_skip(raw, key, state, action, frame, skip, pool):
+    """Freezes the state and the observation once the episode has ended."""
+
+    def substep(carry, key):
+        state, frames, total, done = carry
+        frame, new, reward, ends = raw.step(key, state, action)
+        return where(done, carry, (new, (*frames[1:], frame), total + reward, ends)), None
+
+    # The frames that are pooled are never negative.
+    carry = state, (jnp.zeros_like(frame),) * pool, jnp.zeros(()), jnp.asarray(False)
+    state, frames, total, done = jax.lax.scan(substep, carry, jax.random.split(key, skip))[0]
+    return jnp.maximum(*frames) if pool == 2 else frames[0], state, total, done
+
+
+def expert_skip(raw, key, state, action, frame, skip, pool):
+    """Written for one env, so that it renders only after the loop."""
+
+    def substep(carry, key):
+        state, total, done = carry
+        _, new, reward, ends = raw.step(key, state, action)
+        return where(done, carry, (new, total + reward, ends)), None
+
+    carry = state, jnp.zeros(()), jnp.asarray(False)
+    state, total, done = jax.lax.scan(substep, carry, jax.random.split(key, skip))[0]
+    return raw.observe(state), state, total, done
+
+
+def wrappers(raw, run_skip, push, *, skip=4, depth=4, axis=0, pool=1, one_render=False):
+    """`init(key)` and `step(key, state, action)` of one env. The state is (env state, stack)."""
+
+    def tiled(frame):
+        return jnp.repeat(jnp.expand_dims(frame, axis), depth, axis)
+
+    def init(key):
+        frame, state = raw.reset(key)
+        return state, tiled(frame)
+
+    def step(key, carry, action):
+        (state, stack), (step_key, reset_key) = carry, jax.random.split(key)
+        newest = jnp.take(stack, -1, axis)
+        frame, state, reward, done = run_skip(raw, step_key, state, action, newest, skip, pool)
+        start_frame, start = raw.reset(reset_key)
+        state = where(done, start, state)
+        if one_render:  # It selects the state and then renders, so it has no final observation.
+            frame = start_frame = raw.observe(state)
+        final = push(stack, frame, axis)
+        return (state, jnp.where(done, tiled(start_frame), final)), (reward, done, final)
+
+    return init, step

@@ -1,0 +1,105 @@
+"""Compiles the sides of a case, checks that they agree, and times them in turns."""
+
+import dataclasses
+import time
+from collections.abc import Callable
+
+import jax
+import numpy as np
+
+# Batches are this many times larger on an accelerator.
+SCALE = 1 if jax.default_backend() == "cpu" else 16
+
+
+@dataclasses.dataclass
+class Side:
+    """`run()` does the timed work and returns what it computed. Times are divided by `work`."""
+
+    run: Callable
+    compile_seconds: float | None = None
+    peak_bytes: int | None = None
+    temporary_bytes: int | None = None
+    work: float = 1
+    check: Callable | None = None  # How to compare it with the first side; None for not at all.
+
+
+@dataclasses.dataclass
+class Case:
+    """A name like "typical/roll" is one of several ways to write "typical". The fastest counts.
+
+    `targets` maps `(ours, other)` to how many times faster ours must be, or to None.
+    `limits` maps a description to a measured value and the most that it may be.
+    """
+
+    sides: dict[str, Side]
+    targets: dict[tuple[str, str], float | None]
+    limits: dict[str, tuple[float, float]] = dataclasses.field(default_factory=dict)
+
+
+def equal(expected, actual):
+    # Programs round differently, and then a few chaotic envs part ways.
+    for a, b in zip(jax.tree.leaves(expected), jax.tree.leaves(actual), strict=True):
+        a, b = np.asarray(a), np.asarray(b)
+        share = np.isclose(a, b, 1e-2, 1e-2).mean() if a.shape == b.shape else 0
+        assert share > 0.97, f"only {share:.0%} of {a.shape} agrees with {b.shape}"
+
+
+def alike(expected, actual):
+    """For a peer that draws its own random numbers."""
+    for a, b in zip(jax.tree.leaves(expected), jax.tree.leaves(actual), strict=True):
+        a, b = np.abs(np.asarray(a, float)).mean(), np.abs(np.asarray(b, float)).mean()
+        assert abs(a - b) < 0.2 * a, f"a mean of {b} against {a}"
+
+
+def jitted(fn, *args, check=equal, **fields):
+    started = time.perf_counter()
+    program = jax.jit(fn).lower(*args).compile()
+    seconds, memory = time.perf_counter() - started, program.memory_analysis()
+    temporary = memory.temp_size_in_bytes
+    peak = memory.argument_size_in_bytes + memory.output_size_in_bytes + temporary
+    return Side(lambda: program(*args), seconds, peak, temporary, check=check, **fields)
+
+
+def _timed(side):
+    started = time.perf_counter()
+    jax.block_until_ready(side.run())
+    return (time.perf_counter() - started) / side.work
+
+
+def measure(case, rounds):
+    expected = None
+    for name, side in case.sides.items():
+        result = jax.block_until_ready(side.run())  # Also the warm-up.
+        if expected is None:
+            # All that is timed feeds these results, so they show that the work was done.
+            assert any(np.ptp(np.asarray(x, float)) > 0 for x in jax.tree.leaves(result)), name
+            expected = result
+        elif side.check:
+            try:
+                side.check(expected, result)
+            except AssertionError as error:
+                raise AssertionError(f"{name} computes something else: {error}") from error
+    del expected, result
+
+    times, started = {name: [] for name in case.sides}, time.perf_counter()
+    order = np.random.default_rng(0)
+    # Quick cases get more rounds. The order changes, so no side always inherits another's cache.
+    while (done := len(times[name])) < rounds or (done < 41 and time.perf_counter() < started + 4):
+        for turn in order.permutation(list(case.sides)):
+            times[turn].append(_timed(case.sides[turn]))
+
+    def fastest(prefix):
+        ways = [name for name in times if prefix in (name, name.partition("/")[0])]
+        return min(ways, key=lambda name: np.median(times[name]))
+
+    ratios = []
+    for (ours, other), target in case.targets.items():
+        ours, other = fastest(ours), fastest(other)
+        low, median, high = np.percentile(np.divide(times[other], times[ours]), [25, 50, 75])
+        row = {"ours": ours, "other": other, "ratio": median, "quartiles": [low, high]}
+        for field in ("compile_seconds", "peak_bytes"):
+            pair = [getattr(case.sides[name], field) for name in (ours, other)]
+            row[field] = pair if all(pair) else None
+        ratios.append(row | {"target": target})
+    seconds = {name: float(np.median(values)) for name, values in times.items()}
+    return {"ratios": ratios, "limits": case.limits, "seconds": seconds}

@@ -1,0 +1,116 @@
+"""What the abstraction costs: a long pipe, and grouping."""
+
+import jax
+import jax.numpy as jnp
+
+import jaxframes as jf
+from benchmarks import by_hand, loops, tasks
+from benchmarks.harness import SCALE, Case, equal, jitted
+from benchmarks.tasks import KEY
+
+
+def ten_transforms():
+    task = tasks.from_gymnax("Pendulum-v1", 4096, 64)
+    raw, size, actions = task.raw, task.num_envs, task.actions()
+    env = task.env.pipe(
+        jf.TimeLimit(40),
+        jf.RescaleAction(-1, 1),
+        jf.ClipAction(),
+        jf.OnAction(jf.Delay(1, padding="zeros")),
+        jf.OnReward(jf.Scale(0.1)),
+        jf.AutoReset(),
+        jf.Clip(-5, 5),
+        jf.Normalize(),
+        jf.Scale(0.5),
+        jf.FrameStack(4),
+    )
+
+    def step_one(key, state, time, pending, action):
+        step_key, reset_key = jax.random.split(key)
+        final, state, reward, done = raw.step(step_key, state, 2 * jnp.clip(pending, -1, 1))
+        done |= time + 1 >= 40
+        going, fresh = (final, state, time + 1, action), (*raw.reset(reset_key), 0, 0 * action)
+        observation, *carry = by_hand.where(done, fresh, going)
+        return carry, jnp.clip(observation, -5, 5), jnp.clip(final, -5, 5), 0.1 * reward, done
+
+    def merged(statistics, samples, real):
+        mean, variance, count = statistics
+        n = real.sum()
+        shift = jnp.mean(samples, 0, where=real[:, None]) - mean
+        spread, share = jnp.var(samples, 0, where=real[:, None]), n / (count + n)
+        variance += share * (spread - variance + (1 - share) * shift**2)
+        return mean + share * shift, variance, count + n
+
+    def scaled(x, statistics):
+        return 0.5 * (x - statistics[0]) / jnp.sqrt(statistics[1] + 1e-8)
+
+    def run(push, key, actions):
+        def step(key, carry, action):
+            states, statistics, stack = carry
+            states, x, final, reward, done = jax.vmap(step_one)(
+                jax.random.split(key, size), *states, action
+            )
+            real = jnp.concatenate([jnp.ones(size, bool), done])
+            statistics = merged(statistics, jnp.concatenate([x, final]), real)
+            x = scaled(x, statistics)
+            stack = jnp.where(
+                done[:, None, None], x[:, None], jax.vmap(push, (0, 0, None))(stack, x, 0)
+            )
+            return (states, statistics, stack), (reward, done)
+
+        x, state = jax.vmap(raw.reset)(jax.random.split(key, size))
+        statistics = x.mean(0), x.var(0), jnp.float32(size)
+        states = [state, jnp.zeros(size, int), jnp.zeros((size, 1))]
+        carry = states, statistics, jnp.repeat(scaled(x, statistics)[:, None], 4, 1)
+        return loops.loop(step, lambda carry: (carry[2],))(carry, actions)
+
+    sides = {"ours": loops.ours(env.vectorize(size), actions)}
+    for way, push in by_hand.PUSHES.items():
+        sides[f"by hand/{way}"] = jitted(lambda *args, push=push: run(push, *args), KEY, actions)
+    return Case(sides, {("ours", "by hand"): 0.95})
+
+
+def grouping():
+    """The raw env with its own auto-reset, against ours with grouping. Both carry observations."""
+    env, size = jf.from_jaxmarl("MPE_simple_tag_v3"), 1024 * SCALE
+    grouped = env.pipe(jf.GroupAgents(), jf.AutoReset()).vectorize(size)
+    choices = jax.random.randint(KEY, (32, size, 4), 0, 5)
+
+    def run(start, step, actions):
+        keys = jax.random.split(KEY, 32)
+        (_, observation), rewards = jax.lax.scan(
+            lambda c, x: step(x[0], c[0], x[1]), start, (keys, actions)
+        )
+        return observation, rewards
+
+    def ours(key, actions):
+        def step(key, state, action):
+            state, timestep = grouped.step(key, state, action)
+            return (state, timestep.observation), timestep.reward
+
+        state, timestep = grouped.init(key)
+        return run((state, timestep.observation), step, actions)
+
+    def raw(key, actions):
+        def step(key, state, action):
+            observation, state, reward, *_ = jax.vmap(env.backend.step)(
+                jax.random.split(key, size), state, action
+            )
+            return (state, observation), reward
+
+        return run(jax.vmap(env.backend.reset)(jax.random.split(key, size))[::-1], step, actions)
+
+    def check(ours, theirs):
+        for axis, a, b in zip((1, 2), ours, theirs, strict=True):
+            equal(a, {g: jnp.stack([b[m] for m in ms], axis) for g, ms in grouped.groups.items()})
+
+    sides = {
+        "grouped": jitted(ours, KEY, {"adversary": choices[..., :3], "agent": choices[..., 3:]}),
+        "raw": jitted(
+            raw, KEY, {a: choices[..., i] for i, a in enumerate(env.agents)}, check=check
+        ),
+    }
+    return Case(sides, {("grouped", "raw"): 1 / 1.05})
+
+
+CASES = {"ten-transforms": ten_transforms, "grouping": grouping}

@@ -1,0 +1,181 @@
+"""Other libraries, each on what it can do."""
+
+import gymnax
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxframes as jf
+from benchmarks import by_hand, loops, tasks
+from benchmarks.harness import SCALE, Case, Side, alike, equal, jitted
+from benchmarks.tasks import KEY
+
+
+def _peer(reset, step, actions, check=alike):
+    """`reset(keys)` and `step(keys, state, action)` of a batch, with the state first."""
+    size = actions.shape[1]
+
+    def advance(key, carry, action):
+        state, observation, reward, done = step(jax.random.split(key, size), carry[0], action)
+        return (state, observation), (reward, done)
+
+    run = loops.loop(advance, lambda carry: (carry[1],))
+    return jitted(
+        lambda key, a: run(reset(jax.random.split(key, size)), a), KEY, actions, check=check
+    )
+
+
+def against_stoa(make_task):
+    """A reset and a zero-padded stack on the last axis. Stoa has no frame skip."""
+    import stoa
+    from stoa.utility_wrappers.frame_stacking import FrameStackingWrapper
+
+    task = make_task()
+
+    class Bare(stoa.Environment):
+        # Stoa's own gymnax adapter would reset a second time, and needs the five-value step.
+        def reset(self, rng_key, env_params=None):
+            observation, state = task.raw.reset(rng_key)
+            return state, stoa.TimeStep(
+                stoa.StepType.FIRST, jnp.zeros(()), jnp.ones(()), observation, {}
+            )
+
+        def step(self, state, action, env_params=None):
+            observation, state, reward, done = task.raw.step(KEY, state, action)
+            kind = jnp.where(done, stoa.StepType.TERMINATED, stoa.StepType.MID)
+            return state, stoa.TimeStep(kind, jnp.float32(reward), 1.0 - done, observation, {})
+
+        def observation_space(self, env_params=None):
+            return stoa.ArraySpace(task.env.observation_spec.shape, jnp.float32)
+
+        action_space = state_space = observation_space
+
+    peer = stoa.AutoResetWrapper(FrameStackingWrapper(stoa.AddRNGKey(Bare()), 4, flatten=False))
+
+    def reset(key):
+        state, timestep = peer.reset(key)
+        return state, timestep.observation
+
+    def step(key, state, action):
+        state, timestep = peer.step(state, action)
+        return state, timestep.observation, timestep.reward, timestep.done()
+
+    env = task.env.pipe(jf.AutoReset(), jf.FrameStack(4, axis=-1, padding="zeros"))
+    sides = {"ours": loops.ours(env.vectorize(task.num_envs), task.actions())}
+    sides["Stoa"] = _peer(jax.vmap(reset), jax.vmap(step), task.actions())
+    return Case(sides, {("ours", "Stoa"): 1})
+
+
+def against_jaxnasium(make_task, name):
+    """A reset and a stack. jaxnasium has no frame skip."""
+    from jaxnasium.wrappers import FrameStackWrapper, GymnaxWrapper
+
+    task, peer = make_task(), FrameStackWrapper(GymnaxWrapper(gymnax.make(name)[0]), 4)
+
+    def step(key, state, action):
+        timestep, state = peer.step(key, state, action)
+        return (
+            state,
+            timestep.observation,
+            timestep.reward,
+            timestep.terminated | timestep.truncated,
+        )
+
+    env = task.env.pipe(jf.AutoReset(), jf.FrameStack(4)).vectorize(task.num_envs)
+    sides = {"ours": loops.ours(env, task.actions())}
+    sides["jaxnasium"] = _peer(
+        jax.vmap(lambda k: peer.reset(k)[::-1]), jax.vmap(step), task.actions()
+    )
+    return Case(sides, {("ours", "jaxnasium"): 1})
+
+
+def against_brax():
+    """A time limit and a cached reset. No skip: brax's runs past endings."""
+    from brax.envs import training
+
+    task = tasks.hopper()._replace(num_steps=24)
+    peer = training.wrap(task.env.backend, episode_length=1000)
+
+    def reset(keys):
+        state = peer.reset(jax.random.key_data(keys))
+        return state, state.obs
+
+    def step(keys, state, action):
+        state = peer.step(state, action)
+        return state, state.obs, state.reward, state.done > 0
+
+    env = task.env.pipe(jf.TimeLimit(1000), jf.AutoReset(strategy="cached")).vectorize(
+        task.num_envs
+    )
+    sides = {
+        "ours": loops.ours(env, task.actions()),
+        "brax": _peer(reset, step, task.actions(), equal),
+    }
+    return Case(sides, {("ours", "brax"): None})
+
+
+def against_gymnasium():
+    """Times are per env step, each side at a batch size that suits it."""
+    import gymnasium
+
+    class Skip(gymnasium.Wrapper):
+        def step(self, action):
+            total = 0
+            for _ in range(4):
+                observation, reward, terminated, truncated, info = self.env.step(action)
+                total += reward
+                if terminated or truncated:
+                    break
+            return observation, total, terminated, truncated, info
+
+    def make():
+        return gymnasium.wrappers.FrameStackObservation(Skip(gymnasium.make("CartPole-v1")), 4)
+
+    task = tasks.cartpole()
+    peer = gymnasium.vector.SyncVectorEnv([make] * 64, autoreset_mode="SameStep")
+    actions = np.asarray(task.actions()[:, :64])
+
+    def run():
+        peer.reset(seed=0)
+        return [np.array(x) for x in zip(*(peer.step(a)[1:3] for a in actions), strict=True)]
+
+    ours = loops.ours(loops.pipe(task), task.actions(), work=task.num_envs)
+    theirs = Side(run, work=64, check=lambda a, b: alike(a[1][1], b))
+    return Case({"ours": ours, "Gymnasium": theirs}, {("ours", "Gymnasium"): 200})
+
+
+def craftax():
+    env, size = jf.from_gymnax("Craftax-Classic-Symbolic-v1"), 256 * SCALE
+    actions = jax.random.randint(KEY, (128, size), 0, 17)
+    raw, params = env.backend, env.params
+
+    def reset(keys):
+        return jax.vmap(raw.reset_env, (0, None))(keys, params)[::-1]
+
+    def optimistic(keys, state, action):
+        """Craftax's scheme: one new world for 16 envs, which envs that end together may share."""
+        step_keys, reset_keys = jax.vmap(jax.random.split, out_axes=1)(keys)
+        observation, state, reward, done, _ = jax.vmap(raw.step_env, (0, 0, 0, None))(
+            step_keys, state, action, params
+        )
+        world = (jnp.cumsum(done) - 1) % (size // 16)
+        fresh = jax.tree.map(lambda x: x[world], reset(reset_keys[: size // 16]))
+        return *jax.vmap(by_hand.where)(done, fresh, (state, observation)), reward, done
+
+    sides = {
+        name: loops.ours(env.pipe(jf.AutoReset(strategy=name)).vectorize(size), actions)
+        for name in ("lazy", "masked")
+    }
+    sides["optimistic"] = _peer(reset, optimistic, actions)
+    return Case(sides, {("lazy", "masked"): 10, ("lazy", "optimistic"): 1})
+
+
+CASES = {
+    "stoa-cartpole": lambda: against_stoa(tasks.cartpole),
+    "stoa-breakout": lambda: against_stoa(tasks.breakout),
+    "jaxnasium-cartpole": lambda: against_jaxnasium(tasks.cartpole, "CartPole-v1"),
+    "jaxnasium-breakout": lambda: against_jaxnasium(tasks.breakout, "Breakout-MinAtar"),
+    "brax-wrappers": against_brax,
+    "gymnasium": against_gymnasium,
+    "craftax": craftax,
+}

@@ -1,0 +1,89 @@
+"""The envs that are measured, each as a jaxframes env and as raw functions."""
+
+from typing import NamedTuple
+
+import gymnax
+import jax
+import jax.numpy as jnp
+
+import jaxframes as jf
+from benchmarks.by_hand import Raw
+from benchmarks.harness import SCALE
+
+KEY = jax.random.key(0)
+
+
+class Task(NamedTuple):
+    env: jf.Env
+    raw: Raw
+    num_envs: int
+    num_steps: int
+
+    def actions(self):
+        keys = jax.random.split(KEY, (self.num_steps, self.num_envs))
+        return jax.jit(jax.vmap(jax.vmap(self.env.action_spec.sample)))(keys)
+
+
+def from_gymnax(name, num_envs, num_steps):
+    env, params = gymnax.make(name)
+
+    def step(key, state, action):
+        observation, state, reward, done, _ = env.step_env(key, state, action, params)
+        return observation, state, reward, done | (state.time >= params.max_steps_in_episode)
+
+    raw = Raw(lambda key: env.reset_env(key, params), step, env.get_obs)
+    return Task(jf.from_gymnax(name), raw, num_envs * SCALE, num_steps)
+
+
+def cartpole():
+    return from_gymnax("CartPole-v1", 4096, 64)
+
+
+def breakout():
+    return from_gymnax("Breakout-MinAtar", 1024, 32)
+
+
+def draw(state):
+    """The pendulum as 84x84 bytes: a rod with a soft edge."""
+    y, x = jnp.meshgrid(jnp.linspace(1, -1, 84), jnp.linspace(-1, 1, 84), indexing="ij")
+    dx, dy = jnp.sin(state.theta), jnp.cos(state.theta)
+    along = jnp.clip(x * dx + y * dy, 0, 0.8)
+    squared_distance = (x - along * dx) ** 2 + (y - along * dy) ** 2
+    return (255 * jnp.exp(-squared_distance / 0.01)).astype(jnp.uint8)
+
+
+def too_fast(state):
+    """An extra ending, so that a batch's episodes are out of step."""
+    return jnp.abs(state.theta_dot) > 7.5
+
+
+def rendered():
+    task = from_gymnax("Pendulum-v1", 128, 64)
+
+    def reset(key):
+        state = task.raw.reset(key)[1]
+        return draw(state), state
+
+    def step(key, state, action):
+        _, state, reward, done = task.raw.step(key, state, action)
+        return draw(state), state, reward, done | too_fast(state)
+
+    def rewrite(timestep, state, action):
+        return timestep._replace(observation=draw(state), terminated=too_fast(state))
+
+    return task._replace(env=task.env.pipe(jf.Rewrite(rewrite)), raw=Raw(reset, step, draw))
+
+
+def hopper():
+    env = jf.from_brax("hopper", backend="spring")
+
+    def reset(key):
+        state = env.backend.reset(jax.random.key_data(key))
+        return state.obs, state
+
+    def step(key, state, action):
+        state = env.backend.step(state.replace(metrics=dict(state.metrics)), action)
+        return state.obs, state, state.reward, state.done > 0
+
+    # The observation is part of the state, so there is no cleverer way to write the skip.
+    return Task(env, Raw(reset, step, None), 128 * SCALE, 6)
