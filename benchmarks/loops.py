@@ -71,7 +71,8 @@ def theirs(functions, actions, final=False, policy=None):
 
 
 def pipe(task, strategy="masked", skip=4, depth=4, axis=0, pool=1):
-    parts = jf.FrameSkip(skip, max_pool=pool), jf.AutoReset(strategy=strategy)
+    parts = [jf.FrameSkip(skip, max_pool=pool)] if skip else []
+    parts.append(jf.AutoReset(strategy=strategy))
     return task.env.pipe(*parts, jf.FrameStack(depth, axis=axis)).vectorize(task.num_envs)
 
 

@@ -81,12 +81,14 @@ def against_jaxnasium(make_task, name):
             timestep.terminated | timestep.truncated,
         )
 
-    env = task.env.pipe(jf.AutoReset(), jf.FrameStack(4)).vectorize(task.num_envs)
-    sides = {"ours": loops.ours(env, task.actions())}
+    sides = {
+        name: loops.ours(loops.pipe(task, strategy, skip=None), task.actions())
+        for name, strategy in {"ours": "masked", "lazy": "lazy"}.items()
+    }
     sides["jaxnasium"] = _peer(
         jax.vmap(lambda k: peer.reset(k)[::-1]), jax.vmap(step), task.actions()
     )
-    return Case(sides, {("ours", "jaxnasium"): 1})
+    return Case(sides, {("ours", "jaxnasium"): 1, ("lazy", "jaxnasium"): 1})
 
 
 def against_brax():

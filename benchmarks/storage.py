@@ -99,7 +99,6 @@ def replay_growth():
             run()
         return Side(run)
 
-    # Level, but for the cache misses of a store that is a hundred times as large.
     return Case({"1,000,000": side(10**6), "10,000": side(10**4)}, {("1,000,000", "10,000"): 1})
 
 

@@ -37,8 +37,12 @@ class FinalFrames(NamedTuple):
     """For each env, a small ring of the last frames that resets replaced."""
 
     frames: PyTree
-    saved_at: jax.Array  # The value of `num_added` when each was saved.
     num_saved: jax.Array
+    num_expired: jax.Array  # How many of them belong to transitions that have left the buffer.
+
+    @property
+    def room(self) -> int:
+        return jax.tree.leaves(self.frames)[0].shape[1]
 
 
 class ReplayState(NamedTuple):
@@ -207,7 +211,7 @@ class Replay(Module):
             store.experience,
             cursor=jnp.zeros((), jnp.int32),
             is_full=store.is_full,
-            finals=FinalFrames(frames, zeros(room), zeros()),
+            finals=FinalFrames(frames, zeros(), zeros()),
             num_added=jnp.zeros((), jnp.int32),
             num_lost=zeros(),
         )
@@ -228,22 +232,21 @@ class Replay(Module):
             unbroken=jnp.where(timestep.valid, jnp.minimum(unbroken + 1, self._reach), 0),
             final_number=jnp.where(saves, state.finals.num_saved, -1),
         )
-        frames, saved_at, count = state.finals
-        envs, room = jnp.arange(len(count)), saved_at.shape[1]
-        still_stored = state.num_added - saved_at[envs, count % room] < self._length - 1
-        lost = saves & (count >= room) & still_stored
-        where = envs, jnp.where(saves, count % room, room)
-        finals = FinalFrames(
-            jax.tree.map(
-                lambda ring, frame: ring.at[where].set(frame, mode="drop"),
-                frames,
-                self._newest(timestep.final_observation),
-            ),
-            saved_at.at[where].set(state.num_added, mode="drop"),
-            count + saves.astype(jnp.int32),
+        state, finals = _written(state, slot), state.finals
+        place = jnp.where(saves, finals.num_saved % finals.room, finals.room)
+        frames = jax.tree.map(
+            lambda ring, frame: ring.at[jnp.arange(len(place)), place].set(frame, mode="drop"),
+            finals.frames,
+            self._newest(timestep.final_observation),
         )
-        state = state._replace(finals=finals, num_lost=state.num_lost + lost.astype(jnp.int32))
-        return _written(state, slot)
+        # The transition that led to the oldest slot began in one that is gone.
+        leaving = jnp.where(state.is_full, state.slots.final_number[:, state.cursor], -1)
+        num_expired = jnp.maximum(finals.num_expired, leaving + 1)
+        lost = saves & (finals.num_saved - finals.room >= num_expired)
+        return state._replace(
+            finals=FinalFrames(frames, finals.num_saved + saves.astype(jnp.int32), num_expired),
+            num_lost=state.num_lost + lost.astype(jnp.int32),
+        )
 
     @compiled
     def _sample(self, state: ReplayState, key: jax.Array, batch_size: Static) -> Transitions:
@@ -281,7 +284,7 @@ class Replay(Module):
             return jnp.where(align(found, terms[:, 0]), terms.sum(axis=1), jnp.nan)
 
         start, before_last = (view.at(state.slots, env, t) for t in (time, time + length - 1))
-        room = state.finals.saved_at.shape[1]
+        room = state.finals.room
         final = jax.tree.map(lambda ring: ring[env, last.final_number % room], state.finals.frames)
         replaced = select(last.final_number >= 0, final, before_last.frame)
         successor = select(last.first, replaced, last.frame)
@@ -320,7 +323,7 @@ class _View:
         start = self.at(self.state.slots._replace(frame=None), env, time)
         steps, runs = self.steps_after(env, time)
         finals = self.state.finals
-        oldest_final = (finals.num_saved[env] - finals.saved_at.shape[1])[:, None]
+        oldest_final = (finals.num_saved[env] - finals.room)[:, None]
         has_successor = (steps.final_number < 0) | (steps.final_number >= oldest_final)
         has_past = start.age <= jnp.minimum(start.unbroken, time)
         return has_past & jnp.all(~runs | (steps.valid & has_successor), axis=1)

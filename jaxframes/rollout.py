@@ -14,7 +14,7 @@ from jaxframes.core.pipe import Pipe, PipeState
 from jaxframes.core.specs import Discrete, Spec, conform
 from jaxframes.core.timestep import TimeStep, with_info
 from jaxframes.core.transform import INHERITED
-from jaxframes.core.trees import PyTree
+from jaxframes.core.trees import PyTree, as_arrays
 from jaxframes.trajectory import FIELDS, Trajectory
 
 DEFAULT_RECORD = tuple(name for name in FIELDS if name not in ("action_mask", "env_state"))
@@ -105,13 +105,12 @@ def rollout(
         action = conform("the policy's action", output.action, pipe.action_spec, batch_shape(pipe))
         if pipe.reset_mode is None:
             mask = ~before.done | before.first  # After reset_where, both are true.
-            new_state, after = step_where(pipe, env_key, state, before, action, mask)
+            state, after = step_where(pipe, env_key, state, before, action, mask)
         else:
-            new_state, after = pipe.step(env_key, state, action)
+            state, after = pipe.step(env_key, state, action)
         info = dict(after.info)
         fields = {
             **after._asdict(),
-            "observation": record_frames(pipe, state, before) if compact else before.observation,
             "first": before.first,
             "action_mask": before.action_mask,
             "action": action,
@@ -122,17 +121,48 @@ def rollout(
         }
         if output.policy_state is not None:
             policy_state = output.policy_state
-        kept = {name: fields[name] for name in names}
-        return Carry(new_state, after, policy_state), kept
+        kept = {name: fields[name] for name in names - {"observation"}}
+        return Carry(state, after, policy_state), kept
 
-    end, fields = jax.lax.scan(step, carry, jax.random.split(key, num_steps))
-    if compact and "observation" in names:
-        fields["observation"] = compact_observations(pipe, carry.state, fields["observation"])
+    def observe(carry: Carry) -> PyTree:
+        if "observation" not in names:
+            return None
+        return record_frames(pipe, *carry[:2]) if compact else carry.timestep.observation
+
+    end, fields, seen = _scan_and_observe(step, observe, carry, jax.random.split(key, num_steps))
+    if compact and seen is not None:
+        seen = compact_observations(pipe, carry.state, seen)
     if "env_state" in names:
         end = end._replace(timestep=_drop_env_state(end.timestep))
     if not isinstance(env, Pipe):
         end = end._replace(state=end.state.env)
-    return end, Trajectory(batched=pipe.num_envs is not None, **fields)
+    return end, Trajectory(batched=pipe.num_envs is not None, observation=seen, **fields)
+
+
+def _scan_and_observe(
+    step: Callable[..., Any], observe: Callable[[Carry], PyTree], start: Carry, keys: jax.Array
+) -> tuple[Carry, PyTree, PyTree]:
+    """`lax.scan`, and also `observe(carry)` from before each step.
+
+    Each is written as soon as it is made, into the next step's row. Recorded a step later, from
+    the carry, XLA would copy every stack twice to keep it from being overwritten.
+    """
+
+    def write(rows: PyTree, values: PyTree, t: Any) -> PyTree:
+        return jax.tree.map(
+            lambda a, x: jax.lax.dynamic_update_index_in_dim(a, x, t, 0), rows, values
+        )
+
+    def body(loop: Any, inputs: Any) -> tuple[Any, PyTree]:
+        carry, fields = step(loop[0], inputs[0])
+        return (carry, write(loop[1], observe(carry), inputs[1])), fields
+
+    opening = as_arrays(observe(start))
+    rows = jax.tree.map(lambda x: jax.lax.broadcast(jnp.zeros_like(x), keys.shape), opening)
+    # The last step's wraps around to row 0, which is then put right.
+    following = jnp.roll(jnp.arange(len(keys), dtype=jnp.uint32), -1)
+    (end, rows), fields = jax.lax.scan(body, (start, rows), (keys, following))
+    return end, fields, write(rows, opening, 0)
 
 
 def _checked_start(start: Any) -> Any:

@@ -64,12 +64,12 @@ class AutoReset(Transform):
 
     def step(self, env: Env, key: jax.Array, state: Any, action: PyTree) -> tuple[Any, TimeStep]:
         inner, own = state
-        step_key, reset_key = jax.random.split(key)
+        step_key = jax.random.fold_in(key, 0)
 
         def restart(ended: jax.Array, current: PyTree) -> PyTree:
             if self.strategy == "lazy":
-                return _restart_lazily(env, reset_key, ended, current)
-            fresh = own.start if self.strategy == "cached" else _start(env, reset_key)
+                return _restart_lazily(env, key, ended, current)
+            fresh = own.start if self.strategy == "cached" else _start(env, key)
             return select(ended, fresh, current)
 
         if self.mode == "same_step":
@@ -78,7 +78,7 @@ class AutoReset(Transform):
             return (inner, own), timestep._replace(**fields)
 
         # The reset comes first, so that the step which is thrown away runs on a live env.
-        unused = zeros_like(jax.eval_shape(lambda: _start(env, reset_key)[1]))
+        unused = zeros_like(jax.eval_shape(lambda: _start(env, key)[1]))
         inner, fields = restart(own.ended, (inner, unused))
         action = select(own.ended, neutral(env.action_spec), action)
         stepped = env.step(step_key, inner, action)
@@ -88,7 +88,9 @@ class AutoReset(Transform):
 
 
 def _start(env: Env, key: jax.Array) -> PyTree:
-    state, timestep = env.init(key)
+    # The second half of split(key). The halves are made apart, so that XLA can drop one that
+    # the env ignores, and a lazy reset makes this one only for the envs that ended.
+    state, timestep = env.init(jax.random.fold_in(key, 1))
     return state, decision(timestep)
 
 
