@@ -1,6 +1,6 @@
 """Environment transforms for reinforcement learning in JAX, right at every episode boundary."""
 
-from jaxframes import testing
+from jaxframes import plot, testing
 from jaxframes.adapters.brax import from_brax, from_playground
 from jaxframes.adapters.gymnax import from_gymnax
 from jaxframes.adapters.jaxmarl import from_jaxmarl
@@ -98,6 +98,7 @@ __all__ = [
     "get_statistics",
     "interpolate",
     "member_spec",
+    "plot",
     "reset_where",
     "rollout",
     "step_where",

@@ -98,10 +98,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         f"({result['env_steps'] / seconds:,.0f} env steps) on {jax.devices()[0].device_kind}"
     )
     if args.picture:
-        from jaxframes import plot
-
         small = _pipe(args, substeps=True).vectorize(min(args.num_envs, 8))
-        plot.overview(jf.rollout(small, None, key, min(args.steps, 64))[1]).savefig(args.picture)
+        jf.plot.overview(jf.rollout(small, None, key, min(args.steps, 64))[1]).savefig(args.picture)
         print(f"picture      {args.picture}")
 
 

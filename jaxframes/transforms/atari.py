@@ -29,7 +29,7 @@ def atari_preprocessing(
     """
     return [
         *([NoopReset(max_noops)] if max_noops != 0 else []),
-        FrameSkip(skip, max_pool=1 if skip == 1 else 2),
+        FrameSkip(skip, max_pool=2),
         Grayscale(),
         Resize(size),
         FrameStack(num_frames),

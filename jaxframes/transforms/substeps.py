@@ -51,7 +51,7 @@ class SubstepLoop(Transform):
     ) -> None:
         self._longest = longest
         self.substeps = checks.flag("substeps", substeps)
-        self.max_pool = checks.count("max_pool", max_pool, high=longest)
+        self.max_pool = checks.count("max_pool", max_pool, high=checks.MAX_WINDOW)
         self.discount = checks.number("discount", discount, 0, 1)
         checks.broadcasts("discount", self.discount, ())
         self.sum_info = as_paths("sum_info", sum_info)
@@ -116,7 +116,8 @@ class SubstepLoop(Transform):
 
         start = _Input(state, jnp.zeros((), jnp.int32))
         # Until it fills, the pool replays the first sub-step, which leaves a maximum as it is.
-        pool = repeated(start, self.max_pool - 1) if self.max_pool > 1 else None
+        earlier = min(self.max_pool, self._longest) - 1
+        pool = repeated(start, earlier) if earlier else None
         no_sums = zeros_like(jax.eval_shape(lambda: self._terms(attempt(start)[1])))
         carry = start, pool, jnp.ones((), jnp.result_type(self.discount, float)), no_sums
         (last, pool, weight, sums), passes = jax.lax.scan(one_pass, carry, length=self._longest - 1)

@@ -10,7 +10,9 @@ from tests.envs import KEY, Clock, play, roll, same
 
 pytestmark = pytest.mark.third_party
 SIX_VALUES = hasattr(gymnax.environments.environment.Environment, "is_truncated")
-NAMES = [name for name in gymnax.registered_envs if name != "MNISTBandit-bsuite"]
+# One downloads its data. In gymnax 0.0.9 the other's own step fails: its reset mixes up fields.
+LEFT_OUT = ["MNISTBandit-bsuite"] + ([] if SIX_VALUES else ["SimpleBandit-bsuite"])
+NAMES = [name for name in gymnax.registered_envs if name not in LEFT_OUT]
 QUICK = ["CartPole-v1", "Catch-bsuite", "DiscountingChain-bsuite", "Breakout-MinAtar"]
 SLOW = [pytest.mark.integration, pytest.mark.every_gymnax_env]
 EVERY_ENV = [pytest.param(name, marks=[] if name in QUICK else SLOW) for name in NAMES]

@@ -170,6 +170,13 @@ def test_the_indicator_agrees_with_supersuit(shape, by):
         same(channels_first["red_1"], np.moveaxis(theirs["red_1"], -1, 0))
 
 
+def test_padding_agrees_with_supersuit():
+    env = Team(MIXED, sizes=[(1, 3), (2, 2), (2, 1)]).pipe(jf.Scale(1, 1), jf.Cast(np.uint8))
+    theirs = supersuit.pad_observations_v0(Peer(env.init(KEY)[1].observation)).reset()[0]
+    ours = env.pipe(jf.PadAgents()).init(KEY)[1].observation
+    same({agent: ours[agent] for agent in MIXED}, dict(theirs))
+
+
 def test_padding_gives_masks_and_drops_padded_actions():
     sizes = [(1,), (3,), (2,)]
     team = Team(MIXED, sizes=sizes, actions=[jf.Discrete(n) for (n,) in sizes])

@@ -8,7 +8,7 @@ import supersuit
 from gymnasium import spaces, wrappers
 
 import jaxframes as jf
-from tests.envs import KEY, same
+from tests.envs import KEY, play, same
 
 RNG = np.random.default_rng(0)
 VECTORS = RNG.uniform(-4, 4, (13, 3)).astype(np.float32)
@@ -137,6 +137,21 @@ def test_the_running_return_restarts_with_us_and_not_with_gymnasium():
     env = Ours(VECTORS).pipe(jf.TimeLimit(1), jf.AutoReset(), jf.NormalizeReward(0.9))
     state, _ = env.step(KEY, env.init(KEY)[0], ACTIONS[0])
     assert state.transforms[-1].discounted_return == 0
+
+
+def test_after_an_early_end_we_pool_the_last_frames_and_gymnasium_stale_ones():
+    ours, theirs = both(
+        VECTORS, lambda e: wrappers.MaxAndSkipObservation(e, 5), jf.FrameSkip(5, max_pool=2)
+    )
+    same((ours[0][-1], theirs[0][-1]), (VECTORS[11:13].max(0), VECTORS[9:11].max(0)))
+
+
+def test_episode_statistics():
+    peer = wrappers.RecordEpisodeStatistics(Theirs(VECTORS))
+    peer.reset()
+    theirs = [peer.step(action)[4] for action in ACTIONS][-1]["episode"]
+    ours = play(Ours(VECTORS).pipe(jf.EpisodeStats()), ACTIONS).info
+    same((ours["episode_return"][-1], ours["episode_length"][-1]), (theirs["r"], theirs["l"]), 1e-5)
 
 
 def test_sticky_actions_stick_as_often_as_the_peers():

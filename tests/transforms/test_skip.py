@@ -41,6 +41,11 @@ def test_pooling_takes_the_last_frames_that_ran(length, expected):
     same(play(env, [0]).observation[0], expected)
 
 
+def test_a_pool_longer_than_the_skip_stays_within_the_call():
+    env = Clock(view=lambda t: 10 - t).pipe(jf.FrameSkip(2, max_pool=5))
+    same(play(env, [0, 0]).observation, [9, 7])
+
+
 def test_the_ramp_restarts_after_a_reset():
     env = Clock(8).pipe(jf.FrameSkip(4, interpolation="linear", substeps=True), jf.AutoReset())
     steps = play(env, [1, 5, 9])
