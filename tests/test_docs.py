@@ -31,7 +31,7 @@ def examples(page):
 
 
 @pytest.mark.integration
-@pytest.mark.parametrize("page", filter(examples, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*filter(examples, PAGES)], ids=lambda page: page.name)
 def test_page(page):
     subprocess.run([sys.executable, "-c", examples(page)], check=True, cwd=ROOT)
 
