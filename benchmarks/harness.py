@@ -101,5 +101,8 @@ def measure(case, rounds):
             pair = [getattr(case.sides[name], field) for name in (ours, other)]
             row[field] = pair if all(pair) else None
         ratios.append(row | {"target": target})
+        if other.startswith("typical"):
+            own, typical = row["compile_seconds"]
+            case.limits[f"compile time, {ours} over typical"] = own / typical, 1.5
     seconds = {name: float(np.median(values)) for name, values in times.items()}
     return {"ratios": ratios, "limits": case.limits, "seconds": seconds}

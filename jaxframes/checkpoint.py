@@ -108,8 +108,8 @@ def _layers(env: Env) -> list[Any]:
 
 def _settings(value: Any) -> Any:
     """A transform's class and the arguments that decide its structure, as JSON."""
-    if isinstance(value, tuple | list):
-        return list(map(_settings, value))
+    if isinstance(value, tuple | list | dict):
+        return list(map(_settings, value.items() if isinstance(value, dict) else value))
     if not isinstance(value, Module):
         return value if isinstance(value, int | str | None) else "any"
     names = inspect.signature(type(value).__init__).parameters

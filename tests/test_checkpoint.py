@@ -6,7 +6,7 @@ from flax import serialization
 
 import jaxframes as jf
 from tests import saved_states
-from tests.envs import KEY, Clock, Dice, same
+from tests.envs import KEY, Clock, Dice, Team, same
 
 
 def read(name):
@@ -86,3 +86,9 @@ def test_the_helper_takes_typed_keys_and_empty_arrays(tmp_path):
 def test_restoring_into_a_different_pipe_is_refused(other, message):
     with pytest.raises(ValueError, match=message):
         jf.from_checkpoint(other(), read("stack"))
+
+
+def test_a_group_in_another_order_is_another_pipe():
+    one, other = (Team("ab").pipe(jf.GroupAgents({"g": list(order)})) for order in ("ab", "ba"))
+    with pytest.raises(ValueError, match="another pipe"):
+        jf.from_checkpoint(other, jf.to_checkpoint(one, one.init(KEY)[0]))

@@ -223,10 +223,28 @@ STREAMS = {
 }
 
 
+def with_every_stream():
+    """Each stream's output beside the raw observation, so that one program serves them all."""
+    parts = (jf.OnEntry("raw", make(), out=name) for name, make in STREAMS.items())
+    return Dice((4, 4, 3)).pipe(jf.AutoReset(), jf.Map(lambda x: {"raw": x}), *parts)
+
+
+@pytest.fixture(scope="module")
+def streamed():
+    return roll(with_every_stream().vectorize(3), 12)[1]
+
+
+def test_every_stream_keeps_the_contract():
+    jf.testing.check_env(with_every_stream())
+
+
 @pytest.mark.parametrize("name", STREAMS)
-def test_a_stream_gives_the_same_in_an_env_alone_and_offline(name):
-    stream, env = STREAMS[name](), Dice((4, 4, 3)).pipe(jf.AutoReset()).vectorize(3)
-    raw, piped = (roll(one, 12)[1] for one in (env, env.pipe(stream)))
+def test_a_stream_gives_the_same_in_an_env_alone_and_offline(name, streamed):
+    def entry(name):
+        fields = "observation", "next_observation"
+        return streamed._replace(**{field: getattr(streamed, field)[name] for field in fields})
+
+    stream, raw, piped = STREAMS[name](), entry("raw"), entry(name)
     assert raw.first[1:].any()
     # XLA rounds fused multiply-adds and folded square roots differently in each program.
     tolerance = 1e-6 if name in ("interpolate", "pixels", "frozen") else 0
@@ -239,7 +257,6 @@ def test_a_stream_gives_the_same_in_an_env_alone_and_offline(name):
     for t in range(12):
         state, y = step(state, raw.observation[0, t], raw.first[0, t])
         same(y, jax.tree.map(lambda x, t=t: x[0, t], piped.observation), tolerance)
-    jf.testing.check_env(Dice((4, 4, 3)).pipe(jf.AutoReset(), stream))
 
 
 def test_keys_are_independent_across_steps_and_resets():

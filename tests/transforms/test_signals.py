@@ -121,15 +121,29 @@ def test_hyper_parameters_sweep_under_one_vmap():
 @pytest.mark.parametrize(
     "parts",
     [
-        lambda reset: (jf.EpisodeStats(), jf.TimeLimit(5), jf.NoopReset(2), reset),
+        lambda reset: (
+            jf.EpisodeStats(),
+            jf.TimeLimit(5),
+            jf.NoopReset(2),
+            jf.RescaleAction(0, 1),
+            jf.ClipAction(),
+            jf.ActionChunk(2),
+            reset,
+        ),
         lambda reset: (
             jf.FrameSkip((2, 3), interpolation="linear", max_pool=2, substeps=True),
             reset,
+            jf.Normalize(),
+            jf.NormalizeReward(0.9),
+            jf.FrameStack(2),
         ),
-        lambda reset: (jf.RescaleAction(0, 1), jf.ClipAction(), jf.ActionChunk(2), reset),
-        lambda reset: (reset, jf.Delay((0, 2)), jf.Noise(0.1), jf.Sticky(0.5), jf.PreviousAction()),
-        lambda reset: (reset, jf.OnAction(jf.Smooth(0.5)), jf.OnReward(jf.Noise(1), jf.Clip(0, 1))),
-        lambda reset: (reset, jf.Normalize(), jf.NormalizeReward(0.9), jf.FrameStack(2)),
+        lambda reset: (
+            reset,
+            jf.Chain(jf.Delay((0, 2)), jf.Noise(0.1), jf.Sticky(0.5)),
+            jf.PreviousAction(),
+            jf.OnAction(jf.Smooth(0.5)),
+            jf.OnReward(jf.Noise(1), jf.Clip(0, 1)),
+        ),
     ],
 )
 def test_every_transform_keeps_the_contract(parts, mode):
