@@ -73,7 +73,7 @@ def ten_transforms():
 def grouping():
     """The raw env with its own auto-reset, against ours with grouping. Both carry observations."""
     env, size = jf.from_jaxmarl("MPE_simple_tag_v3"), 1024 * SCALE
-    grouped = env.pipe(jf.GroupAgents(), jf.AutoReset()).vectorize(size)
+    grouped = env.pipe(jf.AutoReset(), jf.GroupAgents()).vectorize(size)
     choices = jax.random.randint(KEY, (32, size, 4), 0, 5)
 
     def run(start, step, actions):
