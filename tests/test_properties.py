@@ -92,10 +92,10 @@ def ours(name, options):
     ("mode", "strategy"),
     [
         ("same_step", "masked"),
-        ("same_step", "lazy"),
-        ("same_step", "cached"),
+        pytest.param("same_step", "lazy", marks=pytest.mark.slow),
+        pytest.param("same_step", "cached", marks=pytest.mark.slow),
         ("next_step", "masked"),
-        ("next_step", "lazy"),
+        pytest.param("next_step", "lazy", marks=pytest.mark.slow),
         (None, None),
     ],
 )
@@ -132,6 +132,7 @@ def test_random_pipes_agree_with_a_python_loop(mode, strategy, data):
 
 @pytest.mark.parametrize("mode", ["same_step", "next_step"])
 @pytest.mark.parametrize("strategy", ["masked", "lazy"])
+@pytest.mark.slow
 def test_each_env_of_a_batch_equals_that_env_alone(mode, strategy):
     single = Dice((2,)).pipe(
         jf.OnAction(jf.Sticky(0.3), jf.Delay((0, 2))),
@@ -234,6 +235,7 @@ def streamed():
     return roll(with_every_stream().vectorize(3), 12)[1]
 
 
+@pytest.mark.slow
 def test_every_stream_keeps_the_contract():
     jf.testing.check_env(with_every_stream())
 

@@ -96,6 +96,7 @@ PIPES = {
 
 
 @pytest.mark.parametrize("name", PIPES)
+@pytest.mark.slow
 def test_compact_rollouts_are_exact_from_mid_episode(name):
     env = PIPES[name]().vectorize(4)
     run = jax.jit(

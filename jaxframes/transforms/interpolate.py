@@ -43,7 +43,9 @@ def _ramp(start: jax.Array, end: jax.Array, steps: np.ndarray, length: Any, kind
     start_wide, end_wide = start[None].astype(dtype), end[None].astype(dtype)
     ramp = start_wide + align(weights, end_wide) * (end_wide - start_wide)
     # Selected, because start + 1 * (end - start) is not always end.
-    return jnp.where(align(jnp.asarray(steps) >= length, ramp), end[None], ramp.astype(end.dtype))
+    return jnp.where(
+        align(jnp.asarray(steps, jnp.int32) >= length, ramp), end[None], ramp.astype(end.dtype)
+    )
 
 
 def interpolate(start: PyTree, end: PyTree, num_steps: int, include_start: bool = False) -> PyTree:

@@ -14,8 +14,7 @@ SIX_VALUES = hasattr(gymnax.environments.environment.Environment, "is_truncated"
 LEFT_OUT = ["MNISTBandit-bsuite"] + ([] if SIX_VALUES else ["SimpleBandit-bsuite"])
 NAMES = [name for name in gymnax.registered_envs if name not in LEFT_OUT]
 QUICK = ["CartPole-v1", "Catch-bsuite", "DiscountingChain-bsuite", "Breakout-MinAtar"]
-SLOW = [pytest.mark.integration, pytest.mark.every_gymnax_env]
-EVERY_ENV = [pytest.param(name, marks=[] if name in QUICK else SLOW) for name in NAMES]
+EVERY_ENV = [pytest.param(name, marks=[] if name in QUICK else pytest.mark.slow) for name in NAMES]
 
 
 @pytest.mark.parametrize("name", EVERY_ENV)
@@ -43,7 +42,8 @@ def test_transitions_are_the_backends_for_the_same_keys(name):
     assert endings >= 2
 
 
-@pytest.mark.parametrize("name", EVERY_ENV)
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.slow
 def test_the_contract(name):
     jf.testing.check_env(jf.from_gymnax(name))
 
@@ -99,6 +99,7 @@ def test_an_env_made_again_has_the_same_structure():
     assert structure(4) == structure(4) != structure(5)
 
 
+@pytest.mark.slow
 def test_64_bit_mode():
     with jax.enable_x64():
         env = jf.from_gymnax("Pendulum-v1").pipe(jf.FrameSkip(2, interpolation="linear"))

@@ -28,6 +28,7 @@ def four_devices():
     return Mesh(np.array(jax.devices("cpu")), ("envs",))
 
 
+@pytest.mark.slow
 def test_four_devices_give_the_one_device_results():
     expected = roll(batch(None), 6)
     explicit = jax.make_mesh((2, 2), ("envs", "model"), devices=jax.devices("cpu"))
@@ -40,6 +41,7 @@ def test_four_devices_give_the_one_device_results():
         assert carry.state.env.addressable_shards[0].data.shape == (shard, 3)
 
 
+@pytest.mark.slow
 def test_actions_may_be_placed_on_the_users_own_mesh():
     mesh = jax.make_mesh((4,), ("envs",), devices=jax.devices("cpu"))
     sharding, plain = NamedSharding(mesh, PartitionSpec("envs")), batch(None, "masked", False)

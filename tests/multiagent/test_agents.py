@@ -74,6 +74,7 @@ def test_a_single_agent_env_is_refused(transform):
         Clock().pipe(transform)
 
 
+@pytest.mark.slow
 def test_transforms_mean_the_same_before_and_after_grouping():
     parts = [
         jf.ZeroDeadAgents(),

@@ -30,6 +30,7 @@ def test_starts_are_fresh_unless_cached(strategy, distinct):
 
 
 @pytest.mark.parametrize("mode", ["same_step", "next_step"])
+@pytest.mark.slow
 def test_lazy_equals_masked_from_no_endings_to_all(mode):
     def run(strategy, terminate):
         reset = jf.AutoReset(mode=mode, strategy=strategy)

@@ -37,6 +37,7 @@ def test_statistics_pool_the_batch_and_serve_one_env():
 
 
 @pytest.mark.parametrize("mode", ["same_step", "next_step", None])
+@pytest.mark.slow
 def test_each_real_sample_counts_once(mode):
     env = Dice((2,)).pipe(*([jf.AutoReset(mode=mode)] if mode else [])).vectorize(5)
     carry, raw = roll(env, 20)

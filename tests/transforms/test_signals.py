@@ -96,6 +96,7 @@ def test_rewrite_shapes_rewards_ends_episodes_and_renders():
     jf.testing.check_env(env)
 
 
+@pytest.mark.slow
 def test_hyper_parameters_sweep_under_one_vmap():
     def run(p):
         env = Dice((2,), terminate=p / 4).pipe(
@@ -146,5 +147,6 @@ def test_hyper_parameters_sweep_under_one_vmap():
         ),
     ],
 )
+@pytest.mark.slow
 def test_every_transform_keeps_the_contract(parts, mode):
     jf.testing.check_env(Dice((2,)).pipe(*parts(jf.AutoReset(mode=mode))).vectorize(2))

@@ -93,6 +93,7 @@ def test_the_largest_window_works():
 @pytest.mark.third_party
 @pytest.mark.parametrize(("name", "axis"), [("CartPole-v1", -1), ("Breakout-MinAtar", -3)])
 @pytest.mark.parametrize("padding", ["repeat", "zeros", 7])
+@pytest.mark.slow
 def test_offline_equals_online_on_real_envs(name, axis, padding):
     env = jf.from_gymnax(name).pipe(jf.AutoReset()).vectorize(3)
     stacks = {
