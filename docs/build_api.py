@@ -46,9 +46,8 @@ def section(name, item):
     yield as_markdown(item) + "\n"
     for member_name, member in vars(item).items() if inspect.isclass(item) else ():
         member = getattr(member, "__func__", member)
-        public = not member_name.startswith("_") and member_name != "ramp"
         if (
-            public
+            not member_name.startswith("_")
             and (inspect.isfunction(member) or isinstance(member, property))
             and member.__doc__
         ):

@@ -140,25 +140,33 @@ def _brief(value: Any) -> str:
     return value.name if isinstance(value, np.dtype) else getattr(value, "__name__", repr(value))
 
 
+def split_arrays(module: Module) -> tuple[Static, list[Any]]:
+    """Parts what a trace must leave alone, the structure and the Python numbers, from the rest."""
+    leaves, structure = jax.tree.flatten(module)
+    numbers = [leaf if isinstance(leaf, int | float) else None for leaf in leaves]
+    arrays = [None if isinstance(leaf, int | float) else leaf for leaf in leaves]
+    return Static((structure, numbers)), arrays
+
+
+def join_arrays(layout: Static, arrays: list[Any]) -> Any:
+    structure, numbers = layout.value
+    return structure.unflatten(a if n is None else n for a, n in zip(arrays, numbers, strict=True))
+
+
 def compiled(method: Function) -> Function:
     """Jits a module's method, so that a loop in a notebook does not compile at every call.
 
     The module's Python numbers stay Python numbers, as they would be without this.
     """
 
-    def run(layout: Any, arrays: list[Any], args: Any) -> Any:
-        structure, numbers = layout.value
-        leaves = [a if n is None else n for a, n in zip(arrays, numbers, strict=True)]
-        return method(jax.tree.unflatten(structure, leaves), *args)
+    def run(layout: Static, arrays: list[Any], args: Any) -> Any:
+        return method(join_arrays(layout, arrays), *args)
 
     run.__name__ = method.__name__
     jitted = jax.jit(run)
 
     @functools.wraps(method)
     def call(module: Module, *args: Any) -> Any:
-        leaves, structure = jax.tree.flatten(module)
-        numbers = [leaf if isinstance(leaf, int | float) else None for leaf in leaves]
-        arrays = [None if isinstance(leaf, int | float) else leaf for leaf in leaves]
-        return jitted(Static((structure, numbers)), arrays, args)
+        return jitted(*split_arrays(module), args)
 
     return cast(Function, call)

@@ -35,6 +35,11 @@ def zeros_like(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), tree)
 
 
+def repeated(tree: PyTree, times: int) -> PyTree:
+    """Each leaf `times` over, on a new leading axis."""
+    return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (times, *jnp.shape(leaf))), tree)
+
+
 def align(mask: jax.Array, leaf: Any) -> jax.Array:
     """Reshapes `mask` to broadcast against the leading axes of `leaf`."""
     return mask.reshape(mask.shape + (1,) * (jnp.ndim(leaf) - mask.ndim))

@@ -7,10 +7,11 @@ import jax.numpy as jnp
 
 from jaxframes.core import checks
 from jaxframes.core.env import Env
+from jaxframes.core.module import join_arrays, split_arrays
 from jaxframes.core.specs import neutral
 from jaxframes.core.timestep import TimeStep, decision
 from jaxframes.core.transform import Transform
-from jaxframes.core.trees import PyTree, select, zeros_like
+from jaxframes.core.trees import PyTree, repeated, select, zeros_like
 
 
 class AutoResetState(NamedTuple):
@@ -88,8 +89,8 @@ class AutoReset(Transform):
 
 
 def _start(env: Env, key: jax.Array) -> PyTree:
-    # The second half of split(key). The halves are made apart, so that XLA can drop one that
-    # the env ignores, and a lazy reset makes this one only for the envs that ended.
+    # With default keys, the second half of split(key). The halves are made apart, so that XLA can
+    # drop one that the env ignores, and a lazy reset makes this one only for the envs that ended.
     state, timestep = env.init(jax.random.fold_in(key, 1))
     return state, decision(timestep)
 
@@ -99,12 +100,10 @@ def _restart_lazily(env: Env, key: jax.Array, ended: jax.Array, current: PyTree)
 
     Under any `vmap` the rule below sees the whole batch, so this needs no help from the pipe.
     """
-    leaves, structure = jax.tree.flatten(env)
-    # Python numbers stay out of the arguments, which would all be traced.
-    arrays = {i: leaf for i, leaf in enumerate(leaves) if not isinstance(leaf, int | float)}
+    layout, arrays = split_arrays(env)
 
-    def start(arrays: dict[int, Any], key: jax.Array) -> PyTree:
-        return _start(structure.unflatten(arrays.get(i, x) for i, x in enumerate(leaves)), key)
+    def start(arrays: list[Any], key: jax.Array) -> PyTree:
+        return _start(join_arrays(layout, arrays), key)
 
     @jax.custom_batching.custom_vmap
     def restart(inputs: Any, ended: jax.Array, current: PyTree) -> PyTree:
@@ -113,14 +112,12 @@ def _restart_lazily(env: Env, key: jax.Array, ended: jax.Array, current: PyTree)
     @restart.def_vmap
     def restart_batch(size: int, batched: Any, inputs: Any, *rest: Any) -> tuple[PyTree, PyTree]:
         ended, current = jax.tree.map(
-            lambda has_axis, x: x if has_axis else jnp.broadcast_to(x, (size, *x.shape)),
-            tuple(batched[1:]),
-            rest,
+            lambda has_axis, x: x if has_axis else repeated(x, size), tuple(batched[1:]), rest
         )
         # Small enough to waste little when endings are rare, large enough to keep loops short.
         chunk = -(-size // 32)
         axes = jax.tree.map(lambda has_axis: 0 if has_axis else None, batched[0])
-        (queue,) = jnp.nonzero(ended, size=size + chunk, fill_value=size)
+        queue, count = _queue(ended, size + chunk)
 
         def restart_chunk(i: jax.Array, current: PyTree) -> PyTree:
             rows = jax.lax.dynamic_slice_in_dim(queue, i * chunk, chunk)
@@ -132,7 +129,17 @@ def _restart_lazily(env: Env, key: jax.Array, ended: jax.Array, current: PyTree)
             fresh = jax.vmap(start, axes, axis_size=chunk)(*chosen)
             return jax.tree.map(lambda old, new: old.at[rows].set(new, mode="drop"), current, fresh)
 
-        current = jax.lax.fori_loop(0, -(-jnp.sum(ended) // chunk), restart_chunk, current)
+        current = jax.lax.fori_loop(0, -(-count // chunk), restart_chunk, current)
         return current, jax.tree.map(lambda _: True, current)
 
     return restart((arrays, key), ended, current)
+
+
+def _queue(ended: jax.Array, length: int) -> tuple[jax.Array, jax.Array]:
+    """The ended envs' indices, padded with one that is out of range, and how many they are.
+
+    `jnp.nonzero` gives the same with a second cumulative sum and a division for each env.
+    """
+    size, places = len(ended), jnp.cumsum(ended, dtype=jnp.int32)
+    queue = jnp.full(length, size, jnp.int32).at[jnp.where(ended, places - 1, length)]
+    return queue.set(jnp.arange(size, dtype=jnp.int32), mode="drop"), places[-1]

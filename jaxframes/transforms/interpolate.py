@@ -17,6 +17,7 @@ from jaxframes.core.trees import (
     as_paths,
     get_entry,
     leaf_name,
+    repeated,
     select,
     set_entry,
 )
@@ -129,13 +130,13 @@ class Interpolate(StreamTransform):
             return x
         return checks.fill_like("initial_action", self.initial_action, x)
 
-    def ramp(self, previous: PyTree, x: PyTree, first: jax.Array, length: Any) -> PyTree:
+    def _toward(self, previous: PyTree, x: PyTree, first: jax.Array, length: Any) -> PyTree:
         """The ramp that reaches `x` after `length` of its `num_steps` steps."""
         steps = np.arange(1, self.num_steps + 1)
 
         def ramp_leaf(moves: bool, start: jax.Array, end: jax.Array) -> jax.Array:
             if not moves:
-                return jnp.broadcast_to(end, (self.num_steps, *end.shape))
+                return repeated(end, self.num_steps)
             return _ramp(start, end, steps, length, self.kind)
 
         return jax.tree.map(ramp_leaf, self._moving(x), select(first, self._origin(x), previous), x)
@@ -148,7 +149,7 @@ class Interpolate(StreamTransform):
         self, state: PyTree, x: PyTree, first: Any = False, *, key: Key = None
     ) -> tuple[PyTree, PyTree]:
         x = same_form(x, state)
-        return x, self.ramp(state, x, checks.flags("first", first, ()), self.num_steps)
+        return x, self._toward(state, x, checks.flags("first", first, ()), self.num_steps)
 
     def output_spec(self, spec: PyTree) -> PyTree:
         def ramp_spec(moves: bool, leaf: Spec) -> Spec:

@@ -11,7 +11,7 @@ import numpy as np
 from jaxframes.core import checks
 from jaxframes.core.specs import Spec, widened
 from jaxframes.core.stream import Key, StreamTransform, same_form
-from jaxframes.core.trees import PyTree, align, as_arrays
+from jaxframes.core.trees import PyTree, align, as_arrays, repeated
 
 # Cursors and clamped lags are always in range, so XLA need not check them.
 IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
@@ -26,8 +26,7 @@ class Ring(NamedTuple):
 
     @classmethod
     def start(cls, x: PyTree, size: int) -> "Ring":
-        frames = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (size, *leaf.shape)), x)
-        return cls(frames, jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32))
+        return cls(repeated(x, size), jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32))
 
     @property
     def size(self) -> int:
@@ -82,8 +81,10 @@ class Window(StreamTransform):
         return int(self._lags.max()) + 1
 
     def init(self, x: PyTree, *, key: Key = None) -> tuple[PyTree, PyTree]:
-        ring = Ring.start(as_arrays(x), self._size)
-        return ring, self._read(ring.back, ring.age)
+        x = as_arrays(x)
+        ring = Ring.start(x, self._size)
+        # Below an AutoReset this runs at every step, and a broadcast fuses where a gather does not.
+        return ring, self._read(lambda lags: repeated(x, len(lags)), ring.age)
 
     def step(
         self, state: PyTree, x: PyTree, first: Any = False, *, key: Key = None

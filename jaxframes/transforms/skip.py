@@ -111,7 +111,7 @@ class FrameSkip(SubstepLoop):
             key, length_key = jax.random.split(key)
             length = jax.random.randint(length_key, (), self._shortest, length + 1, jnp.int32)
         if self._ramp is not None:
-            ramp = self._ramp.ramp(own.previous_action, action, own.restart, length)
+            ramp = self._ramp._toward(own.previous_action, action, own.restart, length)
             own = RampState(action, jnp.asarray(False))
 
         def action_at(index: jax.Array) -> PyTree:

@@ -14,6 +14,7 @@ from jaxframes.core.trees import (
     PyTree,
     as_paths,
     get_entry,
+    repeated,
     select,
     set_entry,
     zero_where,
@@ -26,10 +27,6 @@ class _Input(NamedTuple):
 
     state: PyTree
     number: jax.Array
-
-
-def repeated(tree: PyTree, times: int) -> PyTree:
-    return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (times, *leaf.shape)), tree)
 
 
 def _appended(earlier: PyTree, last: PyTree, drop: int = 0) -> PyTree:
