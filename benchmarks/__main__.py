@@ -11,6 +11,7 @@ import matplotlib.pyplot as plt
 
 from benchmarks import loops, overhead, peers, storage
 from benchmarks.harness import measure
+from benchmarks.profile import profile
 
 CASES = loops.CASES | storage.CASES | overhead.CASES | peers.CASES
 CORE = ["rendered", "stack-32", "cartpole", "breakout"]
@@ -34,6 +35,11 @@ def _show(name, result):
         print(
             f"{name:22} {what}: {value:.2f}, at most {most}: {'MISSED' if value > most else 'met'}"
         )
+    for side, seconds in result.get("profiles", {}).items():
+        total = sum(seconds.values())
+        print(f"{name:22} {side}: {1e3 * total:.1f} ms in operations")
+        for kind in list(seconds)[:6]:
+            print(f"{'':22} {seconds[kind] / total:5.0%} {kind}")
 
 
 def _chart(results, title, path):
@@ -61,6 +67,9 @@ def main():
     parser.add_argument(
         "--out", type=Path, default=Path("build/benchmarks"), help="for .json and .png"
     )
+    parser.add_argument(
+        "--profile", action="store_true", help="also time each XLA operation; use one CPU core"
+    )
     args = parser.parse_args()
     names = list(CASES) if args.cases == ["all"] else args.cases
     if unknown := {*names, *args.skip} - set(CASES):
@@ -71,10 +80,12 @@ def main():
     args.out.parent.mkdir(parents=True, exist_ok=True)
     results = {}
     for name in (name for name in names if name not in args.skip):
-        results[name] = measure(CASES[name](), args.rounds)
+        case = CASES[name]()
+        results[name] = measure(case, args.rounds)
+        if args.profile:
+            results[name]["profiles"] = {n: profile(s) for n, s in case.sides.items() if s.hlo}
         _show(name, results[name])
         Path(f"{args.out}.json").write_text(json.dumps({"setup": title, "cases": results}) + "\n")
-        jax.clear_caches()
     _chart(results, title, f"{args.out}.png")
 
 

@@ -21,6 +21,7 @@ class Side:
     temporary_bytes: int | None = None
     work: float = 1
     check: Callable | None = None  # How to compare it with the first side; None for not at all.
+    hlo: Callable[[], str] | None = None  # The optimised program, if it is JAX's.
 
 
 @dataclasses.dataclass
@@ -51,13 +52,24 @@ def alike(expected, actual):
         assert abs(a - b) < 0.2 * a, f"a mean of {b} against {a}"
 
 
-def jitted(fn, *args, check=equal, **fields):
+def _require_carried(hlo, leaf):
+    """XLA makes all of an array that a loop carries. Of any other it makes only what is read."""
+    shape = f"[{','.join(map(str, leaf.shape))}]"
+    loops = (line.partition(" while(")[0] for line in hlo.splitlines() if " while(" in line)
+    assert any(shape in loop for loop in loops), f"XLA dropped work: no loop carries a {shape}"
+
+
+def jitted(fn, *args, check=equal, work=1, loops=True):
+    """A side that runs `fn`. If it `loops`, its first result must be made anew at every step."""
+    jax.clear_caches()  # Or later sides would reuse what the first one traced.
     started = time.perf_counter()
     program = jax.jit(fn).lower(*args).compile()
     seconds, memory = time.perf_counter() - started, program.memory_analysis()
+    if loops:
+        _require_carried(program.as_text(), jax.tree.leaves(program.out_info)[0])
     temporary = memory.temp_size_in_bytes
     peak = memory.argument_size_in_bytes + memory.output_size_in_bytes + temporary
-    return Side(lambda: program(*args), seconds, peak, temporary, check=check, **fields)
+    return Side(lambda: program(*args), seconds, peak, temporary, work, check, program.as_text)
 
 
 def _timed(side):
@@ -71,8 +83,8 @@ def measure(case, rounds):
     for name, side in case.sides.items():
         result = jax.block_until_ready(side.run())  # Also the warm-up.
         if expected is None:
-            # All that is timed feeds these results, so they show that the work was done.
-            assert any(np.ptp(np.asarray(x, float)) > 0 for x in jax.tree.leaves(result)), name
+            varies = any(np.ptp(np.asarray(x, float)) > 0 for x in jax.tree.leaves(result))
+            assert varies, f"{name} gives constants, which any side could match"
             expected = result
         elif side.check:
             try:
@@ -101,7 +113,7 @@ def measure(case, rounds):
             pair = [getattr(case.sides[name], field) for name in (ours, other)]
             row[field] = pair if all(pair) else None
         ratios.append(row | {"target": target})
-        if other.startswith("typical"):
+        if other.startswith("typical") and ours != "one copy":
             own, typical = row["compile_seconds"]
             case.limits[f"compile time, {ours} over typical"] = own / typical, 1.5
     seconds = {name: float(np.median(values)) for name, values in times.items()}

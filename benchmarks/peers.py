@@ -169,7 +169,11 @@ def craftax():
         for name in ("lazy", "masked")
     }
     sides["optimistic"] = _peer(reset, optimistic, actions)
-    return Case(sides, {("lazy", "masked"): 10, ("lazy", "optimistic"): 1})
+    # The limit for any strategy. It steps ended envs, so its results differ.
+    sides["no reset"] = loops.ours(env.vectorize(size), actions, check=None)
+    return Case(
+        sides, {("lazy", "masked"): 10, ("no reset", "masked"): None, ("lazy", "optimistic"): 1}
+    )
 
 
 CASES = {

@@ -62,13 +62,17 @@ def offline():
         rng.random((16, 256)) < 0.02,
     )
     stack, first = jf.FrameStack(4, concatenate=True), jf.first_from_done(done, time_axis=1)
-    ours = jitted(lambda *data: stack.offline(*data, time_axis=1), jnp.asarray(frames), first)
+    ours = jitted(
+        lambda *data: stack.offline(*data, time_axis=1), jnp.asarray(frames), first, loops=False
+    )
     data = {"pixels": torch.tensor(frames), ("next", "done"): torch.tensor(done[..., None])}
     data = TensorDict(data, [16, 256], names=[None, "time"])
     peer = CatFrames(4, dim=-3, in_keys=["pixels"], out_keys=["stacks"])
     torchrl = Side(lambda: peer(data.copy())["stacks"].numpy(), check=equal)
+    copy = jitted(jnp.invert, ours.run(), check=None, loops=False)
     limits = {"temporary memory over output": (ours.temporary_bytes / (4 * frames.size), 0.99)}
-    return Case({"ours": ours, "TorchRL": torchrl}, {("ours", "TorchRL"): 4}, limits)
+    sides = {"ours": ours, "TorchRL": torchrl, "one copy": copy}
+    return Case(sides, {("ours", "TorchRL"): 4, ("ours", "one copy"): None}, limits)
 
 
 def replay_growth():
@@ -84,11 +88,12 @@ def replay_growth():
             buffer = replay.add(carry[1], action, timestep)
             return (state, buffer), replay.sample(buffer, key, 64)
 
-        program = jax.jit(
-            lambda c: jax.lax.scan(step, c, jax.random.split(KEY, 200)), donate_argnums=0
-        )
+        def steps(carry):
+            return jax.lax.scan(step, carry, jax.random.split(KEY, 200))
+
         state, timestep = env.init(KEY)
         carry = state, replay.init(timestep)
+        program = jax.jit(steps, donate_argnums=0).lower(carry).compile()
 
         def run():
             nonlocal carry
@@ -97,7 +102,7 @@ def replay_growth():
 
         while not carry[1].is_full:
             run()
-        return Side(run)
+        return Side(run, hlo=program.as_text)
 
     return Case({"1,000,000": side(10**6), "10,000": side(10**4)}, {("1,000,000", "10,000"): 1})
 
@@ -111,7 +116,7 @@ CASES = {
         (48,),
         jnp.float32,
         1024,
-        {("ours", "typical/roll"): 2.5, ("ours", "typical"): 2, ("ours", "one copy"): None},
+        {("ours", "typical"): 2.5, ("ours", "one copy"): None, ("one copy", "typical"): None},
     ),
     "offline": offline,
     "replay": replay_growth,
