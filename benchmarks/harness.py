@@ -5,10 +5,13 @@ import time
 from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-# Batches are this many times larger on an accelerator.
-SCALE = 1 if jax.default_backend() == "cpu" else 16
+
+def batch_size(on_cpu):
+    """An accelerator needs more envs to be busy."""
+    return on_cpu if jax.default_backend() == "cpu" else min(max(32 * on_cpu, 4096), 65536)
 
 
 @dataclasses.dataclass
@@ -37,18 +40,27 @@ class Case:
     limits: dict[str, tuple[float, float]] = dataclasses.field(default_factory=dict)
 
 
+@jax.jit
+def _share_close(a, b):
+    return jnp.isclose(a, b, 1e-2, 1e-2).mean()
+
+
 def equal(expected, actual):
     # Programs round differently, and then a few chaotic envs part ways.
     for a, b in zip(jax.tree.leaves(expected), jax.tree.leaves(actual), strict=True):
-        a, b = np.asarray(a), np.asarray(b)
-        share = np.isclose(a, b, 1e-2, 1e-2).mean() if a.shape == b.shape else 0
-        assert share > 0.97, f"only {share:.0%} of {a.shape} agrees with {b.shape}"
+        share = _share_close(a, b) if a.shape == b.shape else 0
+        assert share > 0.97, f"only {share:.1%} of {a.shape} agrees with {b.shape}"
+
+
+def identical(expected, actual):
+    for a, b in zip(jax.tree.leaves(expected), jax.tree.leaves(actual), strict=True):
+        np.testing.assert_allclose(a, b, rtol=0, atol=1e-6)
 
 
 def alike(expected, actual):
     """For a peer that draws its own random numbers."""
     for a, b in zip(jax.tree.leaves(expected), jax.tree.leaves(actual), strict=True):
-        a, b = np.abs(np.asarray(a, float)).mean(), np.abs(np.asarray(b, float)).mean()
+        a, b = jnp.abs(a).mean(), jnp.abs(b).mean()
         assert abs(a - b) < 0.2 * a, f"a mean of {b} against {a}"
 
 
@@ -83,7 +95,7 @@ def measure(case, rounds):
     for name, side in case.sides.items():
         result = jax.block_until_ready(side.run())  # Also the warm-up.
         if expected is None:
-            varies = any(np.ptp(np.asarray(x, float)) > 0 for x in jax.tree.leaves(result))
+            varies = any(x.min() != x.max() for x in jax.tree.leaves(result))
             assert varies, f"{name} gives constants, which any side could match"
             expected = result
         elif side.check:

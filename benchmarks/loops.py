@@ -6,7 +6,7 @@ import jax.numpy as jnp
 
 import jaxframes as jf
 from benchmarks import by_hand, tasks
-from benchmarks.harness import Case, jitted
+from benchmarks.harness import Case, batch_size, jitted
 from benchmarks.tasks import KEY
 
 
@@ -154,7 +154,7 @@ def growth(quantity):
     """Ten times one quantity. Times are per unit of it, so 1 is exact proportion."""
     sides = {}
     for name, factor in {"tenfold": 10, "base": 1}.items():
-        sizes = {"envs": 512, "steps": 32, "skip": 4, "depth": 4}
+        sizes = {"envs": batch_size(512), "steps": 32, "skip": 4, "depth": 4}
         sizes[quantity] *= factor
         task = tasks.from_gymnax("Pendulum-v1", sizes["envs"], sizes["steps"])
         env = pipe(task, skip=sizes["skip"], depth=sizes["depth"])

@@ -5,12 +5,12 @@ import jax.numpy as jnp
 
 import jaxframes as jf
 from benchmarks import by_hand, loops, tasks
-from benchmarks.harness import SCALE, Case, equal, jitted
+from benchmarks.harness import Case, batch_size, equal, jitted
 from benchmarks.tasks import KEY
 
 
 def ten_transforms():
-    task = tasks.from_gymnax("Pendulum-v1", 4096, 64)
+    task = tasks.from_gymnax("Pendulum-v1", batch_size(4096), 64)
     raw, size, actions = task.raw, task.num_envs, task.actions()
     env = task.env.pipe(
         jf.TimeLimit(40),
@@ -72,7 +72,7 @@ def ten_transforms():
 
 def grouping():
     """The raw env with its own auto-reset, against ours with grouping. Both carry observations."""
-    env, size = jf.from_jaxmarl("MPE_simple_tag_v3"), 1024 * SCALE
+    env, size = jf.from_jaxmarl("MPE_simple_tag_v3"), batch_size(1024)
     grouped = env.pipe(jf.AutoReset(), jf.GroupAgents()).vectorize(size)
     choices = jax.random.randint(KEY, (32, size, 4), 0, 5)
 

@@ -7,7 +7,7 @@ import numpy as np
 
 import jaxframes as jf
 from benchmarks import by_hand, loops, tasks
-from benchmarks.harness import SCALE, Case, Side, alike, equal, jitted
+from benchmarks.harness import Case, Side, alike, batch_size, equal, identical, jitted
 from benchmarks.tasks import KEY
 
 
@@ -147,7 +147,7 @@ def against_gymnasium():
 
 
 def craftax():
-    env, size = jf.from_gymnax("Craftax-Classic-Symbolic-v1"), 256 * SCALE
+    env, size = jf.from_gymnax("Craftax-Classic-Symbolic-v1"), batch_size(256)
     actions = jax.random.randint(KEY, (128, size), 0, 17)
     raw, params = env.backend, env.params
 
@@ -165,7 +165,9 @@ def craftax():
         return *jax.vmap(by_hand.where)(done, fresh, (state, observation)), reward, done
 
     sides = {
-        name: loops.ours(env.pipe(jf.AutoReset(strategy=name)).vectorize(size), actions)
+        name: loops.ours(
+            env.pipe(jf.AutoReset(strategy=name)).vectorize(size), actions, check=identical
+        )
         for name in ("lazy", "masked")
     }
     sides["optimistic"] = _peer(reset, optimistic, actions)

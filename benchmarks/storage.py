@@ -6,13 +6,13 @@ import numpy as np
 
 import jaxframes as jf
 from benchmarks import by_hand, tasks
-from benchmarks.harness import SCALE, Case, Side, equal, jitted
+from benchmarks.harness import Case, Side, batch_size, equal, jitted
 from benchmarks.loops import after, probe
 from benchmarks.tasks import KEY
 
 
 def stack_alone(depth, shape, dtype, num_envs, targets):
-    num_envs *= SCALE
+    num_envs = batch_size(num_envs)
     frames = jax.random.randint(KEY, (4, num_envs, *shape), 0, 255).astype(dtype)
     firsts = jax.random.bernoulli(KEY, 0.02, (64, num_envs))
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 import jaxframes as jf
 from benchmarks.by_hand import Raw
-from benchmarks.harness import SCALE
+from benchmarks.harness import batch_size
 
 KEY = jax.random.key(0)
 
@@ -32,15 +32,15 @@ def from_gymnax(name, num_envs, num_steps):
         return observation, state, reward, done | (state.time >= params.max_steps_in_episode)
 
     raw = Raw(lambda key: env.reset_env(key, params), step, env.get_obs)
-    return Task(jf.from_gymnax(name), raw, num_envs * SCALE, num_steps)
+    return Task(jf.from_gymnax(name), raw, num_envs, num_steps)
 
 
 def cartpole():
-    return from_gymnax("CartPole-v1", 4096, 64)
+    return from_gymnax("CartPole-v1", batch_size(4096), 64)
 
 
 def breakout():
-    return from_gymnax("Breakout-MinAtar", 1024, 32)
+    return from_gymnax("Breakout-MinAtar", batch_size(1024), 32)
 
 
 def draw(state):
@@ -58,7 +58,7 @@ def too_fast(state):
 
 
 def rendered():
-    task = from_gymnax("Pendulum-v1", 128, 64)
+    task = from_gymnax("Pendulum-v1", batch_size(128), 64)
 
     def reset(key):
         state = task.raw.reset(key)[1]
@@ -86,4 +86,4 @@ def hopper():
         return state.obs, state, state.reward, state.done > 0
 
     # The observation is part of the state, so there is no cleverer way to write the skip.
-    return Task(env, Raw(reset, step, None), 128 * SCALE, 6)
+    return Task(env, Raw(reset, step, None), batch_size(128), 6)
