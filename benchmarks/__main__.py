@@ -5,6 +5,7 @@ import json
 import os
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import jax
 import matplotlib.pyplot as plt
@@ -17,11 +18,11 @@ CASES = loops.CASES | storage.CASES | overhead.CASES | peers.CASES
 CORE = ["rendered", "stack-32", "cartpole", "breakout"]
 
 
-def _missed(row):
+def _missed(row: dict[str, Any]) -> bool:
     return row["target"] is not None and row["ratio"] < row["target"]
 
 
-def _show(name, result):
+def _show(name: str, result: dict[str, Any]) -> None:
     for row in result["ratios"]:
         line = f"{name:22} {row['ours']:>9} / {row['other']:22} {row['ratio']:7.2f}x"
         line += " ({:.2f} to {:.2f})".format(*row["quartiles"])
@@ -42,7 +43,7 @@ def _show(name, result):
             print(f"{'':22} {seconds[kind] / total:5.0%} {kind}")
 
 
-def _chart(results, title, path):
+def _chart(results: dict[str, Any], title: str, path: str) -> None:
     rows = [(name, row) for name, result in results.items() for row in result["ratios"]]
     figure, axes = plt.subplots(figsize=(8, 1.2 + 0.22 * len(rows)), layout="constrained")
     for y, (_, row) in enumerate(rows):
@@ -59,7 +60,7 @@ def _chart(results, title, path):
     figure.savefig(path)
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("cases", nargs="*", default=CORE, help=f"all, or some of {list(CASES)}")
     parser.add_argument("--skip", nargs="+", default=[], help="cases to leave out")

@@ -1,10 +1,14 @@
 """The baselines: correct plain JAX, as people write it. Its keys are split as ours are."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+
+from jaxframes.core.trees import PyTree
+
+Outcome = tuple[PyTree, PyTree, jax.Array, jax.Array]  # Observation, state, reward and done.
 
 
 class Raw(NamedTuple):
@@ -13,16 +17,16 @@ class Raw(NamedTuple):
     observe: Callable | None  # state -> observation
 
 
-def where(mask, a, b):
+def where(mask: jax.Array, a: PyTree, b: PyTree) -> PyTree:
     return jax.tree.map(lambda x, y: jnp.where(mask, x, y), a, b)
 
 
-def roll(stack, frame, axis):
+def roll(stack: jax.Array, frame: jax.Array, axis: int) -> jax.Array:
     rolled = jnp.roll(stack, -1, axis)
     return rolled.at[-1].set(frame) if axis == 0 else rolled.at[..., -1].set(frame)
 
 
-def concatenate(stack, frame, axis):
+def concatenate(stack: jax.Array, frame: jax.Array, axis: int) -> jax.Array:
     older = stack[1:] if axis == 0 else stack[..., 1:]
     return jnp.concatenate([older, jnp.expand_dims(frame, axis)], axis)
 
@@ -30,10 +34,12 @@ def concatenate(stack, frame, axis):
 PUSHES = {"roll": roll, "concatenate": concatenate}
 
 
-def typical_skip(raw, key, state, action, frame, skip, pool):
+def typical_skip(
+    raw: Raw, key: jax.Array, state: PyTree, action: PyTree, frame: jax.Array, skip: int, pool: int
+) -> Outcome:
     """Freezes the state and the observation once the episode has ended."""
 
-    def substep(carry, key):
+    def substep(carry: PyTree, key: jax.Array) -> tuple[PyTree, None]:
         state, frames, total, done = carry
         frame, new, reward, ends = raw.step(key, state, action)
         return where(done, carry, (new, (*frames[1:], frame), total + reward, ends)), None
@@ -44,10 +50,12 @@ def typical_skip(raw, key, state, action, frame, skip, pool):
     return jnp.maximum(*frames) if pool == 2 else frames[0], state, total, done
 
 
-def expert_skip(raw, key, state, action, frame, skip, pool):
+def expert_skip(
+    raw: Raw, key: jax.Array, state: PyTree, action: PyTree, frame: jax.Array, skip: int, pool: int
+) -> Outcome:
     """Written for one env, so that it renders only after the loop."""
 
-    def substep(carry, key):
+    def substep(carry: PyTree, key: jax.Array) -> tuple[PyTree, None]:
         state, total, done = carry
         _, new, reward, ends = raw.step(key, state, action)
         return where(done, carry, (new, total + reward, ends)), None
@@ -57,17 +65,27 @@ def expert_skip(raw, key, state, action, frame, skip, pool):
     return raw.observe(state), state, total, done
 
 
-def wrappers(raw, run_skip, push, *, skip=4, depth=4, axis=0, pool=1, one_render=False):
+def wrappers(
+    raw: Raw,
+    run_skip: Callable[..., Any],
+    push: Callable[..., Any],
+    *,
+    skip: int = 4,
+    depth: int = 4,
+    axis: int = 0,
+    pool: int = 1,
+    one_render: bool = False,
+) -> tuple[Callable[..., Any], Callable[..., Any]]:
     """`init(key)` and `step(key, state, action)` of one env. The state is (env state, stack)."""
 
-    def tiled(frame):
+    def tiled(frame: jax.Array) -> jax.Array:
         return jnp.repeat(jnp.expand_dims(frame, axis), depth, axis)
 
-    def init(key):
+    def init(key: jax.Array) -> tuple[PyTree, PyTree]:
         frame, state = raw.reset(key)
         return state, tiled(frame)
 
-    def step(key, carry, action):
+    def step(key: jax.Array, carry: PyTree, action: PyTree) -> tuple[PyTree, PyTree]:
         (state, stack), (step_key, reset_key) = carry, jax.random.split(key)
         newest = jnp.take(stack, -1, axis)
         frame, state, reward, done = run_skip(raw, step_key, state, action, newest, skip, pool)

@@ -1,32 +1,38 @@
 """Skip, reset and stack in a loop: ours against the same written by hand."""
 
+from collections.abc import Callable, Iterator
+from typing import Any
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
 import jaxframes as jf
 from benchmarks import by_hand, tasks
-from benchmarks.harness import Case, batch_size, jitted
+from benchmarks.harness import Case, Side, Targets, batch_size, jitted
 from benchmarks.tasks import KEY
+from jaxframes.core.trees import PyTree
 
 
-def probe(stacks):
+def probe(stacks: jax.Array) -> jax.Array:
     """A few elements of each env's stack. The loop carries the stacks, so all of each is made."""
     flat = stacks.reshape(len(stacks), -1)
     return flat[:, jnp.arange(1, 8) * (flat.shape[1] - 1) // 7]
 
 
-def after(probes, x):
+def after(probes: PyTree, x: PyTree) -> PyTree:
     """`x`, but only once the stacks were read, as a policy's action is."""
     never = sum(jnp.sum(one, dtype=jnp.float32) for one in jax.tree.leaves(probes)) < -1e30
     return jax.tree.map(lambda leaf: jnp.where(never, jnp.zeros_like(leaf), leaf), x)
 
 
-def loop(step, seen, policy=None):
+def loop(
+    step: Callable[..., Any], seen: Callable[..., Any], policy: Callable[..., Any] | None = None
+) -> Callable[..., Any]:
     """`step(key, carry, action) -> (carry, (reward, done))`, over given actions or a policy's."""
 
-    def run(carry, actions):
-        def body(carry, inputs):
+    def run(carry: PyTree, actions: PyTree) -> PyTree:
+        def body(carry: PyTree, inputs: PyTree) -> tuple[PyTree, PyTree]:
             key, action = inputs
             probes = jax.tree.map(probe, seen(carry))
             action = after(probes, policy(seen(carry)[0]) if policy else action)
@@ -40,11 +46,17 @@ def loop(step, seen, policy=None):
     return run
 
 
-def ours(env, actions, final=False, policy=None, **fields):
-    def keep(state, timestep):
+def ours(
+    env: jf.Env,
+    actions: PyTree,
+    final: bool = False,
+    policy: Callable[..., Any] | None = None,
+    **fields: Any,
+) -> Side:
+    def keep(state: PyTree, timestep: jf.TimeStep) -> tuple[PyTree, PyTree]:
         return state, (timestep.observation, timestep.final_observation)[: 1 + final]
 
-    def step(key, carry, action):
+    def step(key: jax.Array, carry: PyTree, action: PyTree) -> tuple[PyTree, PyTree]:
         state, timestep = env.step(key, carry[0], action)
         return keep(state, timestep), (timestep.reward, timestep.done)
 
@@ -53,16 +65,21 @@ def ours(env, actions, final=False, policy=None, **fields):
     return jitted(lambda key, actions: run(keep(*env.init(key)), actions), KEY, actions, **fields)
 
 
-def theirs(functions, actions, final=False, policy=None):
+def theirs(
+    functions: tuple[Callable[..., Any], Callable[..., Any]],
+    actions: PyTree,
+    final: bool = False,
+    policy: Callable[..., Any] | None = None,
+) -> Side:
     (init, step_one), size = functions, actions.shape[1]
 
-    def step(key, carry, action):
+    def step(key: jax.Array, carry: PyTree, action: PyTree) -> tuple[PyTree, PyTree]:
         state, (reward, done, last) = jax.vmap(step_one)(
             jax.random.split(key, size), carry[0], action
         )
         return (state, (last,)[:final]), (reward, done)
 
-    def run(key, actions):
+    def run(key: jax.Array, actions: PyTree) -> PyTree:
         state = jax.vmap(init)(jax.random.split(key, size))
         seen = lambda carry: (carry[0][1], *carry[1])  # noqa: E731
         return loop(step, seen, policy)((state, (state[1],)[:final]), actions)
@@ -70,13 +87,20 @@ def theirs(functions, actions, final=False, policy=None):
     return jitted(run, KEY, actions)
 
 
-def pipe(task, strategy="masked", skip=4, depth=4, axis=0, pool=1):
+def pipe(
+    task: tasks.Task,
+    strategy: str = "masked",
+    skip: int | None = 4,
+    depth: int = 4,
+    axis: int = 0,
+    pool: int = 1,
+) -> jf.Env:
     parts = [jf.FrameSkip(skip, max_pool=pool)] if skip else []
     parts.append(jf.AutoReset(strategy=strategy))
     return task.env.pipe(*parts, jf.FrameStack(depth, axis=axis)).vectorize(task.num_envs)
 
 
-def baselines(task, kinds, **options):
+def baselines(task: tasks.Task, kinds: list[str], **options: Any) -> Iterator[tuple[str, Any]]:
     skips = {"typical": by_hand.typical_skip, "expert": by_hand.expert_skip}
     for kind in kinds:
         for way, push in by_hand.PUSHES.items():
@@ -87,7 +111,13 @@ def baselines(task, kinds, **options):
             )
 
 
-def compare(make_task, targets, final=False, policy=None, **options):
+def compare(
+    make_task: Callable[[], tasks.Task],
+    targets: Targets,
+    final: bool = False,
+    policy: Callable[..., Any] | None = None,
+    **options: Any,
+) -> Case:
     task = make_task()
     actions, names = task.actions(), {name for pair in targets for name in pair}
     sides = {"ours": ours(pipe(task, **options), actions, final, policy)}
@@ -98,21 +128,23 @@ def compare(make_task, targets, final=False, policy=None, **options):
     return Case(sides, targets)
 
 
-def through_rollout(make_task):
+def through_rollout(make_task: Callable[[], tasks.Task]) -> Case:
     """Both record observations, rewards and endings, and return all that they need to go on."""
     task = make_task()
     env, actions, size = pipe(task), task.actions(), task.num_envs
 
-    def with_rollout(key, actions):
-        def policy(key, timestep, t):
+    def with_rollout(key: jax.Array, actions: PyTree) -> tuple[PyTree, PyTree]:
+        def policy(key: jax.Array, timestep: jf.TimeStep, t: jax.Array) -> jf.PolicyOutput:
             return jf.PolicyOutput(actions[t], policy_state=t + 1)
 
         fields = "observation", "reward", "terminated", "truncated", "valid"
         carry, steps = jf.rollout(env, policy, key, len(actions), policy_state=0, record=fields)
         return (steps.observation, steps.reward, steps.done), carry
 
-    def with_scan(init, step, key, actions):
-        def body(state, inputs):
+    def with_scan(
+        init: Callable[..., Any], step: Callable[..., Any], key: jax.Array, actions: PyTree
+    ) -> tuple[PyTree, PyTree]:
+        def body(state: PyTree, inputs: PyTree) -> tuple[PyTree, PyTree]:
             keys = jax.random.split(jax.random.split(inputs[0])[1], size)
             new, (reward, done, _) = jax.vmap(step)(keys, state, inputs[1])
             return new, (state[1], reward, done)
@@ -133,24 +165,24 @@ class Torso(nn.Module):
     axis: int
 
     @nn.compact
-    def __call__(self, stacks):
+    def __call__(self, stacks: jax.Array) -> jax.Array:
         x = (jnp.moveaxis(stacks, 1, -1) if self.axis == 0 else stacks) / 255
         x = nn.relu(nn.Conv(8, (8, 8), 4, "VALID")(x))
         x = nn.relu(nn.Conv(8, (4, 4), 2, "VALID")(x))
         return 2 * nn.tanh(nn.Dense(1)(x.reshape(len(x), -1)))
 
 
-def with_policy(axis):
+def with_policy(axis: int) -> Case:
     network = Torso(axis)
     params = network.init(KEY, jnp.zeros((1, 4, 84, 84) if axis == 0 else (1, 84, 84, 4)))
 
-    def short():
+    def short() -> tasks.Task:
         return tasks.rendered()._replace(num_steps=16)
 
     return compare(short, TYPICAL, policy=lambda x: network.apply(params, x), axis=axis)
 
 
-def growth(quantity):
+def growth(quantity: str) -> Case:
     """Ten times one quantity. Times are per unit of it, so 1 is exact proportion."""
     sides = {}
     for name, factor in {"tenfold": 10, "base": 1}.items():

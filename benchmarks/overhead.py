@@ -1,5 +1,8 @@
 """What the abstraction costs: a long pipe, and grouping."""
 
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
@@ -7,9 +10,10 @@ import jaxframes as jf
 from benchmarks import by_hand, loops, tasks
 from benchmarks.harness import Case, batch_size, equal, jitted
 from benchmarks.tasks import KEY
+from jaxframes.core.trees import PyTree
 
 
-def ten_transforms():
+def ten_transforms() -> Case:
     task = tasks.from_gymnax("Pendulum-v1", batch_size(4096), 64)
     raw, size, actions = task.raw, task.num_envs, task.actions()
     env = task.env.pipe(
@@ -25,7 +29,9 @@ def ten_transforms():
         jf.FrameStack(4),
     )
 
-    def step_one(key, state, time, pending, action):
+    def step_one(
+        key: jax.Array, state: PyTree, time: jax.Array, pending: jax.Array, action: PyTree
+    ) -> PyTree:
         step_key, reset_key = jax.random.split(key)
         final, state, reward, done = raw.step(step_key, state, 2 * jnp.clip(pending, -1, 1))
         done |= time + 1 >= 40
@@ -33,7 +39,7 @@ def ten_transforms():
         observation, *carry = by_hand.where(done, fresh, going)
         return carry, jnp.clip(observation, -5, 5), jnp.clip(final, -5, 5), 0.1 * reward, done
 
-    def merged(statistics, samples, real):
+    def merged(statistics: PyTree, samples: jax.Array, real: jax.Array) -> PyTree:
         mean, variance, count = statistics
         n = real.sum()
         shift = jnp.mean(samples, 0, where=real[:, None]) - mean
@@ -41,11 +47,11 @@ def ten_transforms():
         variance += share * (spread - variance + (1 - share) * shift**2)
         return mean + share * shift, variance, count + n
 
-    def scaled(x, statistics):
+    def scaled(x: jax.Array, statistics: PyTree) -> jax.Array:
         return 0.5 * (x - statistics[0]) / jnp.sqrt(statistics[1] + 1e-8)
 
-    def run(push, key, actions):
-        def step(key, carry, action):
+    def run(push: Callable[..., Any], key: jax.Array, actions: PyTree) -> PyTree:
+        def step(key: jax.Array, carry: PyTree, action: PyTree) -> tuple[PyTree, PyTree]:
             states, statistics, stack = carry
             states, x, final, reward, done = jax.vmap(step_one)(
                 jax.random.split(key, size), *states, action
@@ -70,29 +76,29 @@ def ten_transforms():
     return Case(sides, {("ours", "by hand"): 0.95})
 
 
-def grouping():
+def grouping() -> Case:
     """The raw env with its own auto-reset, against ours with grouping. Both carry observations."""
     env, size = jf.from_jaxmarl("MPE_simple_tag_v3"), batch_size(1024)
     grouped = env.pipe(jf.AutoReset(), jf.GroupAgents()).vectorize(size)
     choices = jax.random.randint(KEY, (32, size, 4), 0, 5)
 
-    def run(start, step, actions):
+    def run(start: PyTree, step: Callable[..., Any], actions: PyTree) -> PyTree:
         keys = jax.random.split(KEY, 32)
         (_, observation), rewards = jax.lax.scan(
             lambda c, x: step(x[0], c[0], x[1]), start, (keys, actions)
         )
         return observation, rewards
 
-    def ours(key, actions):
-        def step(key, state, action):
+    def ours(key: jax.Array, actions: PyTree) -> tuple[PyTree, PyTree]:
+        def step(key: jax.Array, state: PyTree, action: PyTree) -> tuple[PyTree, PyTree]:
             state, timestep = grouped.step(key, state, action)
             return (state, timestep.observation), timestep.reward
 
         state, timestep = grouped.init(key)
         return run((state, timestep.observation), step, actions)
 
-    def raw(key, actions):
-        def step(key, state, action):
+    def raw(key: jax.Array, actions: PyTree) -> tuple[PyTree, PyTree]:
+        def step(key: jax.Array, state: PyTree, action: PyTree) -> tuple[PyTree, PyTree]:
             observation, state, reward, *_ = jax.vmap(env.backend.step)(
                 jax.random.split(key, size), state, action
             )
@@ -100,7 +106,7 @@ def grouping():
 
         return run(jax.vmap(env.backend.reset)(jax.random.split(key, size))[::-1], step, actions)
 
-    def check(ours, theirs):
+    def check(ours: PyTree, theirs: PyTree) -> None:
         for axis, a, b in zip((1, 2), ours, theirs, strict=True):
             equal(a, {g: jnp.stack([b[m] for m in ms], axis) for g, ms in grouped.groups.items()})
 

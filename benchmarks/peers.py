@@ -1,5 +1,8 @@
 """Other libraries, each on what it can do."""
 
+from collections.abc import Callable
+from typing import Any
+
 import gymnax
 import jax
 import jax.numpy as jnp
@@ -7,15 +10,18 @@ import numpy as np
 
 import jaxframes as jf
 from benchmarks import by_hand, loops, tasks
-from benchmarks.harness import Case, Side, alike, batch_size, equal, identical, jitted
+from benchmarks.harness import Case, Check, Side, alike, batch_size, equal, identical, jitted
 from benchmarks.tasks import KEY
+from jaxframes.core.trees import PyTree
 
 
-def _peer(reset, step, actions, check=alike):
+def _peer(
+    reset: Callable[..., Any], step: Callable[..., Any], actions: PyTree, check: Check = alike
+) -> Side:
     """`reset(keys)` and `step(keys, state, action)` of a batch, with the state first."""
     size = actions.shape[1]
 
-    def advance(key, carry, action):
+    def advance(key: jax.Array, carry: PyTree, action: PyTree) -> tuple[PyTree, PyTree]:
         state, observation, reward, done = step(jax.random.split(key, size), carry[0], action)
         return (state, observation), (reward, done)
 
@@ -25,7 +31,7 @@ def _peer(reset, step, actions, check=alike):
     )
 
 
-def against_stoa(make_task):
+def against_stoa(make_task: Callable[[], tasks.Task]) -> Case:
     """A reset and a zero-padded stack on the last axis. Stoa has no frame skip."""
     import stoa
     from stoa.utility_wrappers.frame_stacking import FrameStackingWrapper
@@ -34,29 +40,29 @@ def against_stoa(make_task):
 
     class Bare(stoa.Environment):
         # Stoa's own gymnax adapter would reset a second time, and needs the five-value step.
-        def reset(self, rng_key, env_params=None):
+        def reset(self, rng_key: jax.Array, env_params: None = None) -> tuple[PyTree, PyTree]:
             observation, state = task.raw.reset(rng_key)
             return state, stoa.TimeStep(
                 stoa.StepType.FIRST, jnp.zeros(()), jnp.ones(()), observation, {}
             )
 
-        def step(self, state, action, env_params=None):
+        def step(self, state: PyTree, action: PyTree, env_params: None = None) -> tuple[Any, ...]:
             observation, state, reward, done = task.raw.step(KEY, state, action)
             kind = jnp.where(done, stoa.StepType.TERMINATED, stoa.StepType.MID)
             return state, stoa.TimeStep(kind, jnp.float32(reward), 1.0 - done, observation, {})
 
-        def observation_space(self, env_params=None):
+        def observation_space(self, env_params: None = None) -> stoa.ArraySpace:
             return stoa.ArraySpace(task.env.observation_spec.shape, jnp.float32)
 
         action_space = state_space = observation_space
 
     peer = stoa.AutoResetWrapper(FrameStackingWrapper(stoa.AddRNGKey(Bare()), 4, flatten=False))
 
-    def reset(key):
+    def reset(key: jax.Array) -> tuple[PyTree, PyTree]:
         state, timestep = peer.reset(key)
         return state, timestep.observation
 
-    def step(key, state, action):
+    def step(key: jax.Array, state: PyTree, action: PyTree) -> tuple[Any, ...]:
         state, timestep = peer.step(state, action)
         return state, timestep.observation, timestep.reward, timestep.done()
 
@@ -66,13 +72,13 @@ def against_stoa(make_task):
     return Case(sides, {("ours", "Stoa"): 1})
 
 
-def against_jaxnasium(make_task, name):
+def against_jaxnasium(make_task: Callable[[], tasks.Task], name: str) -> Case:
     """A reset and a stack. jaxnasium has no frame skip."""
     from jaxnasium.wrappers import FrameStackWrapper, GymnaxWrapper
 
     task, peer = make_task(), FrameStackWrapper(GymnaxWrapper(gymnax.make(name)[0]), 4)
 
-    def step(key, state, action):
+    def step(key: jax.Array, state: PyTree, action: PyTree) -> tuple[Any, ...]:
         timestep, state = peer.step(key, state, action)
         return (
             state,
@@ -91,18 +97,18 @@ def against_jaxnasium(make_task, name):
     return Case(sides, {("ours", "jaxnasium"): 1, ("lazy", "jaxnasium"): 1})
 
 
-def against_brax():
+def against_brax() -> Case:
     """A time limit and a cached reset. No skip: brax's runs past endings."""
     from brax.envs import training
 
     task = tasks.hopper()._replace(num_steps=24)
     peer = training.wrap(task.env.backend, episode_length=1000)
 
-    def reset(keys):
+    def reset(keys: jax.Array) -> tuple[PyTree, PyTree]:
         state = peer.reset(jax.random.key_data(keys))
         return state, state.obs
 
-    def step(keys, state, action):
+    def step(keys: jax.Array, state: PyTree, action: PyTree) -> tuple[Any, ...]:
         state = peer.step(state, action)
         return state, state.obs, state.reward, state.done > 0
 
@@ -116,12 +122,12 @@ def against_brax():
     return Case(sides, {("ours", "brax"): None})
 
 
-def against_gymnasium():
+def against_gymnasium() -> Case:
     """Times are per env step, each side at a batch size that suits it."""
     import gymnasium
 
     class Skip(gymnasium.Wrapper):
-        def step(self, action):
+        def step(self, action: PyTree) -> tuple[Any, ...]:
             total = 0
             for _ in range(4):
                 observation, reward, terminated, truncated, info = self.env.step(action)
@@ -130,14 +136,14 @@ def against_gymnasium():
                     break
             return observation, total, terminated, truncated, info
 
-    def make():
+    def make() -> gymnasium.Env:
         return gymnasium.wrappers.FrameStackObservation(Skip(gymnasium.make("CartPole-v1")), 4)
 
     task = tasks.cartpole()
     peer = gymnasium.vector.SyncVectorEnv([make] * 64, autoreset_mode="SameStep")
     actions = np.asarray(task.actions()[:, :64])
 
-    def run():
+    def run() -> PyTree:
         peer.reset(seed=0)
         return [np.array(x) for x in zip(*(peer.step(a)[1:3] for a in actions), strict=True)]
 
@@ -146,15 +152,15 @@ def against_gymnasium():
     return Case({"ours": ours, "Gymnasium": theirs}, {("ours", "Gymnasium"): 200})
 
 
-def craftax():
+def craftax() -> Case:
     env, size = jf.from_gymnax("Craftax-Classic-Symbolic-v1"), batch_size(256)
     actions = jax.random.randint(KEY, (128, size), 0, 17)
     raw, params = env.backend, env.params
 
-    def reset(keys):
+    def reset(keys: jax.Array) -> tuple[PyTree, PyTree]:
         return jax.vmap(raw.reset_env, (0, None))(keys, params)[::-1]
 
-    def optimistic(keys, state, action):
+    def optimistic(keys: jax.Array, state: PyTree, action: PyTree) -> tuple[Any, ...]:
         """Craftax's scheme: one new world for 16 envs, which envs that end together may share."""
         step_keys, reset_keys = jax.vmap(jax.random.split, out_axes=1)(keys)
         observation, state, reward, done, _ = jax.vmap(raw.step_env, (0, 0, 0, None))(

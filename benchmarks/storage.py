@@ -1,24 +1,35 @@
 """Stacks alone, offline and in replay."""
 
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import jaxframes as jf
 from benchmarks import by_hand, tasks
-from benchmarks.harness import Case, Side, batch_size, equal, jitted
+from benchmarks.harness import Case, Side, Targets, batch_size, equal, jitted
 from benchmarks.loops import after, probe
 from benchmarks.tasks import KEY
+from jaxframes.core.trees import PyTree
 
 
-def stack_alone(depth, shape, dtype, num_envs, targets):
+def stack_alone(
+    depth: int, shape: tuple[int, ...], dtype: Any, num_envs: int, targets: Targets
+) -> Case:
     num_envs = batch_size(num_envs)
     frames = jax.random.randint(KEY, (4, num_envs, *shape), 0, 255).astype(dtype)
     firsts = jax.random.bernoulli(KEY, 0.02, (64, num_envs))
 
-    def side(init, step, stacks, **fields):
-        def run(frames, firsts):
-            def body(state, t):
+    def side(
+        init: Callable[..., Any],
+        step: Callable[..., Any],
+        stacks: Callable[..., Any],
+        **fields: Any,
+    ) -> Side:
+        def run(frames: jax.Array, firsts: jax.Array) -> PyTree:
+            def body(state: PyTree, t: jax.Array) -> tuple[PyTree, PyTree]:
                 probes = probe(stacks(state))
                 return jax.vmap(step)(state, frames[t % 4], after(probes, firsts[t])), probes
 
@@ -27,7 +38,7 @@ def stack_alone(depth, shape, dtype, num_envs, targets):
 
         return jitted(run, frames, firsts, **fields)
 
-    def tiled(x):
+    def tiled(x: jax.Array) -> jax.Array:
         return jnp.broadcast_to(x, (depth, *shape))
 
     stack = jf.FrameStack(depth)
@@ -36,13 +47,15 @@ def stack_alone(depth, shape, dtype, num_envs, targets):
     }
     for way, push in by_hand.PUSHES.items():
 
-        def step(stack, x, first, push=push):
+        def step(
+            stack: jax.Array, x: jax.Array, first: jax.Array, push: Callable[..., Any] = push
+        ) -> jax.Array:
             return jnp.where(first, tiled(x), push(stack, x, 0))
 
         sides[f"typical/{way}"] = side(tiled, step, lambda s: s)
 
     # The limit: read one array of the output's size, and write another.
-    def copy(state, x, first):
+    def copy(state: PyTree, x: jax.Array, first: jax.Array) -> tuple[PyTree, PyTree]:
         return state[0], state[0] + first.astype(dtype)
 
     sides["one copy"] = side(
@@ -51,7 +64,7 @@ def stack_alone(depth, shape, dtype, num_envs, targets):
     return Case(sides, targets)
 
 
-def offline():
+def offline() -> Case:
     import torch
     from tensordict import TensorDict
     from torchrl.envs.transforms import CatFrames
@@ -75,27 +88,27 @@ def offline():
     return Case(sides, {("ours", "TorchRL"): 4, ("ours", "one copy"): None}, limits)
 
 
-def replay_growth():
+def replay_growth() -> Case:
     """Adding and sampling in a full buffer, whose state is donated."""
     env = tasks.cartpole().env.pipe(jf.AutoReset(), jf.FrameStack(4)).vectorize(100)
     action = jnp.zeros(100, int)
 
-    def side(capacity):
+    def side(capacity: int) -> Side:
         replay = jf.Replay(env, capacity, n_step=3)
 
-        def step(carry, key):
+        def step(carry: PyTree, key: jax.Array) -> tuple[PyTree, PyTree]:
             state, timestep = env.step(key, carry[0], action)
             buffer = replay.add(carry[1], action, timestep)
             return (state, buffer), replay.sample(buffer, key, 64)
 
-        def steps(carry):
+        def steps(carry: PyTree) -> tuple[PyTree, PyTree]:
             return jax.lax.scan(step, carry, jax.random.split(KEY, 200))
 
         state, timestep = env.init(KEY)
         carry = state, replay.init(timestep)
         program = jax.jit(steps, donate_argnums=0).lower(carry).compile()
 
-        def run():
+        def run() -> PyTree:
             nonlocal carry
             carry, batches = program(carry)
             return batches

@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 
 import jaxframes as jf
-from benchmarks.by_hand import Raw
+from benchmarks.by_hand import Outcome, Raw
 from benchmarks.harness import batch_size
+from jaxframes.core.trees import PyTree
 
 KEY = jax.random.key(0)
 
@@ -19,15 +20,15 @@ class Task(NamedTuple):
     num_envs: int
     num_steps: int
 
-    def actions(self):
+    def actions(self) -> PyTree:
         keys = jax.random.split(KEY, (self.num_steps, self.num_envs))
         return jax.jit(jax.vmap(jax.vmap(self.env.action_spec.sample)))(keys)
 
 
-def from_gymnax(name, num_envs, num_steps):
+def from_gymnax(name: str, num_envs: int, num_steps: int) -> Task:
     env, params = gymnax.make(name)
 
-    def step(key, state, action):
+    def step(key: jax.Array, state: PyTree, action: PyTree) -> Outcome:
         observation, state, reward, done, _ = env.step_env(key, state, action, params)
         return observation, state, reward, done | (state.time >= params.max_steps_in_episode)
 
@@ -35,15 +36,15 @@ def from_gymnax(name, num_envs, num_steps):
     return Task(jf.from_gymnax(name), raw, num_envs, num_steps)
 
 
-def cartpole():
+def cartpole() -> Task:
     return from_gymnax("CartPole-v1", batch_size(4096), 64)
 
 
-def breakout():
+def breakout() -> Task:
     return from_gymnax("Breakout-MinAtar", batch_size(1024), 32)
 
 
-def draw(state):
+def draw(state: PyTree) -> jax.Array:
     """The pendulum as 84x84 bytes: a rod with a soft edge."""
     y, x = jnp.meshgrid(jnp.linspace(1, -1, 84), jnp.linspace(-1, 1, 84), indexing="ij")
     dx, dy = jnp.sin(state.theta), jnp.cos(state.theta)
@@ -52,36 +53,36 @@ def draw(state):
     return (255 * jnp.exp(-squared_distance / 0.01)).astype(jnp.uint8)
 
 
-def too_fast(state):
+def too_fast(state: PyTree) -> jax.Array:
     """An extra ending, so that a batch's episodes are out of step."""
     return jnp.abs(state.theta_dot) > 7.5
 
 
-def rendered():
+def rendered() -> Task:
     task = from_gymnax("Pendulum-v1", batch_size(128), 64)
 
-    def reset(key):
+    def reset(key: jax.Array) -> tuple[PyTree, PyTree]:
         state = task.raw.reset(key)[1]
         return draw(state), state
 
-    def step(key, state, action):
+    def step(key: jax.Array, state: PyTree, action: PyTree) -> Outcome:
         _, state, reward, done = task.raw.step(key, state, action)
         return draw(state), state, reward, done | too_fast(state)
 
-    def rewrite(timestep, state, action):
+    def rewrite(timestep: jf.TimeStep, state: PyTree, action: PyTree) -> jf.TimeStep:
         return timestep._replace(observation=draw(state), terminated=too_fast(state))
 
     return task._replace(env=task.env.pipe(jf.Rewrite(rewrite)), raw=Raw(reset, step, draw))
 
 
-def hopper():
+def hopper() -> Task:
     env = jf.from_brax("hopper", backend="spring")
 
-    def reset(key):
+    def reset(key: jax.Array) -> tuple[PyTree, PyTree]:
         state = env.backend.reset(jax.random.key_data(key))
         return state.obs, state
 
-    def step(key, state, action):
+    def step(key: jax.Array, state: PyTree, action: PyTree) -> Outcome:
         state = env.backend.step(state.replace(metrics=dict(state.metrics)), action)
         return state.obs, state, state.reward, state.done > 0
 

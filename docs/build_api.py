@@ -2,7 +2,9 @@
 
 import inspect
 import re
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import jaxframes
 from jaxframes import plot, testing
@@ -18,7 +20,7 @@ Built from the docstrings by `python docs/build_api.py`. The examples assume `im
 """
 
 
-def signature(item):
+def signature(item: Any) -> str:
     if inspect.isclass(item):
         if "__init__" not in vars(item) or item in (jaxframes.Trajectory, CompactObservations):
             return ""
@@ -31,7 +33,7 @@ def signature(item):
     return re.sub(r"<class '(?:\w+\.)*(\w+)'>", r"\1", str(inspect.Signature(parameters)))
 
 
-def as_markdown(item):
+def as_markdown(item: Any) -> str:
     text, _, example = inspect.getdoc(item).partition(">>> ")
     text = re.sub(r"\n {8}", " ", text)
     text = re.sub(r"^ {4}([\w*, ]+): ", r"- `\1`: ", text, flags=re.M)
@@ -39,7 +41,7 @@ def as_markdown(item):
     return text.strip() + (f"\n\n```pycon\n>>> {example}\n```" if example else "")
 
 
-def section(name, item):
+def section(name: str, item: Any) -> Iterator[str]:
     yield f"### {name}\n"
     if signature(item):
         yield f"`{name}{signature(item)}`\n"
@@ -55,7 +57,7 @@ def section(name, item):
             yield f"**`{name}.{member_name}{shown}`**\n\n{as_markdown(member)}\n"
 
 
-def page():
+def page() -> str:
     topics = {"core": "Core", "transforms": "Transforms", "multiagent": "Several agents"}
     topics["adapters"] = "Adapters"
     items = {title: [] for title in (*topics.values(), "Rollouts and storage")}

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import matplotlib.pyplot as plt
 import numpy as np
 import optax
+from chex import ArrayTree
 from tqdm import tqdm
 
 import jaxframes as jf
@@ -16,7 +17,7 @@ import jaxframes as jf
 NUM_ENVS, BATCH_SIZE, STEPS_PER_TARGET = 32, 64, 125
 
 
-def make_env():
+def make_env() -> jf.Env:
     return (
         jf.from_gymnax("Breakout-MinAtar")
         .pipe(
@@ -33,26 +34,26 @@ class QNetwork(nn.Module):
     num_actions: int
 
     @nn.compact
-    def __call__(self, observation):
+    def __call__(self, observation: jax.Array) -> jax.Array:
         x = observation.reshape(len(observation), -1).astype(jnp.float32)
         for _ in range(2):
             x = nn.relu(nn.Dense(128)(x))
         return nn.Dense(self.num_actions)(x)
 
 
-def random_return(env, key):
+def random_return(env: jf.Env, key: jax.Array) -> float:
     _, steps = jax.jit(lambda key: jf.rollout(env, None, key, 500))(key)
     return float(jnp.mean(steps.info["episode_return"], where=steps.done))
 
 
-def train(total_steps=500_000, seed=0):
+def train(total_steps: int = 500_000, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
     """Returns the steps taken, and the mean episode return between target updates."""
     env, rounds = make_env(), max(1, total_steps // (NUM_ENVS * STEPS_PER_TARGET))
     replay = jf.Replay(env, 100_000, n_step=3, discount=0.99)
     network, optimizer = QNetwork(env.action_spec.n), optax.adam(5e-4)
     exploration = optax.linear_schedule(1.0, 0.02, max(1, rounds // 4))
 
-    def loss(params, target_params, batch):
+    def loss(params: ArrayTree, target_params: ArrayTree, batch: ArrayTree) -> jax.Array:
         rows = jnp.arange(BATCH_SIZE)
         best = network.apply(params, batch.next_observation).argmax(-1)
         next_value = network.apply(target_params, batch.next_observation)[rows, best]
@@ -60,10 +61,12 @@ def train(total_steps=500_000, seed=0):
         return optax.huber_loss(value, batch.reward + batch.discount * next_value).mean()
 
     @functools.partial(jax.jit, donate_argnums=0)  # Donation lets the buffer change in place.
-    def run_round(carry, key, epsilon):
+    def run_round(
+        carry: ArrayTree, key: jax.Array, epsilon: jax.Array
+    ) -> tuple[ArrayTree, jax.Array]:
         target_params = carry[0][0]
 
-        def step(carry, key):
+        def step(carry: ArrayTree, key: jax.Array) -> tuple[ArrayTree, ArrayTree]:
             learner, state, observation, buffer = carry
             explore_key, action_key, env_key, sample_key = jax.random.split(key, 4)
             action = jnp.where(
@@ -75,7 +78,9 @@ def train(total_steps=500_000, seed=0):
             buffer = replay.add(buffer, action, timestep)
             batch = replay.sample(buffer, sample_key, BATCH_SIZE)
 
-            def learn(params, optimizer_state):
+            def learn(
+                params: ArrayTree, optimizer_state: optax.OptState
+            ) -> tuple[ArrayTree, ArrayTree]:
                 gradient = jax.grad(loss)(params, target_params, batch)
                 change, optimizer_state = optimizer.update(gradient, optimizer_state)
                 return optax.apply_updates(params, change), optimizer_state
@@ -97,7 +102,7 @@ def train(total_steps=500_000, seed=0):
     return np.arange(1, rounds + 1) * NUM_ENVS * STEPS_PER_TARGET, returns
 
 
-def report(steps, returns):
+def report(steps: np.ndarray, returns: np.ndarray) -> plt.Figure:
     """Prints the score over the last tenth of training, and draws the curve."""
     baseline = random_return(make_env(), jax.random.key(0))
     print(f"DQN: {np.nanmean(returns[-max(1, len(steps) // 10) :]):.2f}, random: {baseline:.2f}")

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import matplotlib.pyplot as plt
 import numpy as np
 import optax
+from chex import ArrayTree
 from tqdm import tqdm
 
 import jaxframes as jf
@@ -19,11 +20,11 @@ NUM_ENVS, HORIZON, EPOCHS, MINIBATCHES = 32, 64, 8, 8
 DISCOUNT, TRACE, CLIP = 0.99, 0.95, 0.2
 
 
-def positions(observation):
+def positions(observation: jax.Array) -> jax.Array:
     return observation[::2]
 
 
-def make_env(stack):
+def make_env(stack: int) -> jf.Env:
     return (
         jf.from_gymnax("CartPole-v1")
         .pipe(
@@ -42,8 +43,8 @@ class ActorCritic(nn.Module):
     num_actions: int
 
     @nn.compact
-    def __call__(self, observation):
-        def head(size, scale):
+    def __call__(self, observation: jax.Array) -> tuple[jax.Array, jax.Array]:
+        def head(size: int, scale: float) -> jax.Array:
             x = observation
             for _ in range(2):
                 x = nn.tanh(nn.Dense(64, kernel_init=nn.initializers.orthogonal(2**0.5))(x))
@@ -52,15 +53,17 @@ class ActorCritic(nn.Module):
         return nn.log_softmax(head(self.num_actions, 0.01)), head(1, 1.0)[..., 0]
 
 
-def chosen(log_probs, action):
+def chosen(log_probs: jax.Array, action: jax.Array) -> jax.Array:
     return jnp.take_along_axis(log_probs, action[..., None], -1)[..., 0]
 
 
-def advantages(steps, value, next_value):
+def advantages(steps: jf.Trajectory, value: jax.Array, next_value: jax.Array) -> jax.Array:
     # A truncated step bootstraps from its true successor; a terminated one from nothing.
     errors = steps.reward + DISCOUNT * ~steps.terminated * next_value - value
 
-    def accumulate(later, step):
+    def accumulate(
+        later: jax.Array, step: tuple[jax.Array, jax.Array]
+    ) -> tuple[jax.Array, jax.Array]:
         error, done = step
         now = error + DISCOUNT * TRACE * ~done * later
         return now, now
@@ -68,20 +71,29 @@ def advantages(steps, value, next_value):
     return jax.lax.scan(accumulate, jnp.zeros(NUM_ENVS), (errors, steps.done), reverse=True)[1]
 
 
-def train(stack=4, total_steps=500_000, seeds=5):
+def train(
+    stack: int = 4, total_steps: int = 500_000, seeds: int = 5
+) -> tuple[np.ndarray, np.ndarray]:
     """Returns the steps taken, and for each seed the mean return of the episodes in each update."""
     env, updates = make_env(stack), max(1, total_steps // (NUM_ENVS * HORIZON))
     network = ActorCritic(env.action_spec.n)
     rate = optax.linear_schedule(2e-3, 0, updates * EPOCHS * MINIBATCHES)
     optimizer = optax.chain(optax.clip_by_global_norm(0.5), optax.adam(rate, eps=1e-5))
 
-    def start(key):
+    def start(key: jax.Array) -> ArrayTree:
         env_key, network_key = jax.random.split(key)
         state, timestep = env.init(env_key)
         params = network.init(network_key, timestep.observation)
         return params, optimizer.init(params), (state, timestep)
 
-    def loss(params, observation, action, old_log_prob, advantage, target):
+    def loss(
+        params: ArrayTree,
+        observation: jax.Array,
+        action: jax.Array,
+        old_log_prob: jax.Array,
+        advantage: jax.Array,
+        target: jax.Array,
+    ) -> jax.Array:
         log_probs, value = network.apply(params, observation)
         ratio = jnp.exp(chosen(log_probs, action) - old_log_prob)
         advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
@@ -89,8 +101,10 @@ def train(stack=4, total_steps=500_000, seeds=5):
         entropy = -jnp.sum(jnp.exp(log_probs) * log_probs, -1)
         return jnp.mean(0.5 * (value - target) ** 2 - gain - 0.01 * entropy)
 
-    def update(key, params, optimizer_state, env_carry):
-        def policy(key, timestep, _):
+    def update(
+        key: jax.Array, params: ArrayTree, optimizer_state: optax.OptState, env_carry: ArrayTree
+    ) -> tuple[ArrayTree, jax.Array]:
+        def policy(key: jax.Array, timestep: jf.TimeStep, _: None) -> jf.PolicyOutput:
             log_probs, value = network.apply(params, timestep.observation)
             action = jax.random.categorical(key, log_probs)
             final_value = network.apply(params, timestep.final_observation)[1]
@@ -104,7 +118,7 @@ def train(stack=4, total_steps=500_000, seeds=5):
         advantage = advantages(steps, value, jnp.concatenate([final_value[1:], last_value[None]]))
         flat = [x.ravel() for x in (steps.action, log_prob, advantage, advantage + value)]
 
-        def learn(learner, indices):
+        def learn(learner: ArrayTree, indices: jax.Array) -> tuple[ArrayTree, None]:
             params, optimizer_state = learner
             batch = steps.observation.take(indices), *(x[indices] for x in flat)
             change, optimizer_state = optimizer.update(
@@ -131,7 +145,7 @@ def train(stack=4, total_steps=500_000, seeds=5):
     return np.arange(1, updates + 1) * NUM_ENVS * HORIZON, returns
 
 
-def report(curves):
+def report(curves: dict[int, tuple[np.ndarray, np.ndarray]]) -> plt.Figure:
     """Prints each stack's score over the last tenth of training, and draws the curves."""
     figure, axes = plt.subplots(figsize=(6, 3.2), layout="constrained")
     for stack, (steps, returns) in curves.items():
