@@ -206,6 +206,27 @@ def test_the_dead_are_silent_until_the_reset():
     )
 
 
+def test_the_dead_are_silent_one_step_before_supersuits():
+    class Dying(Peer):
+        def step(self, actions):
+            self.t += 1
+            seen = {a: np.full(2, 100 * MIXED.index(a) + self.t, np.uint8) for a in self.agents}
+            dies = {a: a == "blue_0" and self.t == 2 for a in self.agents}
+            self.agents = [a for a in self.agents if not dies[a]]
+            return seen, actions, dies, dict.fromkeys(dies, False), {a: {} for a in dies}
+
+    raw = Dying(dict.fromkeys(MIXED, np.zeros(2)))
+    peer, raw.t = supersuit.black_death_v3(raw), 0
+    peer.reset()
+    theirs = [peer.step(dict.fromkeys(MIXED, 1)) for _ in range(4)]
+    env = Team(MIXED, length=9, deaths={"blue_0": 2}).pipe(jf.ZeroDeadAgents())
+    ours = play(env, {agent: [1] * 4 for agent in MIXED})
+    for agent in MIXED:
+        same(ours.reward[agent], [step[1][agent] for step in theirs])
+        differs = ours.observation[agent][:, 0] != [step[0][agent][0] for step in theirs]
+        same(differs, [0, agent == "blue_0", 0, 0])
+
+
 @pytest.mark.parametrize(
     ("order", "values", "flags"),
     [

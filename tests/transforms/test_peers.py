@@ -171,3 +171,51 @@ def test_sticky_actions_stick_as_often_as_the_peers():
             theirs.append([peer.step(action)[1] for action in ACTIONS])
         rates = [np.mean(np.diff(x, axis=0) == 0) for x in (np.array(ours), np.transpose(theirs))]
         assert abs(rates[0] - rates[1]) < 0.04
+
+
+class Console(Theirs):
+    """`Theirs`, with the few emulator calls that `AtariPreprocessing` makes."""
+
+    action_space = spaces.Discrete(1)
+    _frameskip = 1
+    ale = property(lambda self: self)
+
+    def get_action_meanings(self):
+        return ["NOOP"]
+
+    def lives(self):
+        return 1
+
+    def getScreenGrayscale(self, out):
+        out[:] = np.rint(self.frames[self.t] @ [0.2125, 0.7154, 0.0721])
+
+    def step(self, action):
+        return super().step([1, 0])
+
+
+def test_atari_preprocessing():
+    # Gray frames, since Gymnasium pools after the emulator's grayscale and we pool each colour.
+    frames = np.repeat(IMAGES[..., :1], 3, axis=-1)
+    peer = wrappers.AtariPreprocessing(Console(frames), 0, 3, screen_size=(8, 6))
+    peer = wrappers.FrameStackObservation(peer, 2)
+    peer.reset()
+    stacks, rewards = map(np.array, zip(*(peer.step(0)[:2] for _ in range(3)), strict=True))
+    parts = jf.atari_preprocessing(max_noops=0, skip=3, size=(6, 8), num_frames=2)
+    ours = play(Ours(frames).pipe(parts), [[1, 0]] * 3)
+    same(ours.reward, rewards)
+    assert ours.observation.shape == stacks.shape
+    assert np.abs(ours.observation.astype(int) - stacks).max() <= 4  # As for Resize alone.
+
+
+@pytest.mark.parametrize(
+    ("most", "ours", "theirs"), [(4, range(1, 5), range(1, 5)), (12, range(1, 12), range(12))]
+)
+def test_idle_starts_stop_short_of_an_ending_where_gymnasium_starts_again(most, ours, theirs):
+    console = Console(IMAGES)
+    console.np_random = np.random.default_rng(0)
+    peer, times = wrappers.AtariPreprocessing(console, most), set()
+    for _ in range(200):
+        peer.reset()
+        times.add(console.t)
+    state, _ = Ours(IMAGES).pipe(jf.NoopReset(most)).vectorize(200).init(KEY)
+    assert (set(state.env.tolist()), times) == (set(ours), set(theirs))
