@@ -98,7 +98,15 @@ def _name(path: Any) -> str:
 
 
 def _by_name(tree: PyTree) -> dict[str, Any]:
-    return {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree) if leaf.size}
+    leaves = {}
+    for path, leaf in jax.tree.leaves_with_path(tree):
+        if (name := _name(path)) in leaves:
+            raise ValueError(
+                f"state has two leaves at {name!r}, and one would be lost. Rename the entry that "
+                "has a dot in its name."
+            )
+        leaves[name] = leaf
+    return {name: leaf for name, leaf in leaves.items() if leaf.size}
 
 
 def _layers(env: Env) -> list[Any]:

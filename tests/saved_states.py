@@ -20,6 +20,10 @@ def clock(*transforms):
     return Clock().pipe(*transforms).vectorize(2, params={"length": [2, 7]})
 
 
+def heavier(key, params):
+    return params.replace(m=jax.random.uniform(key, minval=1.0, maxval=2.0))
+
+
 PIPES = {
     "stack": lambda: clock(RESET, jf.FrameStack(3)),
     "delay": lambda: clock(RESET, jf.Delay(2), jf.OnAction(jf.Delay(1)), jf.OnReward(jf.Delay(1))),
@@ -28,6 +32,12 @@ PIPES = {
     "resets": lambda: clock(jf.AutoReset(mode="next_step", strategy="cached")),
     "filters": lambda: clock(RESET, jf.Smooth(0.5), jf.OnAction(jf.Sticky(1.0))),
     "statistics": lambda: clock(RESET, jf.Normalize(), jf.NormalizeReward(0.5)),
+    "drawn": lambda: jf.from_gymnax("Pendulum-v1", randomize=heavier).pipe(
+        jf.TimeLimit(4), RESET, jf.Delay((0, 2))
+    ),
+    "entries": lambda: clock(
+        jf.PreviousAction(), RESET, jf.OnEntry("observation", jf.Scale(2), jf.FrameStack(2))
+    ),
     "agents": lambda: Team(["a_0", "a_1"], length=6, deaths={"a_0": 2}).pipe(
         jf.ZeroDeadAgents(), jf.GroupAgents(), RESET, jf.FrameStack(2)
     ),
@@ -53,7 +63,18 @@ def filled_replay():
     return env, replay, buffer
 
 
+def compact_rollout():
+    env = clock(RESET, jf.Normalize(), jf.FrameStack(3))
+
+    def policy(key, timestep, count):
+        return jf.PolicyOutput(jnp.full(2, count), extras=count, policy_state=count + 1)
+
+    return env, jf.rollout(env, policy, KEY, 5, policy_state=0.0, compact=True)
+
+
 def saved_state(name):
+    if name == "rollout":
+        return jf.to_checkpoint(*compact_rollout())
     if name == "replay":
         env, _, buffer = filled_replay()
         return jf.to_checkpoint(env, buffer)
@@ -62,6 +83,6 @@ def saved_state(name):
 
 
 if __name__ == "__main__":
-    for name in [*PIPES, "replay"]:
+    for name in [*PIPES, "replay", "rollout"]:
         if not (file := FOLDER / f"{name}.msgpack").exists():
             file.write_bytes(serialization.msgpack_serialize(saved_state(name)))

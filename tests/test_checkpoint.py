@@ -27,6 +27,22 @@ def test_a_released_replay_buffer_opens():
     same(replay.sample(restored, KEY, 20), replay.sample(buffer, KEY, 20))
 
 
+def test_a_released_carry_and_compact_trajectory_open():
+    env, (carry, steps) = saved_states.compact_rollout()
+    restored = jf.from_checkpoint(env, read("rollout"), like=(carry, steps))
+    same(restored[0], carry, 1e-6)
+    same(
+        (restored[1].observation[:], restored[1].extras),
+        (steps.observation[:], jnp.arange(5)),
+        1e-6,
+    )
+
+
+def test_two_leaves_with_one_name_are_refused():
+    with pytest.raises(ValueError, match=r"two leaves at 'a\.b'"):
+        jf.to_checkpoint(Clock(), {"a.b": 1, "a": {"b": 2}})
+
+
 def through_orbax(folder, tree, like=None):
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(folder, tree)
