@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 import jaxframes as jf
+from jaxframes.adapters.base import require
 from jaxframes.rollout import random_policy
 
 
@@ -70,6 +71,16 @@ def _summary(env: jf.Env, key: jax.Array, num_steps: int) -> dict[str, Any]:
     }
 
 
+def _picture(trajectory: jf.Trajectory, path: Path) -> None:
+    figure, (top, middle, bottom) = require("matplotlib.pyplot", "matplotlib").subplots(
+        3, figsize=(8, 7.5), height_ratios=(3, 1.6, 1.8), layout="constrained"
+    )
+    jf.plot.film_strip(trajectory, axes=top)
+    jf.plot.actions(trajectory, axes=middle)
+    jf.plot.episodes(trajectory, axes=bottom)
+    figure.savefig(path)
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     parser = _parser()
     args = parser.parse_args(argv)
@@ -99,7 +110,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     )
     if args.picture:
         small = _pipe(args, substeps=True).vectorize(min(args.num_envs, 8))
-        jf.plot.overview(jf.rollout(small, None, key, min(args.steps, 64))[1]).savefig(args.picture)
+        _picture(jf.rollout(small, None, key, min(args.steps, 64))[1], args.picture)
         print(f"picture      {args.picture}")
 
 

@@ -11,7 +11,7 @@ from jaxframes.core import checks
 from jaxframes.core.trees import PyTree, as_path, get_entry
 from jaxframes.trajectory import Trajectory, flatten_substeps
 
-__all__ = ["actions", "animation", "episodes", "film_strip", "overview"]
+__all__ = ["actions", "animation", "episodes", "film_strip"]
 
 RESET, TRUNCATED, RUNNING, PADDING = "#d1495b", "#edae49", "#00798c", "#e3e3e3"
 
@@ -181,14 +181,3 @@ def animation(
         return [shown, axes.set_title(f"step {t}")]
 
     return FuncAnimation(figure, draw, times, interval=1000 / checks.number("fps", fps, 1e-3))
-
-
-def overview(trajectory: Trajectory) -> Any:
-    """The film strip, the actions and the episodes of a pipe with a sub-step skip and a stack."""
-    figure, (top, middle, bottom) = _pyplot().subplots(
-        3, figsize=(8, 7.5), height_ratios=(3, 1.6, 1.8), layout="constrained"
-    )
-    film_strip(trajectory, axes=top)
-    actions(trajectory, axes=middle)
-    episodes(trajectory, axes=bottom)
-    return figure
