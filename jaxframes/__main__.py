@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 
 import jaxframes as jf
-from jaxframes.adapters.base import require
 from jaxframes.rollout import random_policy
 
 
@@ -72,7 +71,7 @@ def _summary(env: jf.Env, key: jax.Array, num_steps: int) -> dict[str, Any]:
 
 
 def _picture(trajectory: jf.Trajectory, path: Path) -> None:
-    figure, (top, middle, bottom) = require("matplotlib.pyplot", "matplotlib").subplots(
+    figure, (top, middle, bottom) = jf.plot._pyplot().subplots(
         3, figsize=(8, 7.5), height_ratios=(3, 1.6, 1.8), layout="constrained"
     )
     jf.plot.film_strip(trajectory, axes=top)
