@@ -8,10 +8,14 @@ import jax.numpy as jnp
 
 from jaxframes.core.module import Module
 from jaxframes.core.pipe import Pipe, PipeState
+from jaxframes.core.platforms import tpu_or
 from jaxframes.core.timestep import TimeStep
 from jaxframes.core.trees import PyTree, get_entry, set_entry
 from jaxframes.stacked_leaves import StackedLeaf, rebuild_all, stacked_leaves
-from jaxframes.transforms.ring import IN_BOUNDS, Ring
+from jaxframes.transforms import slots
+from jaxframes.transforms.ring import Ring
+
+TPU_LANES = 128
 
 
 class CompactObservations(Module):
@@ -67,16 +71,28 @@ class CompactObservations(Module):
 
         def read(frames: jax.Array, rows: jax.Array) -> jax.Array:
             earlier = (len(frames) - num_steps) * num_envs
-            return jax.lax.collapse(frames, 0, self.age.ndim).at[rows + earlier].get(**IN_BOUNDS)
+            flat = jax.lax.collapse(frames, 0, self.age.ndim)
+            return flat.at[rows + earlier].get(**slots.IN_BOUNDS)
 
-        observations = rebuild_all(
-            self.leaves,
-            jax.tree.map(lambda frames: read(frames, rows), self.frames),
-            lambda leaf, lags: read(
-                get_entry(self.frames, leaf.path), rows[:, None] - lags * num_envs
-            ),
-            self.age.ravel()[flat],
-        )
+        def back(leaf: StackedLeaf, lags: jax.Array) -> jax.Array:
+            frames = get_entry(self.frames, leaf.path)
+            size = len(frames) - num_steps + 1
+
+            def by_frame() -> jax.Array:
+                return read(frames, rows[:, None] - lags * num_envs)
+
+            def on_tpu() -> jax.Array:
+                if size * math.prod(frames.shape[self.age.ndim :]) > TPU_LANES:
+                    # Or XLA widens bytes to floats first, in a pass of its own.
+                    return jax.lax.optimization_barrier(by_frame())
+                # Narrow frames would each be padded to more than all their windows take.
+                windows = [frames[size - 1 - lag :][:num_steps] for lag in range(size)]
+                return jax.vmap(slots.read)(read(jnp.stack(windows, self.age.ndim), rows), lags)
+
+            return tpu_or(on_tpu, by_frame)
+
+        newest = jax.tree.map(lambda frames: read(frames, rows), self.frames)
+        observations = rebuild_all(self.leaves, newest, back, self.age.ravel()[flat])
         return jax.tree.map(lambda x: x.reshape(chosen.shape + x.shape[1:]), observations)
 
     def __repr__(self) -> str:

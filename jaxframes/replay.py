@@ -9,6 +9,7 @@ from jaxframes.adapters.base import require
 from jaxframes.core import checks
 from jaxframes.core.env import Env, batch_shape, require_env
 from jaxframes.core.module import Module, Static, compiled
+from jaxframes.core.platforms import in_rows
 from jaxframes.core.specs import conform, shapes_of
 from jaxframes.core.timestep import TimeStep
 from jaxframes.core.trees import PyTree, align, get_entry, select, set_entry
@@ -338,9 +339,9 @@ def _written(state: ReplayState, slot: Slot) -> ReplayState:
     store = _flashbax().TrajectoryBufferState(
         experience=state.slots, current_index=state.cursor, is_full=state.is_full
     )
-    store = _flashbax().add(store, jax.tree.map(lambda x: x[:, None], slot))
+    store = _flashbax().add(store, in_rows(jax.tree.map(lambda x: x[:, None], slot)))
     return state._replace(
-        slots=store.experience,
+        slots=in_rows(store.experience),
         cursor=store.current_index.astype(jnp.int32),
         is_full=store.is_full,
         num_added=state.num_added + 1,

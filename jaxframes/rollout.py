@@ -11,6 +11,7 @@ from jaxframes.core import checks
 from jaxframes.core.env import Env, batch_shape, require_env
 from jaxframes.core.masked import step_where
 from jaxframes.core.pipe import Pipe, PipeState
+from jaxframes.core.platforms import tpu_or
 from jaxframes.core.specs import Discrete, Spec, conform
 from jaxframes.core.timestep import TimeStep, with_info
 from jaxframes.core.transform import INHERITED
@@ -144,8 +145,9 @@ def _scan_and_observe(
 ) -> tuple[Carry, PyTree, PyTree]:
     """`lax.scan`, and also `observe(carry)` from before each step.
 
-    Each is written as soon as it is made, into the next step's row. Recorded a step later, from
-    the carry, XLA would copy every stack twice to keep it from being overwritten.
+    It is recorded in two ways, and XLA drops the one that the platform does not use. A TPU lays
+    out a plain record of the carry best. Elsewhere XLA would copy each carried stack twice to keep
+    it from being overwritten, so it is written as soon as it is made, into the next step's row.
     """
 
     def write(rows: PyTree, values: PyTree, t: Any) -> PyTree:
@@ -155,14 +157,14 @@ def _scan_and_observe(
 
     def body(loop: Any, inputs: Any) -> tuple[Any, PyTree]:
         carry, fields = step(loop[0], inputs[0])
-        return (carry, write(loop[1], observe(carry), inputs[1])), fields
+        return (carry, write(loop[1], observe(carry), inputs[1])), (fields, observe(loop[0]))
 
     opening = as_arrays(observe(start))
     rows = jax.tree.map(lambda x: jax.lax.broadcast(jnp.zeros_like(x), keys.shape), opening)
     # The last step's wraps around to row 0, which is then put right.
     following = jnp.roll(jnp.arange(len(keys), dtype=jnp.uint32), -1)
-    (end, rows), fields = jax.lax.scan(body, (start, rows), (keys, following))
-    return end, fields, write(rows, opening, 0)
+    (end, rows), (fields, carried) = jax.lax.scan(body, (start, rows), (keys, following))
+    return end, fields, tpu_or(lambda: carried, lambda: write(rows, opening, 0))
 
 
 def _checked_start(start: Any) -> Any:

@@ -10,7 +10,7 @@ from jaxframes.core import checks
 from jaxframes.core.module import Module
 from jaxframes.core.stream import check_stored
 from jaxframes.core.trees import PyTree, select
-from jaxframes.transforms.ring import padding_value, take_along_time
+from jaxframes.transforms.ring import padding_value, running_max, take_along_time
 from jaxframes.transforms.substeps import blanked
 
 FIELDS = (
@@ -162,9 +162,10 @@ def future_window(
     num_steps = checks.count("num_steps", num_steps, high=checks.MAX_WINDOW)
     time, end = jax.lax.broadcasted_iota(jnp.int32, first.shape, time_axis), first.shape[time_axis]
     lasts = jnp.where(jnp.roll(first, -1, time_axis), time, end - 1)
-    left = (jax.lax.cummin(lasts, time_axis, reverse=True) - time)[..., None]
+    left = (-running_max(-lasts, time_axis, reverse=True) - time)[..., None]
     ahead = jax.lax.broadcasted_iota(jnp.int32, (*first.shape, num_steps), first.ndim)
-    windows, padded = take_along_time(xs, jnp.minimum(ahead, left), time_axis), ahead > left
+    windows = take_along_time(xs, jnp.minimum(ahead, left), time_axis, range(num_steps))
+    padded = ahead > left
     fill = padding_value(padding)
     if fill is not None:
         windows = select(padded, checks.fill_like("padding", fill, windows), windows)

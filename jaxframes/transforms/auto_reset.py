@@ -126,13 +126,19 @@ def _restart_lazily(env: Env, key: jax.Array, ended: jax.Array, current: PyTree)
                 batched[0],
                 inputs,
             )
-            fresh = jax.vmap(start, axes, axis_size=chunk)(*chosen)
+            fresh = _rows(jax.vmap(start, axes, axis_size=chunk)(*chosen))
             return jax.tree.map(lambda old, new: old.at[rows].set(new, mode="drop"), current, fresh)
 
-        current = jax.lax.fori_loop(0, -(-count // chunk), restart_chunk, current)
+        flat = jax.lax.fori_loop(0, -(-count // chunk), restart_chunk, _rows(current))
+        current = jax.tree.map(lambda x, like: x.reshape(like.shape), flat, current)
         return current, jax.tree.map(lambda _: True, current)
 
     return restart((arrays, key), ended, current)
+
+
+def _rows(tree: PyTree) -> PyTree:
+    """One flat row for each env. To scatter into anything else, a TPU pads it many times over."""
+    return jax.tree.map(lambda x: jax.lax.collapse(x, 1) if x.ndim > 2 else x, tree)
 
 
 def _queue(ended: jax.Array, length: int) -> tuple[jax.Array, jax.Array]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxframes.core import checks
 from jaxframes.core.stream import Key, require_key
-from jaxframes.core.trees import PyTree, as_arrays
+from jaxframes.core.trees import PyTree
 from jaxframes.transforms.ring import Ring, Window
 
 
@@ -40,8 +40,8 @@ class Delay(Window):
     def _lags(self) -> np.ndarray:
         return np.max(self.num_steps, keepdims=True).reshape(1)
 
-    def _arrange(self, frames: Any, lead: int) -> Any:
-        return frames.squeeze(lead)
+    def _joined(self, window: Any, axis: int) -> Any:
+        return window.squeeze(axis)
 
     def _draw(self, key: Key) -> jax.Array:
         if isinstance(self.num_steps, int):
@@ -50,19 +50,16 @@ class Delay(Window):
         return jax.random.randint(require_key(self, key), (), shortest, longest + 1, jnp.int32)
 
     def init(self, x: PyTree, *, key: Key = None) -> tuple[DelayState, PyTree]:
-        ring, delay = Ring.start(as_arrays(x), self._size), self._draw(key)
-        return DelayState(ring, delay), self._read(ring.back, ring.age, lags=delay[None])
-
-    def step(
-        self, state: DelayState, x: PyTree, first: Any = False, *, key: Key = None
-    ) -> tuple[DelayState, PyTree]:
-        first = checks.flags("first", first, ())
-        ring, delay = state.ring.push(x, first), jnp.where(first, self._draw(key), state.delay)
-        return DelayState(ring, delay), self._read(ring.back, ring.age, lags=delay[None])
+        delay = self._draw(key)
+        ring, y = self._start(x, delay[None])
+        return DelayState(ring, delay), y
 
     def _step_with_final(self, state: Any, x: Any, final_x: Any, first: Any, key: Key) -> Any:
-        new, y = self.step(state, x, first, key=key)
-        return new, y, self._read(new.ring.back, state.ring.age + 1, final_x, state.delay[None])
+        delay = jnp.where(first, self._draw(key), state.delay)
+        ring, y, final = self._advance(
+            state.ring, x, final_x, first, state.delay[None], delay[None]
+        )
+        return DelayState(ring, delay), y, final
 
     def output_spec(self, spec: PyTree) -> PyTree:
         return jax.tree.map(self._padded, spec)

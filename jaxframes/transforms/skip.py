@@ -10,8 +10,8 @@ from jaxframes.core.env import Env
 from jaxframes.core.specs import neutral, rearranged
 from jaxframes.core.timestep import TimeStep
 from jaxframes.core.trees import PyTree
+from jaxframes.transforms import slots
 from jaxframes.transforms.interpolate import Curve, Interpolate, check_curve
-from jaxframes.transforms.ring import IN_BOUNDS
 from jaxframes.transforms.substeps import SubstepLoop
 
 
@@ -21,7 +21,7 @@ class RampState(NamedTuple):
 
 
 def _at(actions: PyTree, index: jax.Array) -> PyTree:
-    return jax.tree.map(lambda leaf: leaf.at[index].get(**IN_BOUNDS), actions)
+    return jax.tree.map(lambda leaf: slots.read(leaf, index), actions)
 
 
 def _shorter_limit(env: Env, num_steps: int) -> dict[str, Any]:

@@ -65,14 +65,11 @@ class FrameStack(Window):
     def _axis(self, frame_shape: tuple[int, ...]) -> int:
         return checks.axis("axis", self.axis, len(frame_shape) + 1 - self.concatenate, frame_shape)
 
-    def _arrange(self, frames: Any, lead: int) -> Any:
-        axis = lead + self._axis(frames.shape[lead + 1 :])
-        xp = np if isinstance(frames, np.ndarray) else jnp
-        stacked = xp.moveaxis(frames, lead, axis)
+    def _joined(self, window: Any, axis: int) -> Any:
         if not self.concatenate:
-            return stacked
-        shape = stacked.shape
-        return stacked.reshape(*shape[:axis], shape[axis] * shape[axis + 1], *shape[axis + 2 :])
+            return window
+        shape = window.shape
+        return window.reshape(*shape[:axis], shape[axis] * shape[axis + 1], *shape[axis + 2 :])
 
     def _newest(self, stacked: jax.Array, lead: int) -> jax.Array:
         """The latest frame of a stack with `lead` batch axes."""
@@ -85,7 +82,8 @@ class FrameStack(Window):
 
     def output_spec(self, spec: PyTree) -> PyTree:
         def stack(xp: Any, bound: Any) -> Any:
-            return self._arrange(xp.broadcast_to(bound, (self.num_frames, *bound.shape)), 0)
+            axis, frames = self._axis(bound.shape), (self.num_frames, *bound.shape)
+            return self._joined(xp.moveaxis(xp.broadcast_to(bound, frames), 0, axis), axis)
 
         def stack_leaf(leaf: Spec) -> Spec:
             return rearranged(stack, self._padded(leaf))

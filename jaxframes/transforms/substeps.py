@@ -1,5 +1,6 @@
 """The loop that runs several steps of an env as one, and stops at the episode's end."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ from jaxframes.core.trees import (
     zero_where,
     zeros_like,
 )
+from jaxframes.transforms.unroll import scan
 
 
 class _Input(NamedTuple):
@@ -29,16 +31,31 @@ class _Input(NamedTuple):
     number: jax.Array
 
 
+class _Progress(NamedTuple):
+    """The next sub-step, its reward's weight, and the sums over those before it."""
+
+    given: _Input
+    weight: jax.Array
+    sums: dict[str, Any]
+
+
 def _appended(earlier: PyTree, last: PyTree, drop: int = 0) -> PyTree:
     return jax.tree.map(lambda a, b: jnp.concatenate([a[drop:], b[None]]), earlier, last)
+
+
+def _shifted(earlier: _Input | None, last: _Input) -> _Input | None:
+    return earlier and _appended(earlier, last, drop=1)
 
 
 class SubstepLoop(Transform):
     """What `FrameSkip` and `ActionChunk` share.
 
     Once a sub-step ends the episode, its input is frozen, and each later pass replays that same
-    transition. So no ended env is stepped, and the last pass always gives the result. That pass
-    stands outside the scan, which lets XLA drop the observation, and any rendering, from the rest.
+    transition. So no ended env is stepped, and the result comes from the last passes. Those stand
+    outside the main scan, which lets XLA drop the observation, and any rendering, from the rest.
+
+    Pooling k frames takes the last k passes. An env that has ended spends them on replaying the
+    sub-steps before its end, so the env beneath is stepped no more often than without a pool.
     """
 
     stage = "timing"
@@ -95,43 +112,66 @@ class SubstepLoop(Transform):
     ) -> tuple[PyTree, TimeStep]:
         """Runs `length` sub-steps, or fewer if the episode ends."""
 
+        # Jitted, so that the env is traced once, however many loops run it.
+        @functools.partial(jax.jit, inline=True)
         def attempt(given: _Input) -> tuple[PyTree, TimeStep]:
             step_key = jax.random.fold_in(key, given.number)
             return env.step(step_key, given.state, action_at(given.number))
 
+        def advanced(progress: _Progress, state: PyTree, timestep: TimeStep) -> _Progress:
+            given, weight, sums = progress
+            sums = jax.tree.map(jnp.add, sums, self._terms(timestep, weight))
+            return _Progress(_Input(state, given.number + 1), weight * self.discount, sums)
+
+        def goes_on(given: _Input, timestep: TimeStep) -> jax.Array:
+            return ~timestep.done & (given.number < length - 1)
+
         def one_pass(carry: Any, _: None) -> tuple[Any, TimeStep | None]:
-            given, earlier, weight, sums = carry
-            state, timestep = attempt(given)
-            goes_on = ~timestep.done & (given.number < length - 1)
-            advanced = (
-                _Input(state, given.number + 1),
-                earlier and _appended(earlier, given, drop=1),
-                weight * self.discount,
-                jax.tree.map(jnp.add, sums, self._terms(timestep, weight)),
-            )
-            return select(goes_on, advanced, carry), timestep if self.substeps else None
+            progress, earlier = carry
+            state, timestep = attempt(progress.given)
+            new = advanced(progress, state, timestep), _shifted(earlier, progress.given)
+            carry = select(goes_on(progress.given, timestep), new, carry)
+            return carry, timestep if self.substeps else None
+
+        def pooled_pass(carry: Any, fallback: _Input) -> tuple[Any, TimeStep | None]:
+            """An env that has ended spends this pass on a frame from before its end."""
+            progress, latest, pool, active = carry
+            active &= goes_on(progress.given._replace(number=progress.given.number - 1), latest)
+            state, timestep = attempt(select(active, progress.given, fallback))
+            pool = jax.tree.map(jnp.maximum, pool, timestep.observation)
+            new = advanced(progress, state, timestep), timestep
+            progress, latest = select(active, new, (progress, latest))
+            return (progress, latest, pool, active), latest if self.substeps else None
 
         start = _Input(state, jnp.zeros((), jnp.int32))
-        # Until it fills, the pool replays the first sub-step, which leaves a maximum as it is.
-        earlier = min(self.max_pool, self._longest) - 1
-        pool = repeated(start, earlier) if earlier else None
-        no_sums = zeros_like(jax.eval_shape(lambda: self._terms(attempt(start)[1])))
-        carry = start, pool, jnp.ones((), jnp.result_type(self.discount, float)), no_sums
-        (last, pool, weight, sums), passes = jax.lax.scan(one_pass, carry, length=self._longest - 1)
+        program, shapes = jax.make_jaxpr(attempt, return_shape=True)(start)
+        no_sums = zeros_like(jax.eval_shape(self._terms, shapes[1]))
+        progress = _Progress(start, jnp.ones((), jnp.result_type(self.discount, float)), no_sums)
+        num_pooled = min(self.max_pool, self._longest)
+        # Until it fills, this holds the first sub-step, whose replay leaves a maximum as it is.
+        earlier = repeated(start, num_pooled - 1) if num_pooled > 1 else None
+        carry, num_passes = (progress, earlier), self._longest - num_pooled
+        (progress, earlier), passes = scan(one_pass, carry, None, num_passes, program)
 
-        state, inner = attempt(last)
-        timestep = self._with_sums(inner, jax.tree.map(jnp.add, sums, self._terms(inner, weight)))
-        if pool:
-            frames = jax.vmap(attempt)(pool)[1].observation
-            pooled = jax.tree.map(lambda a, b: jnp.maximum(a.max(0), b), frames, inner.observation)
-            timestep = timestep._replace(observation=pooled, final_observation=pooled)
+        state, inner = attempt(progress.given)
+        progress, pool = advanced(progress, state, inner), inner.observation
+        passes = _appended(passes, inner) if self.substeps else None
+        if earlier:
+            pooling = progress, inner, pool, jnp.asarray(True)
+            (progress, inner, pool, _), last = scan(
+                pooled_pass, pooling, earlier, num_pooled - 1, program
+            )
+            passes = jax.tree.map(lambda *parts: jnp.concatenate(parts), passes, last)
+            inner = inner._replace(observation=pool, final_observation=pool)
+
+        (state, num_run), _, sums = progress
+        timestep = self._with_sums(inner, sums)
         indices = jnp.arange(self._longest, dtype=jnp.int32)
         if show_actions:
-            actions = jax.vmap(action_at)(jnp.minimum(indices, last.number))
+            actions = jax.vmap(action_at)(jnp.minimum(indices, num_run - 1))
             timestep = with_info(timestep, substep_actions=actions)
         if self.substeps:
-            substeps = blanked(_appended(passes, inner), indices > last.number)
-            timestep = with_info(timestep, substeps=substeps)
+            timestep = with_info(timestep, substeps=blanked(passes, indices >= num_run))
         return state, timestep
 
 

@@ -43,9 +43,12 @@ def test_importing_loads_no_heavy_library_and_starts_no_backend():
 
 def test_the_masked_step_has_no_callback_and_no_branch():
     env = main_pipe()
+    program = jax.jit(env.step).lower(*arguments(env)).compile().as_text()
+    opcodes = set(re.findall(r" ([a-z-]+)\(", program))
+    assert "select" in opcodes and not opcodes & {"conditional", "custom-call"}
     primitives = set(re.findall(r"= (\w+)", str(jax.make_jaxpr(env.step)(*arguments(env)))))
     assert "scan" in primitives
-    assert not {name for name in primitives if re.search("callback|cond|while", name)}
+    assert not {name for name in primitives if re.search("callback|while", name)}
 
 
 @pytest.mark.parametrize("strategy", ["masked", "lazy"])

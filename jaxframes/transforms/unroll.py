@@ -1,0 +1,46 @@
+"""A scan that is unrolled as far as suits the back end."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from jaxframes.core.platforms import by_platform
+from jaxframes.core.trees import PyTree
+
+# Copies of the body may add up to this many operations. CartPole's step has 85, Breakout's 250 and
+# a physics engine's over 6,000: there the loop costs little, and compiling is slow.
+MAX_OPERATIONS = 3000
+# A loop of up to this many passes goes altogether. A longer one is unrolled by less, so that it
+# compiles in about the time of the usual skip of 4.
+MAX_WHOLE, MAX_PARTIAL = 7, 3
+
+
+def _num_operations(program: Any) -> int:
+    """Counts the equations of a jaxpr, and of those inside it."""
+    return sum(
+        1 + sum(_num_operations(x) for x in jax.tree.leaves(equation.params) if hasattr(x, "eqns"))
+        for equation in program.eqns
+    )
+
+
+def num_copies(length: int, num_operations: int) -> int:
+    """How many copies of its body a loop gets. They divide `length`, so that none is left over."""
+    most = MAX_WHOLE if length <= MAX_WHOLE else MAX_PARTIAL
+    most = min(most, length, MAX_OPERATIONS // max(num_operations, 1))
+    return max((n for n in range(1, most + 1) if length % n == 0), default=1)
+
+
+def scan(
+    body: Callable[..., Any], carry: PyTree, xs: PyTree, length: int, program: Any
+) -> tuple[PyTree, PyTree]:
+    """`lax.scan`, for a body that is mostly the jaxpr `program`.
+
+    On a GPU or TPU, each pass of a loop launches its own kernels, which unrolling fuses. The CPU
+    keeps the loop: there XLA recomputes fused passes, and runs two to three times slower.
+    """
+    loop = functools.partial(jax.lax.scan, body, length=length)
+    copies = num_copies(length, _num_operations(program))
+    unrolled = functools.partial(loop, unroll=copies) if copies > 1 else loop
+    return by_platform(carry, xs, cpu=loop, gpu=unrolled, tpu=unrolled)
