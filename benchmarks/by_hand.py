@@ -51,7 +51,14 @@ def typical_skip(
 
 
 def expert_skip(
-    raw: Raw, key: jax.Array, state: PyTree, action: PyTree, frame: jax.Array, skip: int, pool: int
+    raw: Raw,
+    key: jax.Array,
+    state: PyTree,
+    action: PyTree,
+    frame: jax.Array,
+    skip: int,
+    pool: int,
+    unroll: bool = False,
 ) -> Outcome:
     """Written for one env, so that it renders only after the loop."""
 
@@ -61,8 +68,40 @@ def expert_skip(
         return where(done, carry, (new, total + reward, ends)), None
 
     carry = state, jnp.zeros(()), jnp.asarray(False)
-    state, total, done = jax.lax.scan(substep, carry, jax.random.split(key, skip))[0]
+    state, total, done = jax.lax.scan(substep, carry, jax.random.split(key, skip), unroll=unroll)[0]
     return raw.observe(state), state, total, done
+
+
+def delayed(raw: Raw, zero_action: jax.Array, num_steps: int) -> Raw:
+    """Actions wait in a queue, which each episode starts with zeros."""
+
+    def reset(key: jax.Array) -> tuple[PyTree, PyTree]:
+        frame, state = raw.reset(key)
+        return frame, (state, jnp.stack([zero_action] * num_steps))
+
+    def step(key: jax.Array, carry: PyTree, action: PyTree) -> Outcome:
+        state, queue = carry
+        frame, state, reward, done = raw.step(key, state, queue[0])
+        return frame, (state, concatenate(queue, action, 0)), reward, done
+
+    return Raw(reset, step, lambda carry: raw.observe(carry[0]))
+
+
+def ramped(raw: Raw, zero_action: jax.Array, num_steps: int) -> Raw:
+    """Each `num_steps` steps go in a line from the last action to this one."""
+
+    def reset(key: jax.Array) -> tuple[PyTree, PyTree]:
+        frame, state = raw.reset(key)
+        return frame, (state, zero_action, jnp.zeros((), jnp.int32))
+
+    def step(key: jax.Array, carry: PyTree, action: PyTree) -> Outcome:
+        state, previous, count = carry
+        share = (count + 1) / num_steps
+        frame, state, reward, done = raw.step(key, state, previous + share * (action - previous))
+        carry = state, jnp.where(share == 1, action, previous), (count + 1) % num_steps
+        return frame, carry, reward, done
+
+    return Raw(reset, step, lambda carry: raw.observe(carry[0]))
 
 
 def wrappers(

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxframes.core.trees import PyTree
 
@@ -15,9 +16,21 @@ Check = Callable[[PyTree, PyTree], None]  # Raises if the second result differs 
 Targets = dict[tuple[str, str], float | None]
 
 
+# Set by `benchmarks.estimate`: devices that compile, but are not there to run anything.
+absent_devices: list[jax.Device] = []
+
+
+def devices() -> list[jax.Device]:
+    return absent_devices or jax.devices()
+
+
+def for_platform(*, cpu: Any, gpu: Any, tpu: Any) -> Any:
+    return {"cpu": cpu, "gpu": gpu, "tpu": tpu}[devices()[0].platform]
+
+
 def batch_size(on_cpu: int) -> int:
     """An accelerator needs more envs to be busy."""
-    return on_cpu if jax.default_backend() == "cpu" else min(max(32 * on_cpu, 4096), 65536)
+    return for_platform(cpu=on_cpu, **dict.fromkeys(("gpu", "tpu"), max(4 * on_cpu, 4096)))
 
 
 @dataclasses.dataclass
@@ -39,11 +52,13 @@ class Case:
 
     `targets` maps `(ours, other)` to how many times faster ours must be, or to None.
     `limits` maps a description to a measured value and the most that it may be.
+    An estimate covers one pass of the main loop, unless the case is estimated `whole`.
     """
 
     sides: dict[str, Side]
     targets: Targets
     limits: dict[str, tuple[float, float]] = dataclasses.field(default_factory=dict)
+    whole: bool = False
 
 
 @jax.jit
@@ -82,14 +97,20 @@ def jitted(
     *args: Any,
     check: Check | None = equal,
     work: float = 1,
-    loops: bool = True,
+    probed: bool = True,
+    num_devices: int = 1,
 ) -> Side:
-    """A side that runs `fn`. If it `loops`, its first result must be made anew at every step."""
+    """A side that runs `fn`.
+
+    If a loop only `probed` its first result, that must still be made whole at every step.
+    """
     jax.clear_caches()  # Or later sides would reuse what the first one traced.
+    replicated = NamedSharding(Mesh(devices()[:num_devices], "envs"), PartitionSpec())
     started = time.perf_counter()
-    program = jax.jit(fn).lower(*args).compile()
+    program = jax.jit(fn, in_shardings=replicated if absent_devices else None)
+    program = program.lower(*jax.eval_shape(lambda: args)).compile()
     seconds, memory = time.perf_counter() - started, program.memory_analysis()
-    if loops:
+    if probed and not absent_devices:
         _require_carried(program.as_text(), jax.tree.leaves(program.out_info)[0])
     temporary = memory.temp_size_in_bytes
     peak = memory.argument_size_in_bytes + memory.output_size_in_bytes + temporary
@@ -124,21 +145,31 @@ def measure(case: Case, rounds: int) -> dict[str, Any]:
         for turn in order.permutation(list(case.sides)):
             times[turn].append(_timed(case.sides[turn]))
 
+    seconds = {name: float(np.median(values)) for name, values in times.items()}
+    ratios = compared(case, seconds)
+    for row in ratios:
+        turns = np.divide(times[row["other"]], times[row["ours"]])
+        low, row["ratio"], high = np.percentile(turns, [25, 50, 75])
+        row["quartiles"] = [low, high]
+        if row["other"].startswith("typical"):
+            own, typical = row["compile_seconds"]
+            case.limits[f"compile time, {row['ours']} over typical"] = own / typical, 1.5
+    return {"ratios": ratios, "limits": case.limits, "seconds": seconds}
+
+
+def compared(case: Case, times: dict[str, float]) -> list[dict[str, Any]]:
+    """A row for each target, between the fastest ways to write its two sides."""
+
     def fastest(prefix: str) -> str:
         ways = [name for name in times if prefix in (name, name.partition("/")[0])]
-        return min(ways, key=lambda name: np.median(times[name]))
+        return min(ways, key=times.__getitem__)
 
-    ratios = []
-    for (ours, other), target in case.targets.items():
-        ours, other = fastest(ours), fastest(other)
-        low, median, high = np.percentile(np.divide(times[other], times[ours]), [25, 50, 75])
-        row = {"ours": ours, "other": other, "ratio": median, "quartiles": [low, high]}
+    rows = []
+    for pair, target in case.targets.items():
+        ours, other = map(fastest, pair)
+        row = {"ours": ours, "other": other, "ratio": times[other] / times[ours], "quartiles": None}
         for field in ("compile_seconds", "peak_bytes"):
-            pair = [getattr(case.sides[name], field) for name in (ours, other)]
-            row[field] = pair if all(pair) else None
-        ratios.append(row | {"target": target})
-        if other.startswith("typical") and ours != "one copy":
-            own, typical = row["compile_seconds"]
-            case.limits[f"compile time, {ours} over typical"] = own / typical, 1.5
-    seconds = {name: float(np.median(values)) for name, values in times.items()}
-    return {"ratios": ratios, "limits": case.limits, "seconds": seconds}
+            values = [getattr(case.sides[name], field) for name in (ours, other)]
+            row[field] = values if all(values) else None
+        rows.append(row | {"target": target})
+    return rows

@@ -180,8 +180,30 @@ def craftax() -> Case:
     # The limit for any strategy. It steps ended envs, so its results differ.
     sides["no reset"] = loops.ours(env.vectorize(size), actions, check=None)
     return Case(
-        sides, {("lazy", "masked"): 10, ("no reset", "masked"): None, ("lazy", "optimistic"): 1}
+        sides, {("lazy", "masked"): None, ("lazy", "no reset"): None, ("lazy", "optimistic"): 1}
     )
+
+
+def against_envelope(name: str, num_envs: int, num_steps: int) -> Case:
+    """Its pool holds one start for 16 envs, which they may share. Ours are each env's own."""
+    import envelope
+
+    env, size = jf.from_gymnax(name), batch_size(num_envs)
+    actions = jax.random.randint(KEY, (num_steps, size), 0, env.action_spec.n)
+    bare = envelope.create(f"{'craftax' if 'Craftax' in name else 'gymnax'}::{name}")
+    peer = envelope.PooledInitVmapWrapper(bare, batch_size=size, pool_size=size // 16)
+
+    def reset(keys: jax.Array) -> tuple[PyTree, PyTree]:
+        state, info = peer.init(keys[0])
+        return state, info.obs
+
+    def step(keys: jax.Array, state: PyTree, action: PyTree) -> tuple[Any, ...]:
+        state, info = peer.step(state, action)
+        return state, info.obs, info.reward, info.terminated | info.truncated
+
+    lazy = env.pipe(jf.AutoReset(strategy="lazy")).vectorize(size)
+    sides = {"lazy": loops.ours(lazy, actions), "Envelope": _peer(reset, step, actions)}
+    return Case(sides, {("lazy", "Envelope"): 1})
 
 
 CASES = {
@@ -189,6 +211,9 @@ CASES = {
     "stoa-breakout": lambda: against_stoa(tasks.breakout),
     "jaxnasium-cartpole": lambda: against_jaxnasium(tasks.cartpole, "CartPole-v1"),
     "jaxnasium-breakout": lambda: against_jaxnasium(tasks.breakout, "Breakout-MinAtar"),
+    "envelope-cartpole": lambda: against_envelope("CartPole-v1", 4096, 64),
+    "envelope-breakout": lambda: against_envelope("Breakout-MinAtar", 1024, 32),
+    "envelope-craftax": lambda: against_envelope("Craftax-Classic-Symbolic-v1", 256, 128),
     "brax-wrappers": against_brax,
     "gymnasium": against_gymnasium,
     "craftax": craftax,

@@ -8,15 +8,14 @@ from pathlib import Path
 import jax
 
 from benchmarks.harness import Side
-
-INSTRUCTION = re.compile(r"^\s+(?:ROOT )?%(\S+) = (.+?) ([a-z-]+)\((.*)", re.MULTILINE)
+from benchmarks.hlo import instructions
 
 
 def _kinds(hlo: str) -> dict[str, str]:
     """Each operation's kind and result shape, by name. Loops are left to what they contain."""
     return {
         name: name.partition(".")[0] + " " + re.sub(r"{.*?}", "", shape)[:40]
-        for name, shape, opcode, rest in INSTRUCTION.findall(hlo)
+        for name, shape, opcode, rest in instructions(hlo)
         # The CPU back end compiles a small loop into one kernel.
         if opcode not in ("while", "call", "conditional") or "xla_cpu_small_call" in rest
     }

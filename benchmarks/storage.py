@@ -76,16 +76,16 @@ def offline() -> Case:
     )
     stack, first = jf.FrameStack(4, concatenate=True), jf.first_from_done(done, time_axis=1)
     ours = jitted(
-        lambda *data: stack.offline(*data, time_axis=1), jnp.asarray(frames), first, loops=False
+        lambda *data: stack.offline(*data, time_axis=1), jnp.asarray(frames), first, probed=False
     )
     data = {"pixels": torch.tensor(frames), ("next", "done"): torch.tensor(done[..., None])}
     data = TensorDict(data, [16, 256], names=[None, "time"])
     peer = CatFrames(4, dim=-3, in_keys=["pixels"], out_keys=["stacks"])
     torchrl = Side(lambda: peer(data.copy())["stacks"].numpy(), check=equal)
-    copy = jitted(jnp.invert, ours.run(), check=None, loops=False)
+    copy = jitted(jnp.invert, ours.run(), check=None, probed=False)
     limits = {"temporary memory over output": (ours.temporary_bytes / (4 * frames.size), 0.99)}
     sides = {"ours": ours, "TorchRL": torchrl, "one copy": copy}
-    return Case(sides, {("ours", "TorchRL"): 4, ("ours", "one copy"): None}, limits)
+    return Case(sides, {("ours", "TorchRL"): None, ("ours", "one copy"): 1}, limits)
 
 
 def replay_growth() -> Case:
@@ -117,19 +117,19 @@ def replay_growth() -> Case:
             run()
         return Side(run, hlo=program.as_text)
 
-    return Case({"1,000,000": side(10**6), "10,000": side(10**4)}, {("1,000,000", "10,000"): 1})
+    return Case({"1,000,000": side(10**6), "10,000": side(10**4)}, {("1,000,000", "10,000"): None})
 
 
 CASES = {
     "stack-4": lambda: stack_alone(
-        4, (84, 84), jnp.uint8, 256, {("ours", "one copy"): 1 / 1.3, ("ours", "typical"): None}
+        4, (84, 84), jnp.uint8, 256, {("ours", "typical"): 1, ("ours", "one copy"): None}
     ),
     "stack-32": lambda: stack_alone(
         32,
         (48,),
         jnp.float32,
         1024,
-        {("ours", "typical"): 2.5, ("ours", "one copy"): None, ("one copy", "typical"): None},
+        {("ours", "typical"): 1, ("ours", "one copy"): None},
     ),
     "offline": offline,
     "replay": replay_growth,

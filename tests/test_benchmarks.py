@@ -38,5 +38,5 @@ def test_the_fastest_way_of_a_baseline_counts(monkeypatch):
 
 
 def test_a_profile_names_the_operations_that_ran():
-    seconds = profile(jitted(jnp.sin, X, loops=False))
+    seconds = profile(jitted(jnp.sin, X, probed=False))
     assert any("f32[3,100000]" in kind and time > 0 for kind, time in seconds.items())

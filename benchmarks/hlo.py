@@ -1,0 +1,127 @@
+"""Adds up a compiler's own cost estimates over an optimised program."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+COMPUTATION = re.compile(r"^(ENTRY )?%(\S+) \(.*\{\n((?:.+\n)*?)\}", re.MULTILINE)
+INSTRUCTION = re.compile(r"^\s+(?:ROOT )?%(\S+) = (.+?) ([a-z-]+)\((.*)", re.MULTILINE)
+# These only name or wait for data.
+FREE = re.compile(r"parameter|constant|tuple|get-tuple-element|bitcast|opt-barrier|.*-done")
+COLLECTIVE = re.compile(r"all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter")
+
+
+class Instruction(NamedTuple):
+    name: str
+    shape: str
+    opcode: str
+    rest: str
+
+    def called(self, role: str) -> list[str]:
+        return re.findall(rf"\b{role}=%([\w.-]+)", self.rest)
+
+    @property
+    def num_bytes(self) -> int:
+        arrays = re.findall(r"\b(?:pred|[a-z]+(\d+))\[([\d,]*)\]", self.shape)
+        return sum(
+            int(bits or 8) // 8 * math.prod(int(size) for size in sizes.split(",") if size)
+            for bits, sizes in arrays
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Chip:
+    """How to read one compiler's estimates."""
+
+    estimate: str  # A pattern whose first match is an operation's cost.
+    units_per_microsecond: float
+    bytes_per_microsecond: float
+    launch_microseconds: float
+    has_scalar_unit: bool  # If so, scalar arithmetic and prefetches run beside the kernels.
+
+
+TPU_V5E = Chip(r'"estimated_cycles":"(\d+)"', 1500, 819e3, 0, has_scalar_unit=True)
+H100 = Chip(r'"exec_time_us":([\d.e+-]+)', 1, 3352e3, 2, has_scalar_unit=False)
+
+
+class Cost(NamedTuple):
+    """`unpriced` counts the kernels that have no estimate and are no plain copy."""
+
+    microseconds: float = 0
+    kernels: int = 0
+    scatters: int = 0
+    gathers: int = 0
+    collectives: int = 0
+    unpriced: int = 0
+
+
+def instructions(hlo: str) -> list[Instruction]:
+    return [Instruction(*fields) for fields in INSTRUCTION.findall(hlo)]
+
+
+class Program:
+    def __init__(self, hlo: str, chip: Chip) -> None:
+        found = COMPUTATION.findall(hlo)
+        self.chip = chip
+        self.computations = {name: instructions(body) for _, name, body in found}
+        (self.entry,) = (name for is_entry, name, _ in found if is_entry)
+
+    def main_loop(self) -> str:
+        """The body of the outermost loop that costs most. Its edges add copies that it lacks."""
+        loops = [one for one in self.computations[self.entry] if one.opcode == "while"]
+        loop = max(loops, key=lambda one: self._trips(one) * self.cost(*one.called("body"))[0])
+        return loop.called("body")[0]
+
+    def cost(self, computation: str) -> Cost:
+        rows = [[times * x for x in cost] for _, times, cost in self.kernels(computation)]
+        return Cost(*map(sum, zip(*rows, strict=True)))
+
+    def kernels(self, computation: str, times: int = 1) -> Iterator[tuple[Instruction, int, Cost]]:
+        """Each kernel, how often it runs, and what one run costs."""
+        for one in self.computations[computation]:
+            if one.opcode == "while":
+                yield from self.kernels(*one.called("body"), times * self._trips(one))
+            elif one.opcode == "call":
+                yield from self.kernels(*one.called("to_apply"), times)
+            elif one.opcode == "conditional":
+                raise ValueError(f"{one.name} is a branch, whose cost depends on the data.")
+            elif (cost := self._kernel_cost(one)) is not None:
+                yield one, times, cost
+
+    def _trips(self, loop: Instruction) -> int:
+        """A loop whose length depends on the data counts once."""
+        condition = self.computations[loop.called("condition")[0]]
+        if known := re.search(r'"known_trip_count":\{"n":"(\d+)"', loop.rest):
+            return int(known[1])
+        work = [one.opcode for one in condition if not FREE.fullmatch(one.opcode)]
+        bounds = [one.rest.partition(")")[0] for one in condition if one.opcode == "constant"]
+        return int(bounds[0]) if work == ["compare"] and len(bounds) == 1 else 1
+
+    def _opcodes(self, one: Instruction) -> list[str]:
+        inside = (part for name in one.called("calls") for part in self.computations[name])
+        return [one.opcode, *(opcode for part in inside for opcode in self._opcodes(part))]
+
+    def _kernel_cost(self, one: Instruction) -> Cost | None:
+        chip, opcodes = self.chip, self._opcodes(one)
+        if FREE.fullmatch(one.opcode) or re.search('"(AllocateBuffer|ConcatBitcast)"', one.rest):
+            return None
+        estimate = re.search(chip.estimate, one.rest)
+        collective = bool(COLLECTIVE.match(one.opcode))
+        in_background = one.opcode.endswith("-start") or re.match(r"\w+\[\]", one.shape)
+        if chip.has_scalar_unit and in_background and not estimate and not collective:
+            return None
+        copies = one.opcode in ("copy", "reshape")
+        if estimate:
+            microseconds = float(estimate[1]) / chip.units_per_microsecond
+        else:
+            microseconds = copies * 2 * one.num_bytes / chip.bytes_per_microsecond
+        return Cost(
+            microseconds + chip.launch_microseconds,
+            kernels=1,
+            scatters=int("scatter" in opcodes),
+            gathers=int("gather" in opcodes),
+            collectives=int(collective),
+            unpriced=int(not estimate and not copies),
+        )

@@ -1,0 +1,168 @@
+"""Skip 4, reset and stack, with a policy that reads all of the stack, against expert code."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+import jaxframes as jf
+from benchmarks import by_hand, tasks
+from benchmarks.harness import Case, Side, equal, for_platform, jitted
+from benchmarks.tasks import KEY
+from jaxframes.core.trees import PyTree, align
+
+ACTION_DELAY = 2
+
+
+class Job(NamedTuple):
+    make_task: Callable[[], tasks.Task]
+    depth: int
+    axis: int
+    targets: dict[str, float]  # Times faster than the expert, by platform.
+
+
+JOBS = {
+    "cartpole-4": Job(tasks.cartpole, 4, 0, {"tpu": 1.2, "gpu": 1.2, "cpu": 1.0}),
+    "cartpole-16": Job(tasks.cartpole, 16, 0, {"tpu": 1.0, "gpu": 1.2, "cpu": 1.0}),
+    "breakout-4": Job(tasks.breakout, 4, 0, {"tpu": 1.1, "gpu": 1.2, "cpu": 1.1}),
+    "pixels-first": Job(tasks.rendered, 4, 0, {"tpu": 1.8, "gpu": 1.6, "cpu": 1.1}),
+    "pixels-last": Job(tasks.rendered, 4, -1, {"tpu": 1.8, "gpu": 1.6, "cpu": 1.1}),
+}
+
+
+def policy(stacks: tuple[jax.Array, ...], action: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The cheapest policy that needs every element: a weighted sum for each env.
+
+    It returns the given action, so that all sides play the same game, but only after that sum.
+    """
+    shape = stacks[0].shape[1:]
+    with jax.ensure_compile_time_eval():
+        weights = jax.random.uniform(KEY, (1, *shape))
+    axes = range(1, len(shape) + 1)
+    value = sum(jnp.sum(weights * stack.astype(jnp.float32), axes) for stack in stacks)
+    return jnp.where(align(value < -1e30, action), jnp.zeros_like(action), action), value
+
+
+def ours(env: jf.Env, actions: jax.Array, final: bool = False, **fields: Any) -> Side:
+    def kept(state: PyTree, timestep: jf.TimeStep) -> tuple[PyTree, PyTree]:
+        return state, (timestep.observation, timestep.final_observation)[: 1 + final]
+
+    def run(key: jax.Array, actions: jax.Array) -> PyTree:
+        def body(carry: PyTree, inputs: PyTree) -> tuple[PyTree, PyTree]:
+            action, value = policy(carry[1], inputs[1])
+            state, timestep = env.step(inputs[0], carry[0], action)
+            return kept(state, timestep), (value, (timestep.reward, timestep.done))
+
+        keys = jax.random.split(key, len(actions))
+        return jax.lax.scan(body, kept(*env.init(key)), (keys, actions))[1]
+
+    return jitted(run, KEY, actions, probed=False, **fields)
+
+
+def theirs(
+    functions: tuple[Callable[..., Any], ...], actions: jax.Array, final: bool = False
+) -> Side:
+    """The stack is the observation, so it is carried once."""
+    (init_one, step_one), size = functions, actions.shape[1]
+
+    def run(key: jax.Array, actions: jax.Array) -> PyTree:
+        def body(carry: PyTree, inputs: PyTree) -> tuple[PyTree, PyTree]:
+            state, finals = carry
+            action, value = policy((state[1], *finals), inputs[1])
+            keys = jax.random.split(inputs[0], size)
+            state, (reward, done, last) = jax.vmap(step_one)(keys, state, action)
+            return (state, (last,)[:final]), (value, (reward, done))
+
+        state = jax.vmap(init_one)(jax.random.split(key, size))
+        keys = jax.random.split(key, len(actions))
+        return jax.lax.scan(body, (state, (state[1],)[:final]), (keys, actions))[1]
+
+    return jitted(run, KEY, actions, probed=False)
+
+
+def our_rollout(env: jf.Env, actions: jax.Array, compact: bool = False) -> Side:
+    def run(key: jax.Array, actions: jax.Array) -> PyTree:
+        def act(key: jax.Array, timestep: jf.TimeStep, t: jax.Array) -> jf.PolicyOutput:
+            return jf.PolicyOutput(*policy((timestep.observation,), actions[t]), t + 1)
+
+        fields = "observation", "extras", "reward", "terminated", "truncated", "valid"
+        _, steps = jf.rollout(
+            env, act, key, len(actions), policy_state=0, record=fields, compact=compact
+        )
+        return steps.observation, steps.extras, steps.reward, steps.done
+
+    return jitted(run, KEY, actions, probed=False)
+
+
+def their_rollout(functions: tuple[Callable[..., Any], ...], actions: jax.Array) -> Side:
+    (init_one, step_one), size = functions, actions.shape[1]
+
+    def run(key: jax.Array, actions: jax.Array) -> PyTree:
+        def body(state: PyTree, inputs: PyTree) -> tuple[PyTree, PyTree]:
+            action, value = policy((state[1],), inputs[1])
+            keys = jax.random.split(jax.random.split(inputs[0])[1], size)
+            new, (reward, done, _) = jax.vmap(step_one)(keys, state, action)
+            return new, (state[1], value, reward, done)
+
+        init_key, key = jax.random.split(key)
+        state = jax.vmap(init_one)(jax.random.split(init_key, size))
+        return jax.lax.scan(body, state, (jax.random.split(key, len(actions)), actions))[1]
+
+    return jitted(run, KEY, actions, probed=False)
+
+
+def pipe(task: tasks.Task, depth: int = 4, axis: int = 0, *before: Any, skip: int = 4) -> jf.Env:
+    parts = *before, jf.FrameSkip(skip), jf.AutoReset(), jf.FrameStack(depth, axis=axis)
+    return task.env.pipe(*parts).vectorize(task.num_envs)
+
+
+def main_job(job: Job, variant: str) -> Case:
+    task, before = job.make_task(), []
+    if variant == "rollout":  # An accelerator's batch of recorded stacks must fit its memory.
+        task = task._replace(num_steps=for_platform(cpu=task.num_steps, gpu=16, tpu=16))
+    actions, raw = task.actions(), task.raw
+    if variant == "delay":
+        before = [jf.OnAction(jf.Delay(ACTION_DELAY, padding="zeros"))]
+        raw = by_hand.delayed(raw, jnp.zeros_like(actions[0, 0]), ACTION_DELAY)
+    our_side, their_side = our_rollout, their_rollout
+    if variant != "rollout":
+        our_side, their_side = (
+            functools.partial(f, final=variant == "final") for f in (ours, theirs)
+        )
+
+    sides = {"ours": our_side(pipe(task, job.depth, job.axis, *before), actions)}
+    for kind in ["expert"] if variant else ["expert", "unrolled"]:
+        run_skip = functools.partial(by_hand.expert_skip, unroll=kind == "unrolled")
+        for way, push in by_hand.PUSHES.items():
+            functions = by_hand.wrappers(raw, run_skip, push, depth=job.depth, axis=job.axis)
+            sides[f"{kind}/{way}"] = their_side(functions, actions)
+    if variant:
+        return Case(sides, {("ours", "expert"): None if variant == "rollout" else 1})
+    return Case(
+        sides, {("ours", "expert"): for_platform(**job.targets), ("ours", "unrolled"): 0.95}
+    )
+
+
+def compact_rollout() -> Case:
+    """Ours records one frame a step, and typical code each stack."""
+    task = tasks.rendered()
+    task = task._replace(num_steps=for_platform(cpu=task.num_steps, gpu=16, tpu=16))
+    actions = task.actions()
+    sides = {"ours": our_rollout(pipe(task), actions, compact=True)}
+    for way, push in by_hand.PUSHES.items():
+        side = their_rollout(by_hand.wrappers(task.raw, by_hand.typical_skip, push), actions)
+        side.check = lambda a, b: equal((a[0][:], *a[1:]), b)
+        sides[f"typical/{way}"] = side
+    return Case(sides, {("ours", "typical"): for_platform(cpu=2.5, gpu=None, tpu=None)})
+
+
+CASES = {
+    **{
+        f"{name}-{variant}".rstrip("-"): functools.partial(main_job, job, variant)
+        for variant in ("", "final", "delay", "rollout")
+        for name, job in JOBS.items()
+    },
+    "pixels-compact": compact_rollout,
+}
