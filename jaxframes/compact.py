@@ -10,7 +10,7 @@ from jaxframes.core.module import Module
 from jaxframes.core.pipe import Pipe, PipeState
 from jaxframes.core.platforms import tpu_or
 from jaxframes.core.timestep import TimeStep
-from jaxframes.core.trees import PyTree, get_entry, set_entry
+from jaxframes.core.trees import PyTree, get_entry, repeated, set_entry
 from jaxframes.stacked_leaves import StackedLeaf, rebuild_all, stacked_leaves
 from jaxframes.transforms import slots
 from jaxframes.transforms.ring import Ring
@@ -119,14 +119,17 @@ def record_frames(pipe: Pipe, state: PipeState, timestep: TimeStep) -> Any:
     return frames, age, timestep.valid | (pipe.reset_mode is not None)
 
 
+def earlier_frames(pipe: Pipe, state: PipeState, timestep: TimeStep) -> Any:
+    """The rows that go before a rollout's `record_frames`: what its first stacks reach back to."""
+    frames, *others = repeated(record_frames(pipe, state, timestep), 0)
+    for leaf, ring in stacked_leaves(pipe, state):
+        lags = jnp.arange(leaf.stack._size - 1, 0, -1, dtype=jnp.int32)
+        frames = set_entry(frames, leaf.path, jnp.moveaxis(_back(ring, lags), ring.age.ndim, 0))
+    return frames, *others
+
+
 def compact_observations(pipe: Pipe, start: PipeState, recorded: Any) -> CompactObservations:
     frames, age, is_new = recorded
-    found = stacked_leaves(pipe, start)
-    for leaf, ring in found:
-        lags = jnp.arange(leaf.stack._size - 1, 0, -1, dtype=jnp.int32)
-        earlier = jnp.moveaxis(_back(ring, lags), ring.age.ndim, 0)
-        frames = set_entry(
-            frames, leaf.path, jnp.concatenate([earlier, get_entry(frames, leaf.path)])
-        )
     time = jnp.cumsum(is_new.at[0].set(False), axis=0, dtype=jnp.int32)
-    return CompactObservations(tuple(leaf for leaf, _ in found), frames, age, time)
+    leaves = tuple(leaf for leaf, _ in stacked_leaves(pipe, start))
+    return CompactObservations(leaves, frames, age, time)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxframes.compact import compact_observations, record_frames
+from jaxframes.compact import compact_observations, earlier_frames, record_frames
 from jaxframes.core import checks
 from jaxframes.core.env import Env, batch_shape, require_env
 from jaxframes.core.masked import step_where
@@ -15,7 +15,7 @@ from jaxframes.core.platforms import tpu_or
 from jaxframes.core.specs import Discrete, Spec, conform
 from jaxframes.core.timestep import TimeStep, with_info
 from jaxframes.core.transform import INHERITED
-from jaxframes.core.trees import PyTree, as_arrays
+from jaxframes.core.trees import PyTree, as_arrays, repeated
 from jaxframes.trajectory import FIELDS, Trajectory
 
 DEFAULT_RECORD = tuple(name for name in FIELDS if name not in ("action_mask", "env_state"))
@@ -130,8 +130,11 @@ def rollout(
             return None
         return record_frames(pipe, *carry[:2]) if compact else carry.timestep.observation
 
-    end, fields, seen = _scan_and_observe(step, observe, carry, jax.random.split(key, num_steps))
-    if compact and seen is not None:
+    compact = compact and "observation" in names
+    earlier = earlier_frames(pipe, *carry[:2]) if compact else repeated(observe(carry), 0)
+    keys = jax.random.split(key, num_steps)
+    end, fields, seen = _scan_and_observe(step, observe, carry, keys, earlier)
+    if compact:
         seen = compact_observations(pipe, carry.state, seen)
     if "env_state" in names:
         end = end._replace(timestep=_drop_env_state(end.timestep))
@@ -141,9 +144,13 @@ def rollout(
 
 
 def _scan_and_observe(
-    step: Callable[..., Any], observe: Callable[[Carry], PyTree], start: Carry, keys: jax.Array
+    step: Callable[..., Any],
+    observe: Callable[[Carry], PyTree],
+    start: Carry,
+    keys: jax.Array,
+    earlier: PyTree,
 ) -> tuple[Carry, PyTree, PyTree]:
-    """`lax.scan`, and also `observe(carry)` from before each step.
+    """`lax.scan`, and also `observe(carry)` from before each step, after the rows `earlier`.
 
     It is recorded in two ways, and XLA drops the one that the platform does not use. A TPU lays
     out a plain record of the carry best. Elsewhere XLA would copy each carried stack twice to keep
@@ -152,18 +159,26 @@ def _scan_and_observe(
 
     def write(rows: PyTree, values: PyTree, t: Any) -> PyTree:
         return jax.tree.map(
-            lambda a, x: jax.lax.dynamic_update_index_in_dim(a, x, t, 0), rows, values
+            lambda a, x, before: jax.lax.dynamic_update_index_in_dim(a, x, len(before) + t, 0),
+            rows,
+            values,
+            earlier,
         )
 
     def body(loop: Any, inputs: Any) -> tuple[Any, PyTree]:
         carry, fields = step(loop[0], inputs[0])
         return (carry, write(loop[1], observe(carry), inputs[1])), (fields, observe(loop[0]))
 
+    def blank_rows(before: jax.Array, x: jax.Array) -> jax.Array:
+        zeros = jax.lax.broadcast(jnp.zeros_like(x), (len(before) + len(keys),))
+        return jax.lax.dynamic_update_slice_in_dim(zeros, before, 0, 0)
+
     opening = as_arrays(observe(start))
-    rows = jax.tree.map(lambda x: jax.lax.broadcast(jnp.zeros_like(x), keys.shape), opening)
-    # The last step's wraps around to row 0, which is then put right.
+    rows = jax.tree.map(blank_rows, earlier, opening)
+    # The last step's wraps around to the first row, which is then put right.
     following = jnp.roll(jnp.arange(len(keys), dtype=jnp.uint32), -1)
     (end, rows), (fields, carried) = jax.lax.scan(body, (start, rows), (keys, following))
+    carried = jax.tree.map(lambda *parts: jnp.concatenate(parts), earlier, carried)
     return end, fields, tpu_or(lambda: carried, lambda: write(rows, opening, 0))
 
 
