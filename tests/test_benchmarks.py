@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
+from benchmarks import hlo
 from benchmarks.harness import Case, Side, jitted, measure
 from benchmarks.profile import profile
 
@@ -40,3 +41,41 @@ def test_the_fastest_way_of_a_baseline_counts(monkeypatch):
 def test_a_profile_names_the_operations_that_ran():
     seconds = profile(jitted(jnp.sin, X, probed=False))
     assert any("f32[3,100000]" in kind and time > 0 for kind, time in seconds.items())
+
+
+PROGRAM = """
+%fused (a: f32[8]) -> f32[8] {
+  %a = f32[8]{0} parameter(0)
+  ROOT %g = f32[8]{0} gather(%a, %a)
+}
+
+%below_three (s: s32[]) -> pred[] {
+  %s = s32[] parameter(0)
+  %n = s32[] constant(3)
+  ROOT %lt = pred[] compare(%s, %n), direction=LT
+}
+
+%inner (x: f32[8]) -> f32[8] {
+  %x = f32[8]{0} parameter(0)
+  ROOT %f = f32[8]{0} fusion(%x), calls=%fused, backend_config={"estimated_cycles":"3000"}
+}
+
+%outer (y: f32[8]) -> f32[8] {
+  %y = f32[8]{0} parameter(0)
+  %c = u8[819000]{0} copy(%y)
+  %put = f32[8]{0} scatter(%y, %y, %y)
+  ROOT %w = f32[8]{0} while(%y), condition=%below_three, body=%inner
+}
+
+ENTRY %main (z: f32[8]) -> f32[8] {
+  %z = f32[8]{0} parameter(0)
+  ROOT %loop = f32[8]{0} while(%z), condition=%below_three, body=%outer
+}
+"""
+
+
+def test_an_estimate_multiplies_by_trips_and_counts_what_has_no_price():
+    program = hlo.Program(PROGRAM, hlo.TPU_V5E)
+    one_pass = hlo.Cost(microseconds=3 * 2 + 2, kernels=5, scatters=1, gathers=3, unpriced=1)
+    assert program.cost(program.main_loop()) == one_pass
+    assert program.cost(program.entry) == tuple(3 * x for x in one_pass)

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 import jaxframes as jf
 from tests import reference
 from tests.envs import KEY, Dice, play, roll, same
+from tests.platforms import as_on
 
 PADDINGS = st.sampled_from(["repeat", "zeros", 3])
 
@@ -102,6 +103,19 @@ def ours(name, options):
 @settings(max_examples=10)
 @given(data=st.data())
 def test_random_pipes_agree_with_a_python_loop(mode, strategy, data):
+    check_a_random_pipe(mode, strategy, data)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("platform", ["gpu", "tpu"])
+@settings(max_examples=10)
+@given(data=st.data())
+def test_random_pipes_agree_on_each_back_ends_path(platform, data):
+    with as_on(platform):
+        check_a_random_pipe(data.draw(st.sampled_from(["same_step", "next_step"])), "lazy", data)
+
+
+def check_a_random_pipe(mode, strategy, data):
     shape = data.draw(st.sampled_from([(), (3,), (2, 3), (2, 1, 2)]))
     dtype = data.draw(st.sampled_from([np.float32, np.uint8, np.int32, np.float16]))
     drawn, reset_at = data.draw(layers(len(shape)))

@@ -60,6 +60,15 @@ def test_a_step_lowers_for_accelerators(platform, strategy):
     assert "callback" not in exported.mlir_module()
 
 
+@pytest.mark.parametrize("depth", [4, 16])
+@pytest.mark.parametrize(("platform", "expected"), [("tpu", ""), ("cuda", "scatter gather")])
+def test_lowering_chooses_how_windows_are_indexed(depth, platform, expected):
+    env = main_pipe(depth=depth).pipe(jf.OnAction(jf.Delay((0, 2))))
+    module = jax.export.export(jax.jit(env.step), platforms=[platform])(*arguments(env))
+    found = re.findall(r"stablehlo\.(scatter|gather)", module.mlir_module())
+    assert set(found) == set(expected.split())
+
+
 def test_program_size_does_not_grow_with_skip_and_depth():
     def size(n):
         env = main_pipe(n, n)

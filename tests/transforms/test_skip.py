@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import jaxframes as jf
+from jaxframes.transforms.unroll import num_copies
 from tests.envs import KEY, Clock, play, roll, same
 
 
@@ -39,6 +40,25 @@ def test_nested_skips_count_the_backends_steps():
 def test_pooling_takes_the_last_frames_that_ran(length, expected):
     env = Clock(length, lambda t: jnp.stack([t, 10 - t])).pipe(jf.FrameSkip(4, max_pool=2))
     same(play(env, [0]).observation[0], expected)
+
+
+@pytest.mark.parametrize("max_pool", [1, 2, 4, 6])
+def test_a_pool_adds_no_step_of_the_backend(max_pool):
+    calls = []
+
+    class Counted(Clock):
+        def step(self, key, t, action):
+            jax.debug.callback(calls.append, t)
+            return super().step(key, t, action)
+
+    play(Counted().pipe(jf.FrameSkip(4, max_pool=max_pool)), [0])
+    jax.effects_barrier()
+    assert sorted(calls) == [0, 1, 2, 3]
+
+
+def test_unrolling_divides_the_loop_and_spares_large_bodies():
+    assert [num_copies(n, 100) for n in (0, 1, 3, 7, 8, 11, 63)] == [1, 1, 3, 7, 2, 1, 3]
+    assert [num_copies(6, size) for size in (500, 1000, 1500, 6000)] == [6, 3, 2, 1]
 
 
 def test_a_pool_longer_than_the_skip_stays_within_the_call():
