@@ -17,9 +17,9 @@ def by_platform(
     The choice is made at lowering, not at tracing, so it also holds for exported programs and for
     a CPU beside an accelerator. No branch is left in the compiled program.
     """
-    if cpu is gpu is tpu:
-        return cpu(*args)
-    return jax.lax.platform_dependent(*args, cpu=cpu, tpu=tpu, default=gpu)
+    # Each branch is traced and differentiated, so one that repeats the default is left out.
+    special = {name: way for name, way in {"cpu": cpu, "tpu": tpu}.items() if way is not gpu}
+    return jax.lax.platform_dependent(*args, default=gpu, **special) if special else gpu(*args)
 
 
 def tpu_or(tpu: Callable[..., Any], other: Callable[..., Any], *args: Any) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from jaxframes.core.platforms import by_platform
-from jaxframes.core.trees import PyTree
+from jaxframes.core.trees import PyTree, repeated, zeros_like
 
 # Copies of the body may add up to this many operations. CartPole's step has 85, Breakout's 250 and
 # a physics engine's over 6,000: there the loop costs little, and compiling is slow.
@@ -41,6 +41,8 @@ def scan(
     keeps the loop: there XLA recomputes fused passes, and runs two to three times slower.
     """
     loop = functools.partial(jax.lax.scan, body, length=length)
+    if length == 0:  # Under disable_jit, scan refuses an empty loop.
+        return carry, repeated(zeros_like(jax.eval_shape(body, carry, xs)[1]), 0)
     copies = num_copies(length, _num_operations(program))
     unrolled = functools.partial(loop, unroll=copies) if copies > 1 else loop
     return by_platform(carry, xs, cpu=loop, gpu=unrolled, tpu=unrolled)

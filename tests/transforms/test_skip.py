@@ -61,6 +61,14 @@ def test_unrolling_divides_the_loop_and_spares_large_bodies():
     assert [num_copies(6, size) for size in (500, 1000, 1500, 6000)] == [6, 3, 2, 1]
 
 
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_skip_that_is_all_pool_runs_without_jit(size):
+    env = Clock().pipe(jf.FrameSkip(size, max_pool=size, substeps=True))
+    with jax.disable_jit():
+        timestep = env.step(KEY, env.init(KEY)[0], 0.0)[1]
+    same(timestep.info["substeps"].observation, np.arange(size) + 1)
+
+
 def test_a_pool_longer_than_the_skip_stays_within_the_call():
     env = Clock(view=lambda t: 10 - t).pipe(jf.FrameSkip(2, max_pool=5))
     same(play(env, [0, 0]).observation, [9, 7])
