@@ -1,5 +1,7 @@
 """Starts a new episode wherever one ends."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -8,6 +10,7 @@ import jax.numpy as jnp
 from jaxframes.core import checks
 from jaxframes.core.env import Env
 from jaxframes.core.module import join_arrays, split_arrays
+from jaxframes.core.platforms import by_platform
 from jaxframes.core.specs import neutral
 from jaxframes.core.timestep import TimeStep, decision
 from jaxframes.core.transform import Transform
@@ -118,19 +121,26 @@ def _restart_lazily(env: Env, key: jax.Array, ended: jax.Array, current: PyTree)
         chunk = -(-size // 32)
         axes = jax.tree.map(lambda has_axis: 0 if has_axis else None, batched[0])
         queue, count = _queue(ended, size + chunk)
+        start_chunk = jax.jit(jax.vmap(start, axes, axis_size=chunk), inline=True)
 
-        def restart_chunk(i: jax.Array, current: PyTree) -> PyTree:
+        def restart_chunk(laid_out: Callable[..., Any], i: jax.Array, current: PyTree) -> PyTree:
             rows = jax.lax.dynamic_slice_in_dim(queue, i * chunk, chunk)
             chosen = jax.tree.map(
                 lambda has_axis, x: x[jnp.minimum(rows, size - 1)] if has_axis else x,
                 batched[0],
                 inputs,
             )
-            fresh = _rows(jax.vmap(start, axes, axis_size=chunk)(*chosen))
+            fresh = laid_out(start_chunk(*chosen))
             return jax.tree.map(lambda old, new: old.at[rows].set(new, mode="drop"), current, fresh)
 
-        flat = jax.lax.fori_loop(0, -(-count // chunk), restart_chunk, _rows(current))
-        current = jax.tree.map(lambda x, like: x.reshape(like.shape), flat, current)
+        def restart_all(laid_out: Callable[..., Any]) -> PyTree:
+            body = functools.partial(restart_chunk, laid_out)
+            new = jax.lax.fori_loop(0, -(-count // chunk), body, laid_out(current))
+            return jax.tree.map(lambda x, like: x.reshape(like.shape), new, current)
+
+        # A CPU computes an observation more slowly into a flat row.
+        in_rows = functools.partial(restart_all, _rows)
+        current = by_platform(cpu=lambda: restart_all(lambda x: x), gpu=in_rows, tpu=in_rows)
         return current, jax.tree.map(lambda _: True, current)
 
     return restart((arrays, key), ended, current)
