@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxframes.core.trees import PyTree
+from jaxframes.base.trees import PyTree
 
 Outcome = tuple[PyTree, PyTree, jax.Array, jax.Array]  # Observation, state, reward and done.
 

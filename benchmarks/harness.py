@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxframes.core.trees import PyTree
+from jaxframes.base.trees import PyTree
 
 Check = Callable[[PyTree, PyTree], None]  # Raises if the second result differs from the first.
 Targets = dict[tuple[str, str], float | None]

@@ -13,7 +13,7 @@ import jaxframes as jf
 from benchmarks import by_hand, main_job, tasks
 from benchmarks.harness import Case, for_platform, jitted
 from benchmarks.tasks import KEY
-from jaxframes.core.trees import PyTree
+from jaxframes.base.trees import PyTree
 
 HORIZON, MINIBATCHES = 128, 32
 DISCOUNT, TRACE_DECAY, CLIP = 0.99, 0.95, 0.2

@@ -11,7 +11,7 @@ import jaxframes as jf
 from benchmarks import by_hand, tasks
 from benchmarks.harness import Case, Side, Targets, batch_size, jitted
 from benchmarks.tasks import KEY
-from jaxframes.core.trees import PyTree
+from jaxframes.base.trees import PyTree
 
 
 def probe(stacks: jax.Array) -> jax.Array:

@@ -11,7 +11,7 @@ import jaxframes as jf
 from benchmarks import by_hand, tasks
 from benchmarks.harness import Case, Side, equal, for_platform, jitted
 from benchmarks.tasks import KEY
-from jaxframes.core.trees import PyTree, align
+from jaxframes.base.trees import PyTree, align
 
 ACTION_DELAY = 2
 

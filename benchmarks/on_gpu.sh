@@ -15,6 +15,6 @@ python3 -m pip install -q --no-index --no-deps --upgrade --target build/site bui
 # Naming the platform makes a missing GPU an error. The test workers share its memory.
 export PYTHONPATH=$PWD/build/site JAX_PLATFORMS=${JAX_PLATFORMS:-cuda,cpu}
 XLA_PYTHON_CLIENT_PREALLOCATE=false python3 -m pytest -q -n "${WORKERS:-8}" \
-    tests/core/test_pipe.py tests/transforms/test_{skip,auto_reset,normalize}.py \
-    tests/test_{platforms,properties,rollout,replay}.py
+    tests/core/test_pipe.py tests/test_properties.py tests/transforms/test_{skip,auto_reset}.py \
+    tests/streams/test_{normalize,platforms}.py tests/data/test_{rollout,replay}.py
 python3 -m benchmarks --out build/gpu "$@"

@@ -1,4 +1,4 @@
-"""What the abstraction costs: a long pipe, and grouping."""
+"""What the abstraction costs: a long pipe, grouping, and building a pipe."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,9 +8,9 @@ import jax.numpy as jnp
 
 import jaxframes as jf
 from benchmarks import by_hand, loops, tasks
-from benchmarks.harness import Case, batch_size, equal, jitted
+from benchmarks.harness import Case, Side, batch_size, equal, jitted
 from benchmarks.tasks import KEY
-from jaxframes.core.trees import PyTree
+from jaxframes.base.trees import PyTree
 
 
 def ten_transforms() -> Case:
@@ -119,4 +119,23 @@ def grouping() -> Case:
     return Case(sides, {("grouped", "raw"): 1 / 1.05})
 
 
-CASES = {"ten-transforms": ten_transforms, "grouping": grouping}
+def building(transforms: list[Any], length: int) -> Case:
+    """The time to build a pipe, for each transform in it, at two lengths."""
+    env = jf.from_gymnax("Pendulum-v1")
+
+    def side(length: int) -> Side:
+        repeats = length // len(transforms)
+        return Side(lambda: env.pipe(*transforms * repeats).observation_spec.high, work=length)
+
+    sides = {"tenfold": side(10 * length), "base": side(length)}
+    return Case(sides, {("tenfold", "base"): 1 / 1.5})
+
+
+CASES = {
+    "ten-transforms": ten_transforms,
+    "grouping": grouping,
+    "build-streams": lambda: building(
+        [jf.Scale(1.0), jf.Delay(1), jf.EpisodeStats(), jf.Clip()], 8
+    ),
+    "build-rewrites": lambda: building([jf.Rewrite(lambda timestep, *_: timestep)], 2),
+}

@@ -13,7 +13,7 @@ from benchmarks import by_hand, main_job, tasks
 from benchmarks.harness import Case, batch_size, devices, identical, jitted
 from benchmarks.main_job import ours, theirs
 from benchmarks.tasks import KEY
-from jaxframes.core.trees import PyTree, align
+from jaxframes.base.trees import PyTree, align
 
 
 def against_expert(env: jf.Env, raw: by_hand.Raw, actions: jax.Array, **options: Any) -> Case:

@@ -12,7 +12,7 @@ import jaxframes as jf
 from benchmarks import by_hand, loops, tasks
 from benchmarks.harness import Case, Check, Side, alike, batch_size, equal, identical, jitted
 from benchmarks.tasks import KEY
-from jaxframes.core.trees import PyTree
+from jaxframes.base.trees import PyTree
 
 
 def _peer(

@@ -12,7 +12,7 @@ from benchmarks import by_hand, tasks
 from benchmarks.harness import Case, Side, Targets, batch_size, equal, jitted
 from benchmarks.loops import after, probe
 from benchmarks.tasks import KEY
-from jaxframes.core.trees import PyTree
+from jaxframes.base.trees import PyTree
 
 
 def stack_alone(

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import jaxframes as jf
 from benchmarks.by_hand import Outcome, Raw
 from benchmarks.harness import batch_size
-from jaxframes.core.trees import PyTree
+from jaxframes.base.trees import PyTree
 
 KEY = jax.random.key(0)
 

@@ -8,11 +8,12 @@ from typing import Any
 
 import jaxframes
 from jaxframes import plot, testing
-from jaxframes.compact import CompactObservations
-from jaxframes.replay import ReplayState, Transitions
-from jaxframes.transforms.moments import Statistics
+from jaxframes.core.statistics import Pool
+from jaxframes.data.compact import CompactObservations
+from jaxframes.data.replay.store import ReplayState
 
 PAGE = Path(__file__).with_name("api.md")
+NOT_BUILT_BY_USERS = jaxframes.Pipe, jaxframes.Trajectory, CompactObservations
 INTRODUCTION = """# API reference
 
 Built from the docstrings by `python docs/build_api.py`. The examples assume `import jax`,
@@ -22,7 +23,7 @@ Built from the docstrings by `python docs/build_api.py`. The examples assume `im
 
 def signature(item: Any) -> str:
     if inspect.isclass(item):
-        if "__init__" not in vars(item) or item in (jaxframes.Trajectory, CompactObservations):
+        if "__init__" not in vars(item) or item in NOT_BUILT_BY_USERS:
             return ""
         item = item.__init__
     parameters = [
@@ -58,17 +59,21 @@ def section(name: str, item: Any) -> Iterator[str]:
 
 
 def page() -> str:
-    topics = {"core": "Core", "transforms": "Transforms", "multiagent": "Several agents"}
-    topics["adapters"] = "Adapters"
-    items = {title: [] for title in (*topics.values(), "Rollouts and storage")}
-    for name in jaxframes.__all__:
-        if name not in ("plot", "testing"):
-            item = getattr(jaxframes, name)
-            items[topics.get(item.__module__.split(".")[1], "Rollouts and storage")].append(
-                (name, item)
-            )
-    records = Statistics, CompactObservations, ReplayState, Transitions
-    items["Records that are returned"] = [(record.__name__, record) for record in records]
+    topics = {
+        "core": "Core",
+        "streams": "Stream transforms",
+        "transforms": "Transforms of an env",
+        "multiagent": "Several agents",
+        "data": "Rollouts and storage",
+        "adapters": "Envs in",
+        "export": "Pipes out",
+    }
+    items = {title: [] for title in topics.values()}
+    named = {name: getattr(jaxframes, name) for name in jaxframes.__all__}
+    handed = {kind.__name__: kind for kind in (Pool, CompactObservations, ReplayState)}
+    for name, item in (named | handed).items():
+        if not inspect.ismodule(item):
+            items[topics[item.__module__.split(".")[1]]].append((name, item))
     items["Testing and plotting"] = [
         (f"{module.__name__.split('.')[1]}.{name}", getattr(module, name))
         for module in (testing, plot)

@@ -1,45 +1,56 @@
 """Environment transforms for reinforcement learning in JAX, right at every episode boundary."""
 
-from jaxframes import plot, testing
+from jaxframes import _moved, plot, testing
+from jaxframes.adapters.base import Adapter
 from jaxframes.adapters.brax import from_brax, from_playground
 from jaxframes.adapters.gymnax import from_gymnax
 from jaxframes.adapters.jaxmarl import from_jaxmarl
-from jaxframes.adapters.to_brax import to_brax
-from jaxframes.adapters.to_gymnax import to_gymnax
-from jaxframes.checkpoint import from_checkpoint, to_checkpoint
-from jaxframes.core.attach import OnAction, OnReward
 from jaxframes.core.containers import Chain, OnEntry
 from jaxframes.core.env import Env
+from jaxframes.core.freeze import freeze, get_statistics
 from jaxframes.core.masked import reset_where, step_where
+from jaxframes.core.pipe import Pipe, PipeState
 from jaxframes.core.specs import Box, Discrete
+from jaxframes.core.statistics import Pooled
 from jaxframes.core.stream import StreamTransform
 from jaxframes.core.timestep import TimeStep
-from jaxframes.core.transform import Transform
+from jaxframes.core.transform import StepTransform, Transform
+from jaxframes.data.checkpoint import from_checkpoint, to_checkpoint
+from jaxframes.data.replay.buffer import Replay, Transitions
+from jaxframes.data.rollout import PolicyOutput, rollout
+from jaxframes.data.substeps import flatten_substeps
+from jaxframes.data.trajectory import Trajectory, first_from_done, future_window
+from jaxframes.export.brax import to_brax
+from jaxframes.export.gymnax import to_gymnax
 from jaxframes.multiagent.actors import from_actors, to_actors
 from jaxframes.multiagent.dead import ZeroDeadAgents
 from jaxframes.multiagent.group import GroupAgents, default_group_map, member_spec
 from jaxframes.multiagent.indicator import AgentIndicator
 from jaxframes.multiagent.pad import PadAgents
-from jaxframes.replay import Replay
-from jaxframes.rollout import PolicyOutput, rollout
-from jaxframes.trajectory import Trajectory, first_from_done, flatten_substeps, future_window
+from jaxframes.streams.delay import Delay
+from jaxframes.streams.filters import Noise, Smooth, Sticky
+from jaxframes.streams.interpolate import Interpolate, interpolate
+from jaxframes.streams.moments import Statistics
+from jaxframes.streams.normalize import Normalize, Normalizer
+from jaxframes.streams.pixels import Crop, Grayscale, MoveAxis, Resize
+from jaxframes.streams.stack import FrameStack
+from jaxframes.streams.stateless import Cast, Clip, Flatten, Map, Scale
+from jaxframes.streams.window import Window
 from jaxframes.transforms.actions import ClipAction, PreviousAction, RescaleAction
 from jaxframes.transforms.atari import atari_preprocessing
+from jaxframes.transforms.attach import OnAction, OnReward
 from jaxframes.transforms.auto_reset import AutoReset
-from jaxframes.transforms.delay import Delay
 from jaxframes.transforms.episode import EpisodeStats, TimeLimit
-from jaxframes.transforms.filters import Noise, Smooth, Sticky
-from jaxframes.transforms.interpolate import Interpolate, interpolate
 from jaxframes.transforms.noop import NoopReset
-from jaxframes.transforms.normalize import Normalize, NormalizeReward, freeze, get_statistics
-from jaxframes.transforms.pixels import Crop, Grayscale, MoveAxis, Resize
+from jaxframes.transforms.normalize_reward import NormalizeReward
 from jaxframes.transforms.rewrite import Rewrite
 from jaxframes.transforms.skip import ActionChunk, FrameSkip
-from jaxframes.transforms.stack import FrameStack
-from jaxframes.transforms.stateless import Cast, Clip, Flatten, Map, Scale
+
+__version__ = "0.1.0"
 
 __all__ = [
     "ActionChunk",
+    "Adapter",
     "AgentIndicator",
     "AutoReset",
     "Box",
@@ -64,11 +75,15 @@ __all__ = [
     "NoopReset",
     "Normalize",
     "NormalizeReward",
+    "Normalizer",
     "OnAction",
     "OnEntry",
     "OnReward",
     "PadAgents",
+    "Pipe",
+    "PipeState",
     "PolicyOutput",
+    "Pooled",
     "PreviousAction",
     "Replay",
     "RescaleAction",
@@ -76,12 +91,16 @@ __all__ = [
     "Rewrite",
     "Scale",
     "Smooth",
+    "Statistics",
+    "StepTransform",
     "Sticky",
     "StreamTransform",
     "TimeLimit",
     "TimeStep",
     "Trajectory",
     "Transform",
+    "Transitions",
+    "Window",
     "ZeroDeadAgents",
     "atari_preprocessing",
     "default_group_map",
@@ -108,3 +127,5 @@ __all__ = [
     "to_checkpoint",
     "to_gymnax",
 ]
+
+_moved.install()

@@ -1,20 +1,29 @@
 """Runs a jitted rollout of a gymnax env, and reports its layers, episodes and speed."""
 
 import argparse
+import os
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
+import chex
 import jax
 import jax.numpy as jnp
 
 import jaxframes as jf
-from jaxframes.rollout import random_policy
+from jaxframes.base import checks
+from jaxframes.base.optional import require
+from jaxframes.data.rollout import random_policy
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {message}\n")  # One line, without the usage.
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="python -m jaxframes",
         description=__doc__,
         formatter_class=argparse.ArgumentDefaultsHelpFormatter,
@@ -38,7 +47,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def _pipe(args: argparse.Namespace, substeps: bool = False) -> jf.Env:
     env = jf.from_gymnax(args.env)
-    interpolation = None if args.interpolation == "none" else args.interpolation
+    interpolation: Any = None if args.interpolation == "none" else args.interpolation
     if interpolation == "auto":
         leaves = jax.tree.leaves(env.action_spec)
         continuous = all(jnp.issubdtype(leaf.dtype, jnp.floating) for leaf in leaves)
@@ -51,8 +60,8 @@ def _pipe(args: argparse.Namespace, substeps: bool = False) -> jf.Env:
     )
 
 
-def _summary(env: jf.Env, key: jax.Array, num_steps: int) -> dict[str, Any]:
-    def policy(key: jax.Array, timestep: jf.TimeStep, seen: jax.Array) -> jf.PolicyOutput:
+def _summary(env: jf.Env, key: chex.PRNGKey, num_steps: int) -> dict[str, Any]:
+    def policy(key: chex.PRNGKey, timestep: jf.TimeStep, seen: jax.Array) -> jf.PolicyOutput:
         # Reads every stack, or XLA would drop that work from the timing.
         total = sum(jnp.sum(x, dtype=jnp.float32) for x in jax.tree.leaves(timestep.observation))
         return jf.PolicyOutput(act(key, timestep, None), policy_state=seen + total)
@@ -71,7 +80,7 @@ def _summary(env: jf.Env, key: jax.Array, num_steps: int) -> dict[str, Any]:
 
 
 def _picture(trajectory: jf.Trajectory, path: Path) -> None:
-    figure, (top, middle, bottom) = jf.plot._pyplot().subplots(
+    figure, (top, middle, bottom) = require("matplotlib.pyplot", "matplotlib").subplots(
         3, figsize=(8, 7.5), height_ratios=(3, 1.6, 1.8), layout="constrained"
     )
     jf.plot.film_strip(trajectory, axes=top)
@@ -80,17 +89,49 @@ def _picture(trajectory: jf.Trajectory, path: Path) -> None:
     figure.savefig(path)
 
 
+def _check_picture(path: Path) -> None:
+    if not path.parent.is_dir():
+        raise ValueError(f"--picture {path}: the folder does not exist. Make it first.")
+    if path.is_dir():
+        raise ValueError(f"--picture {path} is a folder. Name a file, such as run.png.")
+    canvas = require("matplotlib.backend_bases", "matplotlib").FigureCanvasBase
+    if path.suffix:
+        checks.choice("--picture's type", path.suffix[1:].lower(), canvas.get_supported_filetypes())
+
+
+def _check_memory(args: argparse.Namespace, needed: int) -> None:
+    present = (jax.devices()[0].memory_stats() or {}).get("bytes_limit")
+    if present is None and hasattr(os, "sysconf"):  # A CPU reports no limit.
+        present = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if present and needed > present:
+        raise ValueError(
+            f"--num-envs {args.num_envs} with --steps {args.steps} needs at least "
+            f"{needed / 1e9:,.0f} GB, and there are {present / 1e9:,.0f}. Lower either."
+        )
+
+
+def _compiled(args: argparse.Namespace, env: jf.Env, key: chex.PRNGKey) -> Any:
+    # A first bound, for sizes that the compiler itself would stall on: two words for each step.
+    one_step = jax.tree.leaves(jax.eval_shape(env.init, key))
+    step_bytes = sum(x.size * x.dtype.itemsize for x in one_step)
+    _check_memory(args, step_bytes + 8 * args.num_envs * args.steps)
+    run = jax.jit(lambda key: _summary(env, key, args.steps)).lower(key).compile()
+    _check_memory(args, getattr(run.memory_analysis(), "temp_size_in_bytes", 0))
+    return run
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     parser = _parser()
     args = parser.parse_args(argv)
-    if args.picture and not args.picture.parent.is_dir():
-        parser.error(f"--picture {args.picture}: the folder does not exist. Make it first.")
-    key = jax.random.key(args.seed)
     try:
-        env = _pipe(args).vectorize(args.num_envs)
+        if args.picture:
+            _check_picture(args.picture)
+        if not -(2**63) <= args.seed < 2**63:
+            raise ValueError(f"--seed {args.seed} does not fit 64 bits. Pass a smaller one.")
+        key, env = jax.random.key(args.seed), _pipe(args).vectorize(args.num_envs)
         started = time.perf_counter()
-        run = jax.jit(lambda key: _summary(env, key, args.steps)).lower(key).compile()
-    except ValueError as error:
+        run = _compiled(args, env, key)
+    except (ValueError, ImportError) as error:
         parser.error(str(error))
     compile_seconds, started = time.perf_counter() - started, time.perf_counter()
     result = jax.device_get(run(key))

@@ -5,11 +5,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxframes.adapters.base import require
-from jaxframes.compact import CompactObservations
-from jaxframes.core import checks
-from jaxframes.core.trees import PyTree, as_path, get_entry
-from jaxframes.trajectory import Trajectory, flatten_substeps
+from jaxframes.base import checks
+from jaxframes.base.optional import require
+from jaxframes.base.trees import PyTree, as_path, get_entry
+from jaxframes.data.compact import CompactObservations
+from jaxframes.data.substeps import flatten_substeps, has_substeps, require_whole
+from jaxframes.data.trajectory import Trajectory, require_fields
 
 __all__ = ["actions", "animation", "episodes", "film_strip"]
 
@@ -25,8 +26,8 @@ def _axes(axes: Any, height: float = 2.6) -> Any:
 
 
 def _one_env(trajectory: Trajectory, env_index: int, *names: str) -> Trajectory:
-    trajectory._require("This picture", *names)
-    if not trajectory._batched:
+    require_fields(trajectory, "This picture", *names)
+    if not trajectory.batched:
         return trajectory
     by_env = trajectory.batch_major()
     last = len(jax.tree.leaves(getattr(by_env, names[0]))[0]) - 1
@@ -106,11 +107,12 @@ def actions(
     steps = _one_env(trajectory, env_index, "first", "action", "info")
     if "substep_actions" not in steps.info:
         raise ValueError("trajectory has no sub-step actions. Use FrameSkip(substeps=True).")
+    require_whole(steps, "substep_actions")
     commanded, ran = _array(steps.action, entry), _array(steps.info["substep_actions"], entry)
     num_steps, skip = ran.shape[:2]
     ran = ran.reshape(num_steps, skip, -1)
     element = checks.count("element", element, low=0, high=ran.shape[-1] - 1)
-    if "substeps" in steps.info:
+    if has_substeps(steps):
         ran[~np.asarray(steps.info["substeps"].valid)] = np.nan
     axes, style = _axes(axes), {"baseline": None, "linewidth": 1.5}
     axes.stairs(
@@ -127,10 +129,10 @@ def actions(
 
 def episodes(trajectory: Trajectory, *, max_envs: int = 32, axes: Any = None) -> Any:
     """Where each env's episodes end, and which steps or sub-steps are padding."""
-    trajectory._require("This picture", "valid", "terminated", "truncated")
+    require_fields(trajectory, "This picture", "valid", "terminated", "truncated")
     steps = trajectory.batch_major()
     num_steps = steps.valid.shape[-1]
-    if "substeps" in (steps.info or {}):
+    if has_substeps(steps):
         steps = flatten_substeps(steps)
     kinds = {"running": RUNNING, "terminated": RESET, "truncated": TRUNCATED, "padding": PADDING}
     grid = np.select([~steps.valid, steps.terminated, steps.truncated], [3, 1, 2], 0)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxframes as jf
-from jaxframes.adapters.base import require
+from jaxframes.base.optional import require
 from tests.envs import KEY, Clock, Dice
 
 COUNTS = [

@@ -5,7 +5,6 @@ import pytest
 
 import jaxframes as jf
 from jaxframes import plot
-from jaxframes.__main__ import main
 from tests.envs import Clock, roll, same
 
 plt.switch_backend("agg")
@@ -54,18 +53,7 @@ def test_animation(steps, tmp_path):
         plot.animation(steps, 2)
 
 
-@pytest.mark.third_party
-def test_the_main_job(capsys, tmp_path):
-    main(["--num-envs", "8", "--steps", "50", "--stack", "3", "--picture", str(tmp_path / "a.png")])
-    printed = capsys.readouterr().out
-    for line in (
-        "8 x float32[3, 3]",
-        "episodes     8 (0 terminated",
-        "length  200.0",
-        "per second",
-    ):
-        assert line in printed
-    assert plt.imread(tmp_path / "a.png").std() > 0.1
-    with pytest.raises(SystemExit):
-        main(["--env", "CartPole-v1", "--interpolation", "linear"])
-    assert "discrete" in capsys.readouterr().err
+def test_actions_with_gaps_are_refused():
+    env = Clock().pipe(jf.FrameSkip(2, interpolation="linear"), jf.FrameSkip(2))
+    with pytest.raises(ValueError, match="only the end of each step"):
+        plot.actions(roll(env, 2)[1])

@@ -1,1 +1,1 @@
-"""Other libraries' envs in, and pipes out. Each file imports its library only when called."""
+"""Other libraries' envs in. Each file imports its library only when called."""

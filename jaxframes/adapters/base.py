@@ -2,31 +2,23 @@
 
 import abc
 import functools
-import importlib
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxframes.core import checks
+from jaxframes.base import checks
+from jaxframes.base.module import compiled
+from jaxframes.base.static import Static
+from jaxframes.base.trees import PyTree, as_array, is_key, path_name
 from jaxframes.core.env import Env
-from jaxframes.core.module import Static, compiled
 from jaxframes.core.specs import Box, Discrete, Spec, conform, neutral, shapes_of
 from jaxframes.core.timestep import TimeStep
-from jaxframes.core.trees import PyTree, as_array, path_name
 
-Randomize = Callable[[jax.Array, PyTree], PyTree]
-
-
-def require(module: str, requirements: str) -> Any:
-    try:
-        return importlib.import_module(module)
-    except ModuleNotFoundError as error:
-        raise ImportError(
-            f"This needs {module}, and {error.name} is missing. Run: pip install {requirements}"
-        ) from error
+Randomize = Callable[[chex.PRNGKey, PyTree], PyTree]
 
 
 def made_once(make: Callable[..., Any], name: str, **kwargs: Any) -> Any:
@@ -48,16 +40,29 @@ class Randomized(NamedTuple):
 
 
 class Adapter(Env):
-    """Holds a library's env, and its parameters as leaves."""
+    """Another library's env, as `from_gymnax` and its like return it.
+
+    A subclass sets `action_spec`, calls this `__init__`, and gives `reset_backend` and
+    `step_backend`. The rest follows: the observation's spec, the same dtypes from `init` and
+    `step`, a blank first `info`, checked actions, and parameters for each env or episode.
+
+    Args:
+        name: What `print` shows.
+        backend: The library's env, which is static.
+        params: Its parameters, which are leaves.
+        randomize: `fn(key, params) -> params`, called at each episode's start.
+        identity: A value that is equal for backends that may share compiled programs.
+    """
 
     leaf_fields = ("params",)
+    _uses_drawn = True
 
     def __init__(
         self,
         name: str,
         backend: Any,
-        params: PyTree,
-        randomize: Randomize | None,
+        params: PyTree = None,
+        randomize: Randomize | None = None,
         identity: Hashable = None,
     ) -> None:
         self._name, self._backend, self.params = name, Static(backend, identity), params
@@ -66,18 +71,34 @@ class Adapter(Env):
         self._shapes = jax.eval_shape(self._probe)
 
     @abc.abstractmethod
-    def _reset(self, key: jax.Array, params: PyTree) -> tuple[PyTree, PyTree, PyTree]:
-        """The backend's state, observation and action mask."""
+    def reset_backend(self, key: chex.PRNGKey, params: PyTree) -> tuple[PyTree, PyTree, PyTree]:
+        """Starts an episode, and returns `(state, observation, action mask or None)`."""
 
     @abc.abstractmethod
-    def _transition(
-        self, key: jax.Array, state: PyTree, action: PyTree, params: PyTree
+    def step_backend(
+        self, key: chex.PRNGKey, state: PyTree, action: PyTree, params: PyTree
     ) -> tuple[PyTree, TimeStep]:
-        """One raw step, with no reset."""
+        """Takes one step with no reset, and returns `(state, TimeStep.transition(...))`."""
 
     @property
     def backend(self) -> Any:
         return self._backend.value
+
+    @functools.cached_property
+    def observation_spec(self) -> PyTree:
+        return true_spec(None, self._shapes["observation"])
+
+    def backend_state(self, state: PyTree) -> PyTree:
+        return state.state if self.randomize else state
+
+    def with_backend_state(self, state: PyTree, backend_state: PyTree) -> PyTree:
+        return state._replace(state=backend_state) if self.randomize else backend_state
+
+    def backend_params(self, state: PyTree) -> PyTree:
+        return self._with_drawn(state.drawn if self.randomize and self._uses_drawn else {})
+
+    def with_params(self, params: PyTree) -> Self:
+        return self._replace(params=params, _uses_drawn=False)
 
     def _label(self) -> str:
         return self._name
@@ -86,8 +107,8 @@ class Adapter(Env):
         """The shapes after a step. Declared spaces can be untrue, and resets weakly typed."""
         key = jax.random.key(0)
         params = self._with_drawn(self._draw(key)) if self.randomize else self.params
-        state, observation, _ = self._reset(key, params)
-        state, timestep = self._transition(key, state, neutral(self.action_spec), params)
+        state, observation, _ = self.reset_backend(key, params)
+        state, timestep = self.step_backend(key, state, neutral(self.action_spec), params)
         return {
             "state": tuple(jax.tree.leaves(state)),
             "observation": jax.tree.map(as_array, observation),
@@ -95,7 +116,7 @@ class Adapter(Env):
             "info": timestep.info,
         }
 
-    def _draw(self, key: jax.Array) -> dict[str, jax.Array]:
+    def _draw(self, key: chex.PRNGKey) -> dict[str, jax.Array]:
         assert self.randomize is not None
         new = self.randomize(key, self.params)
         if jax.tree.structure(new) != jax.tree.structure(self.params):
@@ -113,19 +134,19 @@ class Adapter(Env):
         leaves, structure = jax.tree.flatten(state)
         return structure.unflatten(map(_cast, leaves, self._shapes["state"]))
 
-    def init(self, key: jax.Array) -> tuple[PyTree, TimeStep]:
+    def init(self, key: chex.PRNGKey) -> tuple[PyTree, TimeStep]:
         return self._init(checks.key(key))
 
-    def step(self, key: jax.Array, state: PyTree, action: PyTree) -> tuple[PyTree, TimeStep]:
+    def step(self, key: chex.PRNGKey, state: PyTree, action: PyTree) -> tuple[PyTree, TimeStep]:
         return self._step(checks.key(key), state, conform("action", action, self.action_spec))
 
     @compiled
-    def _init(self, key: jax.Array) -> tuple[PyTree, TimeStep]:
+    def _init(self, key: chex.PRNGKey) -> tuple[PyTree, TimeStep]:
         drawn = {}
         if self.randomize:
             key, draw_key = jax.random.split(key)
             drawn = self._draw(draw_key)
-        state, observation, mask = self._reset(key, self._with_drawn(drawn))
+        state, observation, mask = self.reset_backend(key, self._with_drawn(drawn))
         blank = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), self._shapes)
         timestep = TimeStep.start(
             observation, reward=blank["reward"], action_mask=mask, info=blank["info"]
@@ -134,9 +155,9 @@ class Adapter(Env):
         return Randomized(state, drawn) if self.randomize else state, timestep
 
     @compiled
-    def _step(self, key: jax.Array, state: PyTree, action: PyTree) -> tuple[PyTree, TimeStep]:
-        state, drawn = state if self.randomize else (state, {})
-        state, timestep = self._transition(key, state, action, self._with_drawn(drawn))
+    def _step(self, key: chex.PRNGKey, state: PyTree, action: PyTree) -> tuple[PyTree, TimeStep]:
+        params = self.backend_params(state)
+        new, timestep = self.step_backend(key, self.backend_state(state), action, params)
         shapes = self._shapes
         observation = jax.tree.map(_cast, timestep.observation, shapes["observation"])
         timestep = timestep._replace(
@@ -145,11 +166,12 @@ class Adapter(Env):
             reward=jax.tree.map(_cast, timestep.reward, shapes["reward"]),
             info=jax.tree.map(_cast, timestep.info, shapes["info"]),
         )
-        state = self._steady(state)
-        return Randomized(state, drawn) if self.randomize else state, timestep
+        return self.with_backend_state(state, self._steady(new)), timestep
 
 
 def _cast(leaf: Any, like: jax.ShapeDtypeStruct) -> jax.Array:
+    if is_key(leaf):  # It is of the caller's kind, which need not be that of the probe's key.
+        return leaf
     return as_array(leaf, like.dtype).reshape(like.shape)
 
 

@@ -2,15 +2,18 @@
 
 from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 
-from jaxframes.adapters.base import Adapter, Randomize, made_once, require, true_spec
-from jaxframes.core import checks
+from jaxframes.adapters.base import Adapter, Randomize, made_once
+from jaxframes.base import checks
+from jaxframes.base.keys import legacy_key
+from jaxframes.base.optional import require
+from jaxframes.base.trees import PyTree
 from jaxframes.core.env import Env
 from jaxframes.core.specs import Box
 from jaxframes.core.timestep import TimeStep
-from jaxframes.core.trees import PyTree
 from jaxframes.transforms.episode import TimeLimit
 
 # brax's first reset fails on later MuJoCo versions.
@@ -33,7 +36,7 @@ def from_brax(name_or_env: Any, *, randomize: Randomize | None = None, **kwargs:
     """
     if isinstance(name_or_env, str):
         envs = require("brax.envs", f"brax {MUJOCO}")
-        name = checks.env_name("brax", name_or_env, envs._envs)
+        name = checks.env_name("brax", name_or_env, envs._envs)  # noqa: SLF001 (no public list)
         return PhysicsEnv(name, made_once(envs.get_environment, name, **kwargs), "sys", randomize)
     checks.no_options(kwargs)
     backend = _without_auto_reset(name_or_env)
@@ -63,7 +66,7 @@ def from_playground(name_or_env: Any, *, randomize: Randomize | None = None, **k
         backend = _without_auto_reset(name_or_env)
         name = type(backend.unwrapped).__name__
     env = PhysicsEnv(name, backend, "_mjx_model", randomize)
-    limit = backend.unwrapped._config.get("episode_length")
+    limit = backend.unwrapped._config.get("episode_length")  # noqa: SLF001 (no public way)
     return env if limit is None else env.pipe(TimeLimit(limit))
 
 
@@ -101,20 +104,19 @@ class PhysicsEnv(Adapter):
         # Policies act in [-1, 1]; the env maps that onto its actuators' ranges.
         self.action_spec = Box(-1, 1, (backend.action_size,), float)
         super().__init__(name, backend, getattr(backend.unwrapped, model, None), randomize)
-        self.observation_spec = true_spec(None, self._shapes["observation"])
 
     def _env(self, params: PyTree) -> Any:
         if params is None:
             return self.backend
         return _with_model(self.backend, self._model_attribute, params)
 
-    def _reset(self, key: jax.Array, params: PyTree) -> tuple[PyTree, PyTree, None]:
+    def reset_backend(self, key: chex.PRNGKey, params: PyTree) -> tuple[PyTree, PyTree, None]:
         # Both libraries read the shape of legacy keys, and keep them in their states.
-        state = self._env(params).reset(jax.random.key_data(key))
+        state = self._env(params).reset(legacy_key(key))
         return state, state.obs, None
 
-    def _transition(
-        self, key: jax.Array, state: PyTree, action: PyTree, params: PyTree
+    def step_backend(
+        self, key: chex.PRNGKey, state: PyTree, action: PyTree, params: PyTree
     ) -> tuple[PyTree, TimeStep]:
         # New containers, since step writes into the dicts that it is given.
         state = self._env(params).step(jax.tree.map(lambda leaf: leaf, state), action)

@@ -3,15 +3,17 @@
 import dataclasses
 from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 
-from jaxframes.adapters.base import Adapter, Randomize, require, spec_of_space, true_spec
-from jaxframes.core import checks
+from jaxframes.adapters.base import Adapter, Randomize, spec_of_space, true_spec
+from jaxframes.base import checks
+from jaxframes.base.optional import require
+from jaxframes.base.static import fingerprint
+from jaxframes.base.trees import PyTree
 from jaxframes.core.env import Env
-from jaxframes.core.module import fingerprint
 from jaxframes.core.timestep import TimeStep
-from jaxframes.core.trees import PyTree
 
 CRAFTAX_NAMES = [
     f"Craftax-{game}{view}-v1" for game in ("", "Classic-") for view in ("Symbolic", "Pixels")
@@ -112,12 +114,12 @@ class GymnaxEnv(Adapter):
         limit = getattr(self.params, _limit_fields(self.params)[0], None)
         return int(limit) if isinstance(limit, int | float) and not self.randomize else None
 
-    def _reset(self, key: jax.Array, params: PyTree) -> tuple[PyTree, PyTree, None]:
+    def reset_backend(self, key: chex.PRNGKey, params: PyTree) -> tuple[PyTree, PyTree, None]:
         observation, state = self.backend.reset_env(key, params)
         return state, observation, None
 
-    def _transition(
-        self, key: jax.Array, state: PyTree, action: PyTree, params: PyTree
+    def step_backend(
+        self, key: chex.PRNGKey, state: PyTree, action: PyTree, params: PyTree
     ) -> tuple[PyTree, TimeStep]:
         env = self.backend
         observation, new, reward, done, info = env.step_env(key, state, action, params)

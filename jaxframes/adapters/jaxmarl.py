@@ -2,15 +2,17 @@
 
 from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 
-from jaxframes.adapters.base import Adapter, made_once, require, spec_of_space, true_spec
-from jaxframes.core import checks
+from jaxframes.adapters.base import Adapter, made_once, spec_of_space, true_spec
+from jaxframes.base import checks
+from jaxframes.base.optional import require
+from jaxframes.base.trees import PyTree
 from jaxframes.core.env import Env
 from jaxframes.core.specs import Discrete
 from jaxframes.core.timestep import TimeStep
-from jaxframes.core.trees import PyTree
 
 
 def from_jaxmarl(name_or_env: Any, **kwargs: Any) -> Env:
@@ -41,7 +43,7 @@ class JaxMarlEnv(Adapter):
     def __init__(self, name: str, backend: Any) -> None:
         self.agents = tuple(backend.agents)
         self.action_spec = {a: spec_of_space(backend.action_space(a)) for a in self.agents}
-        super().__init__(name, backend, None, None)
+        super().__init__(name, backend)
         declared = {a: spec_of_space(backend.observation_space(a)) for a in self.agents}
         self.observation_spec = true_spec(declared, self._shapes["observation"])
 
@@ -54,12 +56,12 @@ class JaxMarlEnv(Adapter):
             return None
         return {agent: masks[agent] for agent in self.action_spec}
 
-    def _reset(self, key: jax.Array, params: None) -> tuple[PyTree, PyTree, PyTree]:
+    def reset_backend(self, key: chex.PRNGKey, params: None) -> tuple[PyTree, PyTree, PyTree]:
         observation, state = self.backend.reset(key)
         return state, dict(observation), self._mask(state)
 
-    def _transition(
-        self, key: jax.Array, state: PyTree, action: PyTree, params: None
+    def step_backend(
+        self, key: chex.PRNGKey, state: PyTree, action: PyTree, params: None
     ) -> tuple[PyTree, TimeStep]:
         observation, state, reward, dones, info = self.backend.step_env(key, state, action)
         done = jnp.asarray(dones["__all__"], bool).reshape(())

@@ -2,32 +2,16 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxframes.core.module import Module
-from jaxframes.core.trees import PyTree, leaf_name, map_nodes, nodes
+from jaxframes.base.module import Module
+from jaxframes.base.trees import PyTree, leaf_name
 
 ENV_AXIS = "jaxframes_envs"
-
-
-class Shared(NamedTuple):
-    """Marks a part of a layer's state that has no env axis. In a stored state it is empty."""
-
-    value: PyTree = None
-
-
-def take_shared(tree: PyTree) -> tuple[PyTree, tuple[PyTree, ...]]:
-    values = tuple(node.value for node in nodes(tree, Shared))
-    return map_nodes(lambda _: Shared(), tree, Shared), values
-
-
-def put_shared(tree: PyTree, values: tuple[PyTree, ...]) -> PyTree:
-    remaining = iter(values)
-    return map_nodes(lambda _: Shared(next(remaining)), tree, Shared)
 
 
 class Batch(Module):
@@ -42,7 +26,8 @@ class Batch(Module):
         self.mesh, self.mesh_axes = placement
 
     @property
-    def pool_axes(self) -> tuple[Any, ...]:
+    def axis_names(self) -> tuple[Any, ...]:
+        """The named axes that together span the batch."""
         return ENV_AXIS, *self.mesh_axes
 
     def map(self, fn: Callable[..., Any], shared: PyTree, per_env: PyTree) -> tuple[Any, Any]:
@@ -80,7 +65,7 @@ def _mesh_axes(sharding: Any, size: int) -> tuple[Mesh, tuple[Any, ...]]:
 
 
 def split_params(own: PyTree, given: PyTree, size: int) -> tuple[PyTree, list[Any]]:
-    """Parts `given` into parameters that all envs share and leaves that have an env axis."""
+    """Splits `given` into parameters that all envs share and leaves that have an env axis."""
     paths, structure = jax.tree.flatten_with_path(own)
     try:
         leaves = structure.flatten_up_to(given)

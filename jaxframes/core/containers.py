@@ -1,17 +1,26 @@
 """Stream transforms made of others: in sequence, on one entry, and side by side."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 
-from jaxframes.core.specs import member_specs, stacked_specs
-from jaxframes.core.stream import Key, StreamTransform, require_key
-from jaxframes.core.trees import PyTree, as_arrays, as_path, get_entry, set_entry
+from jaxframes.base.trees import (
+    Path,
+    PyTree,
+    as_arrays,
+    as_path,
+    entry_path,
+    get_entry,
+    new_buffers,
+    set_entry,
+)
+from jaxframes.core.stream import Part, StreamTransform, offline_outputs, require_key
+from jaxframes.core.transform import Key
 
 
 class Container(StreamTransform):
-    """Holds streams, and is as random and as late in the order as they are."""
+    """Holds streams. It is stochastic if any is, and takes the stage of any that has one."""
 
     takes_pytrees = True
 
@@ -46,7 +55,7 @@ class Chain(Container):
         self._inherit(transforms)
 
     def _parts(self, key: Key = None) -> list[tuple[StreamTransform, Key]]:
-        parts = [transform._on_pytrees() for transform in self.transforms]
+        parts = [on_pytrees(transform) for transform in self.transforms]
         return list(zip(parts, self._keys(parts, key), strict=True))
 
     def init(self, x: PyTree, *, key: Key = None) -> tuple[PyTree, PyTree]:
@@ -54,7 +63,7 @@ class Chain(Container):
         for part, part_key in self._parts(key):
             state, x = part.init(x, key=part_key)
             states.append(state)
-        return tuple(states), x
+        return new_buffers(tuple(states)), x
 
     def step(
         self, state: PyTree, x: PyTree, first: Any = False, *, key: Key = None
@@ -62,35 +71,30 @@ class Chain(Container):
         states = list(state)
         for i, (part, part_key) in enumerate(self._parts(key)):
             states[i], x = part.step(state[i], x, first, key=part_key)
-        return tuple(states), x
+        return new_buffers(tuple(states)), x
 
     def output_spec(self, spec: PyTree) -> PyTree:
         for transform in self.transforms:
-            spec = transform._on_pytrees().output_spec(spec)
+            spec = on_pytrees(transform).output_spec(spec)
         return spec
 
-    def _step_with_final(self, state: Any, x: Any, final_x: Any, first: Any, key: Key) -> Any:
+    def step_with_final(self, state: Any, x: Any, final_x: Any, first: Any, key: Key) -> Any:
         states = list(state)
         for i, (part, part_key) in enumerate(self._parts(key)):
-            states[i], x, final_x = part._step_with_final(state[i], x, final_x, first, part_key)
+            states[i], x, final_x = part.step_with_final(state[i], x, final_x, first, part_key)
         return tuple(states), x, final_x
 
-    def _offline(self, xs: PyTree, first: jax.Array, next_xs: PyTree, time_axis: int) -> PyTree:
+    def run_offline(self, xs: PyTree, first: jax.Array, next_xs: PyTree, time_axis: int) -> PyTree:
         for part in self.transforms:
             if next_xs is not None:
-                next_xs = part._offline(xs, first, next_xs, time_axis)
-            xs = part._offline(xs, first, None, time_axis)
+                next_xs = offline_outputs(part, xs, first, next_xs, time_axis)
+            xs = offline_outputs(part, xs, first, None, time_axis)
         return xs if next_xs is None else next_xs
 
-    def _on_members(self) -> "Chain":
-        return Chain(*(transform._on_members() for transform in self.transforms))
-
-    def _on_agents(self, grouped: frozenset[Any]) -> tuple[StreamTransform, frozenset[Any]]:
-        parts = []
-        for transform in self.transforms:
-            part, grouped = transform._on_agents(grouped)
-            parts.append(part)
-        return Chain(*parts), grouped
+    def storage_parts(self, state: PyTree, spec: PyTree) -> Iterator[Part]:
+        for part, own in zip(map(on_pytrees, self.transforms), state, strict=True):
+            yield from part.storage_parts(own, spec)
+            spec = part.output_spec(spec)
 
 
 class OnEntry(Container):
@@ -117,6 +121,11 @@ class OnEntry(Container):
         self._inherit(transforms)
 
     @property
+    def paths(self) -> tuple[Path, Path]:
+        """The entry that it reads, and the one that it writes."""
+        return self._source, self._target
+
+    @property
     def _chain(self) -> Chain:
         return Chain(*self.transforms)
 
@@ -136,23 +145,20 @@ class OnEntry(Container):
     def output_spec(self, spec: PyTree) -> PyTree:
         return set_entry(spec, self._target, self._chain.output_spec(self._read(spec)))
 
-    def _step_with_final(self, state: Any, x: Any, final_x: Any, first: Any, key: Key) -> Any:
-        state, y, final_y = self._chain._step_with_final(
+    def step_with_final(self, state: Any, x: Any, final_x: Any, first: Any, key: Key) -> Any:
+        state, y, final_y = self._chain.step_with_final(
             state, self._read(x), self._read(final_x), first, key
         )
         return state, set_entry(x, self._target, y), set_entry(final_x, self._target, final_y)
 
-    def _offline(self, xs: PyTree, first: jax.Array, next_xs: PyTree, time_axis: int) -> PyTree:
-        ys = self._chain._offline(self._read(xs), first, self._read(next_xs), time_axis)
+    def run_offline(self, xs: PyTree, first: jax.Array, next_xs: PyTree, time_axis: int) -> PyTree:
+        ys = self._chain.run_offline(self._read(xs), first, self._read(next_xs), time_axis)
         return set_entry(xs if next_xs is None else next_xs, self._target, ys)
 
-    def _on_members(self) -> "OnEntry":
-        return self._replace(transforms=self._chain._on_members().transforms)
-
-    def _on_agents(self, grouped: frozenset[Any]) -> tuple[StreamTransform, frozenset[Any]]:
-        if self._source[0] in grouped:
-            return self._on_members(), grouped | {self._target[0]}
-        return self, grouped
+    def storage_parts(self, state: PyTree, spec: PyTree) -> Iterator[Part]:
+        if self._target != self._source:
+            yield Part(None, self._target)
+        yield from _below(self._target, self._chain.storage_parts(state, self._read(spec)))
 
 
 class EachLeaf(Container):
@@ -191,43 +197,37 @@ class EachLeaf(Container):
         pairs = zip(parts, structure.flatten_up_to(spec), strict=True)
         return structure.unflatten([part.output_spec(entry) for part, entry in pairs])
 
-    def _step_with_final(self, state: Any, x: Any, final_x: Any, first: Any, key: Key) -> Any:
+    def step_with_final(self, state: Any, x: Any, final_x: Any, first: Any, key: Key) -> Any:
         return self._map(
-            lambda part, key, x, final, state: part._step_with_final(state, x, final, first, key),
+            lambda part, key, x, final, state: part.step_with_final(state, x, final, first, key),
             key,
             x,
             final_x,
             state,
         )
 
+    def run_offline(self, xs: PyTree, first: jax.Array, next_xs: PyTree, time_axis: int) -> PyTree:
+        structure, parts = self._split(xs)
+        nexts = [None] * len(parts) if next_xs is None else structure.flatten_up_to(next_xs)
+        columns = zip(parts, structure.flatten_up_to(xs), nexts, strict=True)
+        return structure.unflatten(
+            part.run_offline(x, first, next_x, time_axis) for part, x, next_x in columns
+        )
+
+    def storage_parts(self, state: PyTree, spec: PyTree) -> Iterator[Part]:
+        structure, parts = self._split(spec)
+        places = jax.tree.leaves_with_path(structure.unflatten(range(len(parts))))
+        columns = places, parts, structure.flatten_up_to(state), structure.flatten_up_to(spec)
+        for (keys, _), part, own, entry in zip(*columns, strict=True):
+            yield from _below(entry_path(keys), part.storage_parts(own, entry))
+
     def __repr__(self) -> str:
         return repr(self.transform)
 
 
-class EachAgent(EachLeaf):
-    """Takes each agent's or group's entry as one part."""
-
-    def __init__(self, transform: StreamTransform, grouped: frozenset[Any]) -> None:
-        super().__init__(transform)
-        self.grouped = grouped
-
-    def _split(self, x: PyTree) -> tuple[Any, list[StreamTransform]]:
-        if not isinstance(x, dict):  # A team's one reward.
-            return jax.tree.structure(0), [self.transform]
-        entries, structure = jax.tree.flatten_with_path(x, is_leaf=lambda node: node is not x)
-        return structure, [
-            self.transform._on_members() if path[0].key in self.grouped else self.transform
-            for path, _ in entries
-        ]
+def on_pytrees(stream: StreamTransform) -> StreamTransform:
+    return stream if stream.takes_pytrees else EachLeaf(stream)
 
 
-class EachMember(EachLeaf):
-    """Treats a group's leading axis as a batch axis."""
-
-    def _map(self, fn: Callable[..., Any], key: Key, x: PyTree, *others: PyTree) -> Any:
-        size = jax.tree.leaves(x)[0].shape[0]
-        keys = jax.random.split(require_key(self, key), size) if self.stochastic else None
-        return jax.vmap(lambda *args: fn(self.transform, *args))(keys, x, *others)
-
-    def output_spec(self, spec: PyTree) -> PyTree:
-        return stacked_specs([self.transform.output_spec(one) for one in member_specs(spec)])
+def _below(path: Path, parts: Iterator[Part]) -> Iterator[Part]:
+    return (part._replace(path=path + part.path) for part in parts)

@@ -2,19 +2,21 @@
 
 import abc
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, Self
 
-import jax
+import chex
 
-from jaxframes.core.module import Module
+from jaxframes.base.module import Module
+from jaxframes.base.trees import PyTree
 from jaxframes.core.specs import describe
 from jaxframes.core.timestep import TimeStep
-from jaxframes.core.trees import PyTree
 
 if TYPE_CHECKING:
     from jaxframes.core.pipe import Pipe
     from jaxframes.core.stream import StreamTransform
     from jaxframes.core.transform import Transform
+
+ResetMode = Literal["same_step", "next_step"]
 
 
 class Env(Module):
@@ -56,18 +58,16 @@ class Env(Module):
     num_envs: int | None = None
     agents: Sequence[str] | None = None
     groups: Mapping[str, tuple[str, ...]] | None = None
-    reset_mode: str | None = None
+    reset_mode: ResetMode | None = None
     time_limit: int | None = None
     draws_each_episode: bool = False
-    # Top-level observation entries with a leading agent axis: the groups, and copies of them.
-    _grouped_entries: frozenset[Any] = frozenset()
 
     @abc.abstractmethod
-    def init(self, key: jax.Array) -> tuple[PyTree, TimeStep]:
+    def init(self, key: chex.PRNGKey) -> tuple[PyTree, TimeStep]:
         """Starts an episode."""
 
     @abc.abstractmethod
-    def step(self, key: jax.Array, state: PyTree, action: PyTree) -> tuple[PyTree, TimeStep]:
+    def step(self, key: chex.PRNGKey, state: PyTree, action: PyTree) -> tuple[PyTree, TimeStep]:
         """Takes one step. Without `AutoReset`, do not call it again once `done` is true."""
 
     def pipe(self, *transforms: "Transform | StreamTransform") -> "Pipe":
@@ -90,11 +90,32 @@ class Env(Module):
         """
         return self.pipe().vectorize(num_envs, params=params, sharding=sharding)
 
+    def backend_state(self, state: PyTree) -> PyTree:
+        """The state of the innermost env, or of the library's env behind an adapter."""
+        return state
+
+    def with_backend_state(self, state: PyTree, backend_state: PyTree) -> PyTree:
+        """A copy of `state` in which `backend_state(state)` is replaced."""
+        return backend_state
+
+    def backend_params(self, state: PyTree) -> PyTree:
+        """The parameters of the present episode: `params`, with any that `randomize` drew."""
+        return self.params
+
+    def with_params(self, params: PyTree) -> Self:
+        """A copy of this env whose `step` uses exactly these parameters."""
+        return self._replace(params=params)
+
     def _label(self) -> str:
         return type(self).__name__
 
     def __repr__(self) -> str:
         return f"{self._label()}  {describe(self.observation_spec)}"
+
+
+def env_label(env: Env) -> str:
+    """The name to show for an env: the registered one if it has one, or its class's."""
+    return env._label()  # noqa: SLF001 (a public name could clash with a subclass's attribute)
 
 
 def require_env(env: Any) -> None:

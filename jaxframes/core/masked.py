@@ -2,22 +2,25 @@
 
 from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 
-from jaxframes.core import checks
+from jaxframes.base import checks
+from jaxframes.base.keys import constant_like, rekeyed
+from jaxframes.base.module import compiled
+from jaxframes.base.tracing import without_side_effects
+from jaxframes.base.trees import PyTree, select, zeros_like
 from jaxframes.core.env import Env, batch_shape, require_env
-from jaxframes.core.module import compiled
-from jaxframes.core.pipe import Pipe, PipeState
-from jaxframes.core.specs import neutral
-from jaxframes.core.stream import Pooled
-from jaxframes.core.timestep import TimeStep, decision
-from jaxframes.core.transform import Layer
-from jaxframes.core.trees import PyTree, map_nodes, select, zeros_like
+from jaxframes.core.layer import Layer
+from jaxframes.core.pipe import Pipe, PipeState, checked_state, require_same_shapes, step_each
+from jaxframes.core.specs import conform, neutral
+from jaxframes.core.statistics import with_statistics
+from jaxframes.core.timestep import TimeStep, decision_fields
 
 
 def reset_where(
-    env: Env, key: jax.Array, state: PyTree, timestep: TimeStep, mask: Any
+    env: Env, key: chex.PRNGKey, state: PyTree, timestep: TimeStep, mask: Any
 ) -> tuple[PyTree, TimeStep]:
     """Restarts the envs where `mask` is true.
 
@@ -37,7 +40,7 @@ def reset_where(
 
 
 def step_where(
-    env: Env, key: jax.Array, state: PyTree, timestep: TimeStep, action: PyTree, mask: Any
+    env: Env, key: chex.PRNGKey, state: PyTree, timestep: TimeStep, action: PyTree, mask: Any
 ) -> tuple[PyTree, TimeStep]:
     """Steps the envs where `mask` is true.
 
@@ -51,7 +54,7 @@ def step_where(
     [1.0, 0.0]
     """
     pipe, pipe_state, mask = _as_pipe(env, state, mask)
-    action = pipe._conformed(action)
+    action = conform("action", action, pipe.action_spec, batch_shape(pipe))
     new, timestep = _step_where(pipe, checks.key(key), pipe_state, timestep, action, mask)
     return new if isinstance(env, Pipe) else new.env, timestep
 
@@ -60,42 +63,45 @@ def _as_pipe(env: Env, state: PyTree, mask: Any) -> tuple[Pipe, PipeState, jax.A
     require_env(env)
     mask = checks.flags("mask", mask, batch_shape(env))
     if isinstance(env, Pipe):
-        return env, env._checked(state), mask
+        return env, checked_state(env, state), mask
     return Pipe(env), PipeState(state, (), ()), mask
-
-
-def with_statistics(tree: PyTree, statistics: tuple[PyTree, ...]) -> PyTree:
-    remaining = iter(statistics)
-    return map_nodes(lambda pooled: pooled._replace(statistics=next(remaining)), tree, Pooled)
 
 
 @compiled
 def _reset_where(
-    pipe: Pipe, key: jax.Array, state: PipeState, timestep: TimeStep, mask: jax.Array
+    pipe: Pipe, key: chex.PRNGKey, state: PipeState, timestep: TimeStep, mask: jax.Array
 ) -> tuple[PipeState, TimeStep]:
-    fresh, start = with_statistics(pipe, state.statistics).init(key)
-    states, fields = select(mask, (fresh[:2], decision(start)), (state[:2], decision(timestep)))
+    require_same_shapes(state, jax.eval_shape(pipe.init, key)[0])
+    start_all = with_statistics(pipe, state.statistics).init
+    fresh, start = without_side_effects(start_all, "reset_where starts every env")(key)
+    states, fields = select(
+        mask, (fresh[:2], decision_fields(start)), (state[:2], decision_fields(timestep))
+    )
     return PipeState(states[0], states[1], state.statistics), timestep._replace(**fields)
 
 
 @compiled
 def _step_where(
-    pipe: Pipe, key: jax.Array, state: PipeState, last: TimeStep, action: PyTree, mask: jax.Array
+    pipe: Pipe, key: chex.PRNGKey, state: PipeState, last: TimeStep, action: PyTree, mask: jax.Array
 ) -> tuple[PipeState, TimeStep]:
-    def step(env: Layer, key: jax.Array, state: PyTree, inputs: Any) -> tuple[PyTree, TimeStep]:
+    def step(env: Layer, key: chex.PRNGKey, state: PyTree, inputs: Any) -> tuple[PyTree, TimeStep]:
         action, active = inputs
         action = select(active, action, neutral(env.action_spec))
-        return env.step(key, _safe_state(env, state, active), action)
+        state = _safe_state(env, state, active, constant_like(key))
+        return env.step(key, select(active, state, rekeyed(state, key)), action)
 
-    new, timestep = pipe._run(step, key, state, (action, mask), mask)
+    new, timestep = without_side_effects(
+        lambda: step_each(pipe, step, key, state, (action, mask), mask),
+        "step_where, or a rollout without AutoReset, also steps the envs that it holds",
+    )()
     idle = last._replace(valid=jnp.zeros_like(mask), reward=zeros_like(last.reward))
     states, timestep = select(mask, (new[:2], timestep), (state[:2], idle))
     return PipeState(states[0], states[1], new.statistics), timestep
 
 
-def _safe_state(env: Env, state: PyTree, active: jax.Array) -> PyTree:
+def _safe_state(env: Env, state: PyTree, active: jax.Array, key: chex.PRNGKey) -> PyTree:
     """Swaps an idle backend for a fresh one: a NaN in a discarded step reaches the gradient."""
     if isinstance(env, Layer):
-        return _safe_state(env.inner, state[0], active), state[1]
+        return _safe_state(env.inner, state[0], active, key), state[1]
     # The key is constant, so a whole batch, and a whole scan, shares one reset.
-    return select(active, state, env.init(jax.random.key(0))[0])
+    return select(active, state, env.init(key)[0])

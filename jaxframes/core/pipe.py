@@ -4,21 +4,22 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 
-from jaxframes.core import checks
-from jaxframes.core.attach import OnObservation
-from jaxframes.core.batch import Batch, put_shared, split_params, take_shared
-from jaxframes.core.env import Env, batch_shape
-from jaxframes.core.module import compiled
+from jaxframes.base import checks
+from jaxframes.base.module import compiled
+from jaxframes.base.tracing import jit_is_off
+from jaxframes.base.trees import PyTree, path_name
+from jaxframes.core.attach import AnyTransform, attached
+from jaxframes.core.batch import Batch, split_params
+from jaxframes.core.env import Env, batch_shape, env_label
+from jaxframes.core.layer import Layer
 from jaxframes.core.specs import conform, describe
-from jaxframes.core.stream import Pooled, StreamTransform
+from jaxframes.core.statistics import pooling, put_shared, take_shared
 from jaxframes.core.timestep import TimeStep
-from jaxframes.core.transform import STAGES, Layer, Transform
-from jaxframes.core.trees import PyTree, map_nodes
-
-AnyTransform = Transform | StreamTransform
+from jaxframes.core.transform import STAGES, Transform
 
 
 class PipeState(NamedTuple):
@@ -34,11 +35,16 @@ class PipeState(NamedTuple):
 
 def _outermost(name: str) -> Any:
     # Not stored: some depend on leaves, which must stay out of the tree structure.
-    return property(lambda pipe: getattr(pipe._layers()[-1], name))
+    return property(lambda pipe: getattr(pipe.layers[-1], name))
 
 
 class Pipe(Env):
-    """Made by `Env.pipe` and `Env.vectorize`. It alone owns `vmap` and sharding."""
+    """An env with its transforms and its batch, as `Env.pipe` and `Env.vectorize` make it.
+
+    Attributes:
+        env: The bare env.
+        transforms: Its transforms, from the env outward.
+    """
 
     observation_spec = _outermost("observation_spec")
     action_spec = _outermost("action_spec")
@@ -48,6 +54,10 @@ class Pipe(Env):
     reset_mode = _outermost("reset_mode")
     time_limit = _outermost("time_limit")
     draws_each_episode = _outermost("draws_each_episode")
+
+    def __init_subclass__(cls) -> None:
+        # Rollouts and masked steps run the layers directly, and would bypass an override.
+        raise TypeError(f"{cls.__name__} cannot subclass Pipe. Write a Transform instead.")
 
     def __init__(
         self, env: Env, transforms: tuple[AnyTransform, ...] = (), batch: Batch | None = None
@@ -61,6 +71,11 @@ class Pipe(Env):
         self.env, self.transforms, self._batch = env, transforms, batch
         self.num_envs = None if batch is None else batch.size
 
+    @functools.cached_property
+    def layers(self) -> tuple[Layer, ...]:
+        # One env after each transform, the bare env first.
+        return _layers(self.env, self.transforms)
+
     @property
     def params(self) -> PyTree:
         return self.env.params
@@ -69,12 +84,16 @@ class Pipe(Env):
         if len(transforms) == 1 and isinstance(transforms[0], list | tuple):
             transforms = tuple(transforms[0])
         _check_order(self.transforms + transforms)
-        layer = self._layers()[-1]
-        for transform in map(_attached, transforms):
-            transform.check(layer)
-            layer = Layer(layer, transform)
-            _ = layer.observation_spec, layer.action_spec  # So that a misfit fails now.
-        return Pipe(self.env, self.transforms + transforms, self._batch)
+        pipe = Pipe(self.env, self.transforms + transforms, self._batch)
+        if transforms:
+            layers = list(self.layers)
+            for entry in transforms:
+                transform = attached(entry, layers[-1])
+                transform.check(layers[-1])
+                layers.append(Layer(layers[-1], transform))
+                _ = layers[-1].observation_spec, layers[-1].action_spec  # A misfit fails now.
+            vars(pipe)["layers"] = tuple(layers)  # With their cached specs, for the next call.
+        return pipe
 
     def vectorize(self, num_envs: int, *, params: PyTree = None, sharding: Any = None) -> "Pipe":
         if self._batch is not None:
@@ -83,98 +102,75 @@ class Pipe(Env):
                 "Vectorise once, and use jax.vmap for further axes."
             )
         size, env = checks.count("num_envs", num_envs), self.env
+        _refuse_own_batch(env)
         per_env: list[Any] = []
         if params is not None:
             shared, per_env = split_params(env.params, params, size)
             env = env._replace(params=shared)
         return Pipe(env, self.transforms, Batch(size, per_env, sharding))
 
-    def init(self, key: jax.Array) -> tuple[PipeState, TimeStep]:
+    def init(self, key: chex.PRNGKey) -> tuple[PipeState, TimeStep]:
         return self._init(checks.key(key))
 
-    def step(self, key: jax.Array, state: PipeState, action: PyTree) -> tuple[PipeState, TimeStep]:
-        return self._step(checks.key(key), self._checked(state), self._conformed(action))
+    def step(
+        self, key: chex.PRNGKey, state: PipeState, action: PyTree
+    ) -> tuple[PipeState, TimeStep]:
+        key, state = checks.key(key), checked_state(self, state)
+        return self._step(
+            key, state, conform("action", action, self.action_spec, batch_shape(self))
+        )
 
-    def _conformed(self, action: PyTree) -> PyTree:
-        return conform("action", action, self.action_spec, batch_shape(self))
+    def backend_state(self, state: PipeState) -> PyTree:
+        return self.env.backend_state(state.env)
 
-    def _checked(self, state: Any) -> PipeState:
-        if not isinstance(state, PipeState) or len(state.transforms) != len(self.transforms):
-            raise TypeError(
-                f"state is a {type(state).__name__} that this pipe did not make. Pass the first "
-                "value that its init or step returned."
-            )
-        leaves = jax.tree.leaves((state.env, state.transforms))
-        if self.num_envs and leaves and leaves[0].shape[:1] != (self.num_envs,):
-            raise ValueError(
-                f"state has a leaf of shape {leaves[0].shape}, but the batch has {self.num_envs} "
-                "envs. Pass a state from this env's own init."
-            )
-        return state
+    def with_backend_state(self, state: PipeState, backend_state: PyTree) -> PipeState:
+        return state._replace(env=self.env.with_backend_state(state.env, backend_state))
+
+    def backend_params(self, state: PipeState) -> PyTree:
+        per_env = [] if self._batch is None else self._batch.params
+        return _with_own_params(self.env, per_env).backend_params(state.env)
+
+    def with_params(self, params: PyTree) -> "Pipe":
+        batch = self._batch and self._batch._replace(params=[])
+        return Pipe(self.env.with_params(params), self.transforms, batch)
 
     @compiled
-    def _init(self, key: jax.Array) -> tuple[PipeState, TimeStep]:
+    def _init(self, key: chex.PRNGKey) -> tuple[PipeState, TimeStep]:
         return self._run(lambda env, key, _state, _: env.init(key), key, None, None, True)
 
     @compiled
-    def _step(self, key: jax.Array, state: PipeState, action: PyTree) -> tuple[PipeState, TimeStep]:
-        return self._run(Layer.step, key, state, action, True)
+    def _step(
+        self, key: chex.PRNGKey, state: PipeState, action: PyTree
+    ) -> tuple[PipeState, TimeStep]:
+        return step_each(self, Layer.step, key, state, action, True)
 
     def _run(
-        self,
-        fn: Callable[[Layer, jax.Array, PyTree, PyTree], tuple[PyTree, TimeStep]],
-        key: jax.Array,
-        state: PipeState | None,
-        inputs: PyTree,
-        counted: Any,
+        self, fn: "StepFn", key: chex.PRNGKey, state: PipeState | None, inputs: PyTree, counted: Any
     ) -> tuple[PipeState, TimeStep]:
-        """Runs `fn(layers, key, nested state, inputs)` for each env.
-
-        `counted` says, for all envs or for each, whether running statistics take its samples.
-        """
+        batch = self._batch
 
         def run_one(statistics: Any, own: Any) -> tuple[Any, Any]:
             key, states, inputs, counted, params = own
-            layers = self._layers(params, counted)[-1]
+            transforms = pooling(self.transforms, batch.axis_names if batch else (), counted)
+            outermost = _layers(_with_own_params(self.env, params), transforms)[-1]
             nested = states and put_shared(_nest(*states), statistics)
-            nested, timestep = fn(layers, key, nested, inputs)
+            nested, timestep = fn(outermost, key, nested, inputs)
             nested, statistics = take_shared(nested)
             return statistics, (_unnest(nested, len(self.transforms)), timestep)
 
         states, statistics = (None, ()) if state is None else (state[:2], state.statistics)
-        if self._batch is None:
+        if batch is None:
             result = run_one(statistics, (key, states, inputs, counted, []))
         else:
-            batch = self._batch
             keys = jax.random.split(key, batch.size)
             counted = jnp.broadcast_to(counted, batch.size)
             result = batch.map(run_one, statistics, (keys, states, inputs, counted, batch.params))
         statistics, ((env_state, own_states), timestep) = result
         return PipeState(env_state, own_states, statistics), timestep
 
-    def _layers(self, params: Sequence[Any] = (), counted: Any = None) -> list[Layer]:
-        """One env after each transform, the bare env first."""
-        env, transforms = self.env, self.transforms
-        if params:
-            shared, structure = jax.tree.flatten(env.params)
-            leaves = [a if b is None else b for a, b in zip(shared, params, strict=True)]
-            env = env._replace(params=structure.unflatten(leaves))
-        if counted is not None:
-            axes = () if self._batch is None else self._batch.pool_axes
-            transforms = map_nodes(
-                lambda pooled: pooled._replace(_pool_axes=axes, _counted=counted),
-                transforms,
-                Pooled,
-            )
-        # A layer tidies what it returns, so an env may give Python scalars and integer rewards.
-        layers = [Layer(env, Transform())]
-        for transform in transforms:
-            layers.append(Layer(layers[-1], _attached(transform)))
-        return layers
-
     def __repr__(self) -> str:
-        labels = [self.env._label(), *(f"  {transform!r}" for transform in self.transforms)]
-        shapes = [describe(layer.observation_spec) for layer in self._layers()]
+        labels = [env_label(self.env), *(f"  {transform!r}" for transform in self.transforms)]
+        shapes = [describe(layer.observation_spec) for layer in self.layers]
         if self.num_envs is not None:
             labels.append(f"  vectorize({self.num_envs})")
             shapes.append(f"{self.num_envs} x {shapes[-1]}")
@@ -182,8 +178,80 @@ class Pipe(Env):
         return "\n".join(f"{a:{width}}  {b}" for a, b in zip(labels, shapes, strict=True))
 
 
-def _attached(transform: AnyTransform) -> Transform:
-    return OnObservation(transform) if isinstance(transform, StreamTransform) else transform
+StepFn = Callable[[Layer, chex.PRNGKey, PyTree, PyTree], tuple[PyTree, TimeStep]]
+
+
+def step_each(
+    pipe: Pipe, fn: StepFn, key: chex.PRNGKey, state: PipeState, inputs: PyTree, counted: Any
+) -> tuple[PipeState, TimeStep]:
+    """Runs `fn(outermost layer, key, nested state, inputs)` for each env.
+
+    `counted` says, for all envs or for each, whether running statistics take its samples.
+    """
+    # Tracing would break the Python branches that people add when they debug without jit.
+    fresh, start = (state, None) if jit_is_off() else jax.eval_shape(pipe.init, key)
+    require_same_shapes(state, fresh)
+    state, timestep = pipe._run(fn, key, state, inputs, counted)  # noqa: SLF001
+    if start is None or jax.tree.structure(start.reward) != jax.tree.structure(timestep.reward):
+        return state, timestep
+    # `TimeStep.start` gives the default float type, which a transform's `step` may not keep.
+    reward = jax.tree.map(lambda r, like: r.astype(like.dtype), timestep.reward, start.reward)
+    return state, timestep._replace(reward=reward)
+
+
+def checked_state(pipe: Pipe, state: Any) -> PipeState:
+    """Returns `state`, or raises if it has the wrong type, number of layers or batch size."""
+    if not isinstance(state, PipeState) or len(state.transforms) != len(pipe.transforms):
+        raise TypeError(
+            f"state is a {type(state).__name__} that this pipe did not make. Pass the first "
+            "value that its init or step returned."
+        )
+    leaves = jax.tree.leaves((state.env, state.transforms))
+    if pipe.num_envs and leaves and leaves[0].shape[:1] != (pipe.num_envs,):
+        raise ValueError(
+            f"state has a leaf of shape {leaves[0].shape}, but the batch has {pipe.num_envs} "
+            "envs. Pass a state from this env's own init."
+        )
+    return state
+
+
+def require_same_shapes(state: PipeState, fresh: PipeState) -> None:
+    """Raises if the transforms' part of `state` is not shaped like that of a `fresh` state."""
+    given, needed = (
+        {path_name(path): jnp.shape(x) for path, x in jax.tree.leaves_with_path(one)}
+        for one in (state._replace(env=None), fresh._replace(env=None))
+    )
+    for name in given | needed:
+        if given.get(name) != needed.get(name):
+            raise ValueError(
+                f"state is another pipe's: state.{name} has shape {given.get(name)}, where this "
+                f"pipe has {needed.get(name)}. Pass a state from this env's own init."
+            )
+
+
+def _layers(env: Env, transforms: Sequence[AnyTransform]) -> tuple[Layer, ...]:
+    _refuse_own_batch(env)
+    layers = [Layer(env, Transform())]
+    for transform in transforms:
+        layers.append(Layer(layers[-1], attached(transform, layers[-1])))
+    return tuple(layers)
+
+
+def _refuse_own_batch(env: Env) -> None:
+    if env.num_envs is not None:
+        raise ValueError(
+            f"{env_label(env)} has num_envs={env.num_envs}, but transforms are written for one "
+            "env. Write it for one and call vectorize. A batch on the host is for from_gymnasium."
+        )
+
+
+def _with_own_params(env: Env, per_env: Sequence[Any]) -> Env:
+    """`env` with each leaf of its parameters replaced, where `per_env` has one that is not None."""
+    if not per_env:
+        return env
+    shared, structure = jax.tree.flatten(env.params)
+    leaves = [a if b is None else b for a, b in zip(shared, per_env, strict=True)]
+    return env._replace(params=structure.unflatten(leaves))
 
 
 def _nest(env_state: PyTree, own_states: Sequence[PyTree]) -> PyTree:

@@ -4,13 +4,14 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxframes.core import checks
-from jaxframes.core.module import fingerprint
-from jaxframes.core.trees import PyTree, as_array, leaf_name
+from jaxframes.base import checks
+from jaxframes.base.static import fingerprint
+from jaxframes.base.trees import PyTree, as_array, leaf_name
 
 
 def numpy_for(*values: Any) -> Any:
@@ -33,11 +34,13 @@ class Spec:
             return jnp.asarray(False)
         return jnp.all((self.low <= value) & (value <= self.high))
 
-    def sample(self, key: jax.Array) -> jax.Array:
+    def sample(self, key: chex.PRNGKey) -> jax.Array:
         raise NotImplementedError
 
     def __eq__(self, other: object) -> bool:
-        return type(other) is type(self) and fingerprint(vars(self)) == fingerprint(vars(other))
+        if not isinstance(other, Spec) or type(other) is not type(self):
+            return False
+        return fingerprint((self.low, self.high)) == fingerprint((other.low, other.high))
 
     def __hash__(self) -> int:
         return hash((self.shape, self.dtype))
@@ -78,7 +81,7 @@ class Box(Spec):
         with np.errstate(over="ignore"):
             return xp.broadcast_to(bound.astype(self.dtype), self.shape)
 
-    def sample(self, key: jax.Array) -> jax.Array:
+    def sample(self, key: chex.PRNGKey) -> jax.Array:
         """Uniform between finite bounds, and a clipped normal draw where one is infinite."""
         low, high = jnp.asarray(self.low), jnp.asarray(self.high)
         if self.dtype == bool:
@@ -90,11 +93,13 @@ class Box(Spec):
             return low + jnp.where(span == 0, bits, bits % span).astype(self.dtype)
         fraction = jax.random.uniform(key, self.shape, jnp.float32, 1e-6, 1 - 1e-6)
         share = fraction.astype(self.dtype)
-        value = low * (1 - share) + high * share
-        if checks.is_traced(self.low, self.high) or not np.isfinite([self.low, self.high]).all():
-            normal = jax.scipy.special.ndtri(fraction).astype(self.dtype)
-            value = jnp.where(jnp.isfinite(low) & jnp.isfinite(high), value, normal)
-        return jnp.clip(value, low, high)
+        if not checks.is_traced(self.low, self.high) and np.isfinite([self.low, self.high]).all():
+            return jnp.clip(low * (1 - share) + high * share, low, high)
+        # No arithmetic on an infinite bound: jax_debug_nans would stop at the discarded NaN.
+        bounded = jnp.isfinite(low) & jnp.isfinite(high)
+        uniform = jnp.where(bounded, low, 0) * (1 - share) + jnp.where(bounded, high, 0) * share
+        normal = jax.scipy.special.ndtri(fraction).astype(self.dtype)
+        return jnp.clip(jnp.where(bounded, uniform, normal), low, high)
 
     def __repr__(self) -> str:
         def show(bound: Any) -> str:
@@ -113,23 +118,35 @@ class Discrete(Spec):
     True
     """
 
+    # The axes, counted from the end, that a chunk of actions has and its mask lacks.
+    chunk_axes: tuple[int, ...] = ()
+
     def __init__(self, n: int, shape: Sequence[int] = (), dtype: Any = np.int32) -> None:
         self.n = checks.count("n", n)
         if not jnp.issubdtype(dtype, jnp.integer):
             raise ValueError(f"dtype={dtype!r} is not an integer type. Use one, or use a Box.")
         vars(self).update(vars(Box(0, self.n - 1, shape, dtype)))
 
-    def sample(self, key: jax.Array, mask: Any = None) -> jax.Array:
+    def sample(self, key: chex.PRNGKey, mask: Any = None) -> jax.Array:
         """A uniform draw among the choices that `mask`, of shape `[..., n]`, allows."""
         if mask is None:
             return jax.random.randint(key, self.shape, 0, self.n, self.dtype)
         logits = jnp.where(mask, 0.0, -jnp.inf)
-        # A chunk of actions has more axes than its mask, which then holds for all of them.
-        logits = jnp.expand_dims(logits, range(logits.ndim - 1, len(self.shape)))
+        # The mask holds all along the axes that it lacks.
+        lacking: Sequence[int] = range(logits.ndim - 1, len(self.shape))
+        if len(lacking) == len(self.chunk_axes):
+            lacking = [len(self.shape) + axis for axis in self.chunk_axes]
+        logits = jnp.expand_dims(logits, lacking)
         return jax.random.categorical(key, logits, shape=self.shape).astype(self.dtype)
 
     def __repr__(self) -> str:
         return f"Discrete({self.n}, {self.shape})" if self.shape else f"Discrete({self.n})"
+
+
+def discrete_like(spec: Discrete, n: int, shape: Sequence[int]) -> Discrete:
+    new = Discrete(n, shape, spec.dtype)
+    new.chunk_axes = spec.chunk_axes
+    return new
 
 
 def with_bounds(spec: Spec, low: Any, high: Any) -> Spec:
@@ -140,7 +157,7 @@ def with_bounds(spec: Spec, low: Any, high: Any) -> Spec:
         and np.all(low == 0)
         and np.all(high == spec.n - 1)
     ):
-        return Discrete(spec.n, low.shape, spec.dtype)
+        return discrete_like(spec, spec.n, low.shape)
     return Box(low, high, low.shape, spec.dtype)
 
 
@@ -151,8 +168,8 @@ def rearranged(fn: Any, *specs: Spec) -> Spec:
     return with_bounds(specs[0], fn(xp, *lows), fn(xp, *highs))
 
 
-def member_specs(spec: PyTree) -> list[PyTree]:
-    """The specs along a group's leading axis."""
+def unstacked_specs(spec: PyTree) -> list[PyTree]:
+    """The spec at each index of the leading axis."""
     size = jax.tree.leaves(spec)[0].shape[0]
     return [
         jax.tree.map(lambda leaf, i=i: rearranged(lambda _, x: x[i], leaf), spec)
@@ -179,7 +196,7 @@ def describe(tree: PyTree) -> str:
 
 
 def widened(spec: Spec, name: str, value: Any) -> Spec:
-    """A spec that also holds `value`."""
+    """A spec whose bounds also hold `value`."""
     xp = numpy_for(spec.low, spec.high, value)
     checks.fill(name, value, spec.dtype)
     checks.broadcasts(name, xp.asarray(value), spec.shape)
@@ -212,7 +229,7 @@ def neutral(spec: PyTree) -> PyTree:
 
 
 def conform(name: str, value: PyTree, spec: PyTree, batch: tuple[int, ...] = ()) -> PyTree:
-    """`value` as arrays of the spec's dtypes, or an error if it is not of the spec's form."""
+    """Returns `value` as arrays of the spec's dtypes, or raises if it has another form."""
     paths, structure = jax.tree.flatten_with_path(spec)
     try:
         given = structure.flatten_up_to(value)
@@ -229,7 +246,9 @@ def conform(name: str, value: PyTree, spec: PyTree, batch: tuple[int, ...] = ())
         if array.shape != shape:
             envs = f", one for each of {batch[0]} envs" if batch else ""
             raise ValueError(f"{where} has shape {array.shape}. Pass shape {shape}{envs}.")
-        if array.dtype != leaf_spec.dtype and not jnp.issubdtype(leaf_spec.dtype, jnp.inexact):
+        # By the given dtype, since jnp.asarray narrows NumPy's int64 without a check.
+        dtype = getattr(raw, "dtype", array.dtype)
+        if dtype != leaf_spec.dtype and not jnp.issubdtype(leaf_spec.dtype, jnp.inexact):
             if checks.is_traced(raw) and jnp.issubdtype(array.dtype, jnp.inexact):
                 raise ValueError(f"{where} has dtype {array.dtype}. Pass {leaf_spec.dtype} values.")
             array = checks.fill(where, raw, leaf_spec.dtype).reshape(shape)

@@ -1,19 +1,41 @@
 """Transforms of a sequence of values, which need no env."""
 
 import abc
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar, NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxframes.core import checks
-from jaxframes.core.module import Module, Static, compiled
+from jaxframes.base import checks
+from jaxframes.base.module import Module, compiled, honour_overrides
+from jaxframes.base.static import Static
+from jaxframes.base.tracing import depends_on, scan
+from jaxframes.base.trees import Path, PyTree, as_arrays, leaf_name, new_containers
 from jaxframes.core.specs import conform, shapes_of, unbounded_like
-from jaxframes.core.transform import Stage
-from jaxframes.core.trees import PyTree, as_arrays, leaf_name, nodes
+from jaxframes.core.statistics import is_learning, step_counting_final
+from jaxframes.core.transform import Key, Stage
 
-Key = jax.Array | None
+
+class Part(NamedTuple):
+    """What one stream does at one place in a value, as far as storing each frame once goes.
+
+    Attributes:
+        stream: The stream, or None where an entry is overwritten.
+        path: The entry that it acts on.
+        ring: If it is a window that can be rebuilt from single frames, its state.
+        on_leaf: Given the path from there to one array, returns a stream without memory that does
+            the same to that array alone, or None if there is no such stream.
+        members: The size of a leading axis that it is mapped over, or 0.
+    """
+
+    stream: "StreamTransform | None"
+    path: Path = ()
+    ring: PyTree = None
+    on_leaf: "Callable[[Path], StreamTransform | None]" = lambda path: None
+    members: int = 0
 
 
 class StreamTransform(Module):
@@ -21,6 +43,9 @@ class StreamTransform(Module):
 
     A subclass gives `init` and `step`, for one env. Where `first` is true, `step` must give
     what `init` would.
+
+    `step_with_final`, `run_offline` and `storage_parts` follow from those two. A class may give
+    faster forms of them, which a subclass loses if it overrides `init` or `step`.
 
     Attributes:
         stochastic: True if it needs `key`. Otherwise it is given None.
@@ -41,6 +66,10 @@ class StreamTransform(Module):
     stochastic: bool = False
     draws_each_episode: bool = False
     takes_pytrees: ClassVar[bool] = False
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        honour_overrides(cls, StreamTransform, ("step_with_final", "run_offline", "storage_parts"))
 
     @abc.abstractmethod
     def init(self, x: PyTree, *, key: Key = None) -> tuple[PyTree, PyTree]:
@@ -69,7 +98,7 @@ class StreamTransform(Module):
             time_axis: The axis of `first` that is time; 1 for batch-major data.
         """
         xs, first, time_axis = self._check_stored(xs, first, time_axis)
-        return _run_offline(self, xs, first, None, Static(time_axis))
+        return _compiled_offline(self, xs, first, None, Static(time_axis))
 
     def offline_next(
         self, xs: PyTree, first: Any, next_xs: PyTree, *, time_axis: int = 0
@@ -82,32 +111,40 @@ class StreamTransform(Module):
                 f"next_xs is {shapes_of(next_xs)}, but xs is {shapes_of(xs)}. Pass one successor "
                 "for each value, of the same dtype."
             )
-        return _run_offline(self, xs, first, next_xs, Static(time_axis))
+        return _compiled_offline(self, xs, first, next_xs, Static(time_axis))
 
     def _check_stored(self, xs: PyTree, first: Any, time_axis: int) -> tuple[Any, jax.Array, int]:
         if self.stochastic:
             raise ValueError(f"{self!r} is random, so it cannot run offline. Store its outputs.")
-        if any(pooled.statistics is None for pooled in nodes(self, Pooled)):
+        if is_learning(self):
             raise ValueError(
                 f"{self!r} has running statistics, so it cannot run offline. Use "
                 "jf.freeze(transform, statistics) first."
             )
         return check_stored(xs, first, time_axis)
 
-    # The rest is how pipes and containers drive a stream. The defaults suit any subclass.
+    def step_with_final(
+        self, state: PyTree, x: PyTree, final_x: PyTree, first: jax.Array, key: Key
+    ) -> tuple[PyTree, PyTree, PyTree]:
+        """`step`, and also the output had the episode gone on to `final_x`."""
+        if is_learning(self):
+            return step_counting_final(self, state, x, final_x, first, key)
+        _, final_y = self.step(new_containers(state), final_x, jnp.asarray(False), key=key)
+        return *self.step(state, x, first, key=key), final_y
 
-    def _offline(self, xs: PyTree, first: jax.Array, next_xs: PyTree, time_axis: int) -> PyTree:
+    def run_offline(self, xs: PyTree, first: jax.Array, next_xs: PyTree, time_axis: int) -> PyTree:
         """`offline`, or `offline_next` if `next_xs` is given, on checked input."""
-        stream = self._on_pytrees()
 
         def advance(state: PyTree, inputs: Any) -> tuple[PyTree, PyTree]:
             x, restart, next_x = inputs
-            state, y = stream.step(state, x, restart)
-            return state, y if next_x is None else stream.step(state, next_x, jnp.asarray(False))[1]
+            state, y = self.step(state, x, restart)
+            if next_x is not None:
+                _, y = self.step(new_containers(state), next_x, jnp.asarray(False))
+            return state, y
 
         def run(xs: PyTree, first: jax.Array, next_xs: PyTree) -> PyTree:
-            state, _ = stream.init(jax.tree.map(lambda x: x[0], xs))
-            return jax.lax.scan(advance, state, (xs, first.at[0].set(True), next_xs))[1]
+            state, _ = self.init(jax.tree.map(lambda x: x[0], xs))
+            return scan(advance, state, (xs, first.at[0].set(True), next_xs))[1]
 
         for axis in range(first.ndim - 1):
             # Innermost is the first batch axis, which stands before or after time.
@@ -115,48 +152,37 @@ class StreamTransform(Module):
             run = jax.vmap(run, position, position)
         return run(xs, first, next_xs)
 
-    def _step_with_final(
-        self, state: PyTree, x: PyTree, final_x: PyTree, first: jax.Array, key: Key
-    ) -> tuple[PyTree, PyTree, PyTree]:
-        """`step`, and also the output had the episode gone on to `final_x`."""
-        _, final_y = self.step(state, final_x, jnp.asarray(False), key=key)
-        return *self.step(state, x, first, key=key), final_y
+    def storage_parts(self, state: PyTree, spec: PyTree) -> Iterator[Part]:
+        """Tells compact rollouts and replay what this does to values of `spec`, in order."""
 
-    def _on_pytrees(self) -> "StreamTransform":
-        from jaxframes.core.containers import EachLeaf  # Containers are streams themselves.
+        def output(first: jax.Array, x: PyTree) -> PyTree:
+            return self.step(state, x, first)[1]
 
-        return self if self.takes_pytrees else EachLeaf(self)
+        def on_leaf(path: Path) -> StreamTransform | None:
+            if path or self.stochastic or self.stage or jax.tree.leaves(state):
+                return None
+            return None if depends_on(output, np.False_, shapes_of(spec)) else self
 
-    def _on_members(self) -> "StreamTransform":
-        """The same, for a value with a leading agent axis."""
-        from jaxframes.core.containers import EachMember
-
-        return EachMember(self._on_pytrees())
-
-    def _on_agents(self, grouped: frozenset[Any]) -> tuple["StreamTransform", frozenset[Any]]:
-        """The same, for a dict by agent or group. `grouped` names entries with an agent axis."""
-        from jaxframes.core.containers import EachAgent
-
-        return EachAgent(self._on_pytrees(), grouped), grouped
+        yield Part(self, on_leaf=on_leaf)
 
 
-class Pooled(Module):
-    """A transform with running statistics, which all envs of a batch share."""
+def offline_outputs(
+    stream: StreamTransform, xs: PyTree, first: jax.Array, next_xs: PyTree, time_axis: int
+) -> PyTree:
+    """`stream.run_offline`, on each array apart unless the stream takes pytrees."""
 
-    statistics: PyTree = None
-    # Set by the pipe: the named axes to sum over, and whether this env's samples count.
-    _pool_axes: tuple[Any, ...] = ()
-    _counted: Any = True
+    def run(xs: PyTree, next_xs: PyTree = None) -> PyTree:
+        return stream.run_offline(xs, first, next_xs, time_axis)
 
-    def __repr__(self) -> str:
-        return super().__repr__() if self.statistics is None else f"frozen {super().__repr__()}"
+    inputs = (xs,) if next_xs is None else (xs, next_xs)
+    return run(*inputs) if stream.takes_pytrees else jax.tree.map(run, *inputs)
 
 
 @compiled
-def _run_offline(
+def _compiled_offline(
     stream: StreamTransform, xs: PyTree, first: jax.Array, next_xs: PyTree, time_axis: Static
 ) -> PyTree:
-    return stream._offline(xs, first, next_xs, time_axis.value)
+    return offline_outputs(stream, xs, first, next_xs, time_axis.value)
 
 
 def check_stored(xs: PyTree, first: Any, time_axis: int) -> tuple[PyTree, jax.Array, int]:
@@ -175,7 +201,7 @@ def check_stored(xs: PyTree, first: Any, time_axis: int) -> tuple[PyTree, jax.Ar
 
 
 def same_form(x: PyTree, like: PyTree) -> PyTree:
-    """`x` in the dtypes of the stream's first value, or an error if it is of another form."""
+    """Returns `x` in the dtypes of the stream's first value, or raises if it has another form."""
     for (path, old), new in zip(jax.tree.leaves_with_path(like), jax.tree.leaves(x), strict=False):
         narrows = (
             checks.is_traced(new)
@@ -191,7 +217,7 @@ def same_form(x: PyTree, like: PyTree) -> PyTree:
     return conform("x", x, like)
 
 
-def require_key(stream: StreamTransform, key: Key) -> jax.Array:
+def require_key(stream: StreamTransform, key: Key) -> chex.PRNGKey:
     if key is None:
         raise ValueError(f"key=None, but {stream!r} is random. Pass key=jax.random.key(seed).")
     return checks.key(key)

@@ -1,11 +1,12 @@
 """What an env returns beside its state."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 
-from jaxframes.core.trees import PyTree, as_array, as_arrays, zeros_like
+from jaxframes.base.trees import PyTree, as_array, as_arrays, new_buffers, zeros_like
 
 
 class TimeStep(NamedTuple):
@@ -81,11 +82,11 @@ class TimeStep(NamedTuple):
             observation,
             info or {},
         )
-        return tidy(step)
+        return new_buffers(canonical(step))
 
 
-def tidy(timestep: Any) -> Any:
-    """Arrays throughout, with bool flags and masks and floating-point rewards."""
+def canonical(timestep: Any) -> Any:
+    """The timestep with arrays throughout, bool flags and masks, and floating-point rewards."""
 
     def as_float(reward: jax.Array) -> jax.Array:
         return reward if jnp.issubdtype(reward.dtype, jnp.floating) else reward.astype(float)
@@ -104,6 +105,19 @@ def with_info(timestep: TimeStep, **entries: Any) -> TimeStep:
     return timestep._replace(info={**timestep.info, **entries})
 
 
-def decision(timestep: TimeStep) -> dict[str, Any]:
+def map_observations(fn: Callable[[PyTree], PyTree], timestep: TimeStep) -> TimeStep:
+    return timestep._replace(
+        observation=fn(timestep.observation), final_observation=fn(timestep.final_observation)
+    )
+
+
+def map_nested(fn: Callable[[TimeStep], TimeStep], timestep: TimeStep) -> TimeStep:
+    """Applies `fn` to the timesteps that stand in `info`, at any depth, and then to this one."""
+    nested = {name: x for name, x in timestep.info.items() if isinstance(x, TimeStep)}
+    info = timestep.info | {name: map_nested(fn, x) for name, x in nested.items()}
+    return fn(timestep._replace(info=info))
+
+
+def decision_fields(timestep: TimeStep) -> dict[str, Any]:
     """The fields about the next decision: the ones that a reset replaces."""
     return {name: getattr(timestep, name) for name in ("observation", "first", "action_mask")}

@@ -1,59 +1,62 @@
-"""The general transform, and the env that it makes of the one beneath it."""
+"""Transforms of an env: the general kind, and the kind that steps it once."""
 
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, TypeAlias
 
+import chex
 import jax
 
+from jaxframes.base.module import Module, honour_overrides
+from jaxframes.base.trees import PyTree, select
 from jaxframes.core.env import Env
-from jaxframes.core.module import Module
-from jaxframes.core.timestep import TimeStep, tidy
-from jaxframes.core.trees import PyTree, as_arrays
+from jaxframes.core.timestep import TimeStep
 
 Stage = Literal["timing", "reset", "statistics"] | None
 STAGES = ("timing", "reset", "statistics")
-INHERITED = (
-    "agents",
-    "groups",
-    "reset_mode",
-    "time_limit",
-    "draws_each_episode",
-    "_grouped_entries",
-)
+Key: TypeAlias = chex.PRNGKey | None
+Pair = tuple[PyTree, PyTree]  # The state of the env beneath, and the transform's own.
 
 
 class Transform(Module):
-    """Changes an env. It is handed the env beneath it, and is written for one env.
+    """Changes an env in any way. It steps the env beneath it, and is written for one env.
+
+    Use it to step that env several times, or to reach the backend's state or parameters. A
+    `StepTransform` or a `StreamTransform` is simpler for everything else.
 
     Its state is a pair: the inner env's, then its own (None if it needs none). Below an
     `AutoReset`, `init` runs at each episode's start. Above one it runs once, and
-    `timestep.first` marks the starts. To change only a sequence of values, write a
-    `StreamTransform`, which handles all of that.
+    `timestep.first` marks the starts.
 
     Attributes:
         stage: Where it must stand. "timing" (it decides when the env steps or ends) comes
             before "reset", and that before "statistics". None goes anywhere.
-        keeps_observations: True if it steps the env once a step and leaves observations
-            alone. Compact rollouts and replay need that of whatever follows a `FrameStack`.
+        keeps_observations: Compact rollouts and replay need whatever follows a window to step
+            the env once and leave its observations alone. They find that out by tracing. Set
+            this to True only to vouch for a transform that they refuse.
 
-    >>> class ActionCost(jf.Transform):
+    >>> class Push(jf.Transform):
     ...     def step(self, env, key, state, action):
-    ...         inner, timestep = env.step(key, state[0], action)
-    ...         cost = jnp.where(timestep.valid, jnp.sum(action**2), 0.0)
-    ...         return (inner, None), timestep._replace(reward=timestep.reward - cost)
-    >>> jf.testing.check_env(jf.from_gymnax("Pendulum-v1").pipe(ActionCost()))
+    ...         cart = env.backend_state(state[0])
+    ...         inner = env.with_backend_state(state[0], cart.replace(x_dot=cart.x_dot + 0.1))
+    ...         inner, timestep = env.step(key, inner, action)
+    ...         return (inner, None), timestep
+    >>> jf.testing.check_env(jf.from_gymnax("CartPole-v1").pipe(Push()))
     """
 
     stage: ClassVar[Stage] = None
     keeps_observations: ClassVar[bool] = False
 
-    def init(self, env: Env, key: jax.Array) -> tuple[tuple[PyTree, PyTree], TimeStep]:
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        honour_overrides(cls, Transform, ("keeps_observations",))
+
+    def init(self, env: Env, key: chex.PRNGKey) -> tuple[Pair, TimeStep]:
         """Starts `env`, and returns `((its state, own state), timestep)`."""
         inner, timestep = env.init(key)
         return (inner, None), timestep
 
     def step(
-        self, env: Env, key: jax.Array, state: tuple[PyTree, PyTree], action: PyTree
-    ) -> tuple[tuple[PyTree, PyTree], TimeStep]:
+        self, env: Env, key: chex.PRNGKey, state: Pair, action: PyTree
+    ) -> tuple[Pair, TimeStep]:
         """Steps `env`. Split `key` once if you need randomness, else pass it on unchanged."""
         inner, timestep = env.step(key, state[0], action)
         return (inner, state[1]), timestep
@@ -74,41 +77,63 @@ class Transform(Module):
         """Raises or warns if this does not suit `env`. Runs once, when the pipe is built."""
 
 
-class Layer(Env):
-    """An env seen through one transform. A pipe makes these as it runs."""
+class StepTransform(Transform):
+    """Changes the action on its way down and the timestep on its way up, around one step.
 
-    def __init__(self, inner: Env, transform: Transform) -> None:
-        self.inner = inner
-        self.transform = transform
-        vars(self).update({name: getattr(inner, name) for name in INHERITED})
-        vars(self).update(transform.attributes(inner))
+    Override any of the three hooks. Each returns the transform's own state first. They get `env`,
+    the env beneath, for its specs and attributes, and do not step it.
 
-    @property
-    def observation_spec(self) -> PyTree:
-        return self.transform.observation_spec(self.inner)
+    Below an `AutoReset`, `start` runs at each episode's start. Above one it runs once, so
+    `on_timestep` must restart the state where `timestep.first` is true.
 
-    @property
-    def action_spec(self) -> PyTree:
-        return self.transform.action_spec(self.inner)
+    Attributes:
+        stochastic: True if a hook needs `key`. Otherwise each is given None.
 
-    @property
-    def backend(self) -> Any:
-        return self.inner.backend
+    >>> class ActionCost(jf.StepTransform):
+    ...     def on_timestep(self, env, state, timestep, action, key):
+    ...         cost = jnp.where(timestep.valid, jnp.sum(action**2), 0.0)
+    ...         return state, timestep._replace(reward=timestep.reward - cost)
+    >>> jf.testing.check_transform(ActionCost(), jf.from_gymnax("Pendulum-v1"))
+    """
 
-    def init(self, key: jax.Array) -> tuple[PyTree, TimeStep]:
-        return _tidied(self.transform.init(self.inner, key))
+    stochastic: bool = False
 
-    def step(self, key: jax.Array, state: PyTree, action: PyTree) -> tuple[PyTree, TimeStep]:
-        return _tidied(self.transform.step(self.inner, key, state, action))
+    def start(self, env: Env, timestep: TimeStep, key: Key) -> tuple[PyTree, TimeStep]:
+        """Returns `(state, timestep)`, given the timestep from `env.init`."""
+        return None, timestep
 
+    def on_action(self, env: Env, state: PyTree, action: PyTree, key: Key) -> tuple[PyTree, PyTree]:
+        """Returns `(state, the action for env)`. A next-step reset discards both."""
+        return state, action
 
-def _tidied(result: tuple[PyTree, TimeStep]) -> tuple[PyTree, TimeStep]:
-    state, timestep = result
-    return jax.tree.map(as_arrays, state), tidy(timestep)
+    def on_timestep(
+        self, env: Env, state: PyTree, timestep: TimeStep, action: PyTree, key: Key
+    ) -> tuple[PyTree, TimeStep]:
+        """Returns `(state, timestep)`. `action` is the one that `on_action` was given."""
+        return state, timestep
 
+    def init(self, env: Env, key: chex.PRNGKey) -> tuple[Pair, TimeStep]:
+        key, own_key = self._split(key)
+        inner, timestep = env.init(key)
+        own, timestep = self.start(env, timestep, own_key)
+        return (inner, own), timestep
 
-def backend_state(env: Env, state: PyTree) -> PyTree:
-    """The innermost env's state, from within a transform."""
-    while isinstance(env, Layer):
-        env, state = env.inner, state[0]
-    return state
+    def step(
+        self, env: Env, key: chex.PRNGKey, state: Pair, action: PyTree
+    ) -> tuple[Pair, TimeStep]:
+        key, own_key = self._split(key)
+        own, inner_action = self.on_action(env, state[1], action, own_key)
+        inner, timestep = env.step(key, state[0], inner_action)
+        if env.reset_mode == "next_step":
+            own = select(timestep.valid, own, state[1])
+        if own_key is not None and type(self).on_action is not StepTransform.on_action:
+            own_key = jax.random.fold_in(own_key, 2**31 - 1)  # Apart from any split of it.
+        own, timestep = self.on_timestep(env, own, timestep, action, own_key)
+        return (inner, own), timestep
+
+    def _split(self, key: chex.PRNGKey) -> tuple[chex.PRNGKey, Key]:
+        """A key for the env beneath, and one for the hooks."""
+        if not self.stochastic:
+            return key, None
+        env_key, own_key = jax.random.split(key)
+        return env_key, own_key

@@ -1,16 +1,19 @@
 """One actor axis in place of the env and agent axes."""
 
+from typing import Literal, get_args
+
 import jax
 import jax.numpy as jnp
 
-from jaxframes.core import checks
-from jaxframes.core.trees import PyTree, as_arrays, leaf_name
+from jaxframes.base import checks
+from jaxframes.base.trees import PyTree, as_arrays, leaf_name
 
-ORDERS = ("agent_major", "env_major")
+Order = Literal["agent_major", "env_major"]
+ORDERS = get_args(Order)
 
 
 def to_actors(
-    tree: PyTree, num_agents: int, *, order: str = "agent_major", per_env: bool = False
+    tree: PyTree, num_agents: int, *, order: Order = "agent_major", per_env: bool = False
 ) -> PyTree:
     """Flattens leaves `[envs, agents, ...]` to `[actors, ...]`.
 
@@ -45,7 +48,7 @@ def to_actors(
 
 
 def from_actors(
-    tree: PyTree, num_agents: int, *, order: str = "agent_major", per_env: bool = False
+    tree: PyTree, num_agents: int, *, order: Order = "agent_major", per_env: bool = False
 ) -> PyTree:
     """The inverse of `to_actors`. With `per_env`, it gives one value for each env.
 

@@ -7,12 +7,13 @@ from typing import Any
 
 import jax
 
+from jaxframes.base.trees import PyTree
 from jaxframes.core.env import Env
-from jaxframes.core.specs import Discrete, describe, member_specs
+from jaxframes.core.specs import Discrete, describe, unstacked_specs
 from jaxframes.core.timestep import TimeStep
-from jaxframes.core.transform import Transform
-from jaxframes.core.trees import PyTree
+from jaxframes.core.transform import Key, StepTransform
 from jaxframes.multiagent.members import agents_of, stack, unstack
+from jaxframes.transforms.substeps import has_substep_axis
 
 Groups = dict[str, tuple[str, ...]]
 
@@ -37,7 +38,7 @@ def default_group_map(names: Iterable[str]) -> dict[str, list[str]]:
     return groups
 
 
-class GroupAgents(Transform):
+class GroupAgents(StepTransform):
     """Turns dicts by agent into `{group: [agents, ...]}`, and actions back.
 
     That holds for observations, rewards, action masks, and each `info` entry that is a dict by
@@ -95,8 +96,7 @@ class GroupAgents(Transform):
                     )
 
     def attributes(self, env: Env) -> dict[str, Any]:
-        groups = self._groups(env)
-        return {"groups": groups, "_grouped_entries": frozenset(groups)}
+        return {"groups": self._groups(env)}
 
     def observation_spec(self, env: Env) -> PyTree:
         return self._grouped(env, env.observation_spec)
@@ -107,13 +107,13 @@ class GroupAgents(Transform):
     def _grouped(self, env: Env, tree: PyTree, axis: int = 0) -> PyTree:
         """Groups each dict by agent in `tree`. Sub-step axes stay in front of the agents."""
         if isinstance(tree, TimeStep):
-            return TimeStep(*(self._grouped(env, field, axis) for field in tree))
+            return TimeStep(*(self._grouped(env, field, tree.valid.ndim) for field in tree))
         if not isinstance(tree, dict):
             return tree
         agents = agents_of(env, self)
         if not all(agent in tree for agent in agents):
             return {
-                name: self._grouped(env, entry, axis + (name in ("substeps", "substep_actions")))
+                name: self._grouped(env, entry, axis + has_substep_axis(tree, name))
                 for name, entry in tree.items()
             }
         rest = {name: entry for name, entry in tree.items() if name not in agents}
@@ -122,16 +122,19 @@ class GroupAgents(Transform):
             for group, members in self._groups(env).items()
         }
 
-    def init(self, env: Env, key: jax.Array) -> tuple[Any, TimeStep]:
-        inner, timestep = env.init(key)
-        return (inner, None), self._grouped(env, timestep)
+    def start(self, env: Env, timestep: TimeStep, key: Key) -> tuple[PyTree, TimeStep]:
+        return None, self._grouped(env, timestep)
 
-    def step(self, env: Env, key: jax.Array, state: Any, action: PyTree) -> tuple[Any, TimeStep]:
+    def on_action(self, env: Env, state: None, action: PyTree, key: Key) -> tuple[None, PyTree]:
         actions: dict[str, PyTree] = {}
         for group, members in self._groups(env).items():
             actions.update(zip(members, unstack(action[group], len(members)), strict=True))
-        inner, timestep = env.step(key, state[0], actions)
-        return (inner, None), self._grouped(env, timestep)
+        return None, actions
+
+    def on_timestep(
+        self, env: Env, state: PyTree, timestep: TimeStep, action: PyTree, key: Key
+    ) -> tuple[PyTree, TimeStep]:
+        return None, self._grouped(env, timestep)
 
 
 def member_spec(spec: PyTree, index: int = 0) -> PyTree:
@@ -144,7 +147,7 @@ def member_spec(spec: PyTree, index: int = 0) -> PyTree:
     sizes = {leaf.shape[:1] for leaf in jax.tree.leaves(spec)}
     if len(sizes) != 1 or sizes == {()}:
         raise ValueError(f"spec={spec} has no agent axis. Pass one group's, as in spec['red'].")
-    return member_specs(spec)[index]
+    return unstacked_specs(spec)[index]
 
 
 def _as_groups(group_map: Mapping[str, Sequence[str]]) -> Groups:

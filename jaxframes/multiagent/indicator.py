@@ -1,23 +1,23 @@
 """Tells a shared policy which agent it is."""
 
 import warnings
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxframes.core import checks
+from jaxframes.base import checks
+from jaxframes.base.trees import PyTree
 from jaxframes.core.env import Env
 from jaxframes.core.specs import Box, Discrete, Spec, numpy_for, rearranged
-from jaxframes.core.timestep import TimeStep
-from jaxframes.core.transform import Transform
-from jaxframes.core.trees import PyTree
+from jaxframes.core.timestep import TimeStep, map_observations
+from jaxframes.core.transform import Key, StepTransform
 from jaxframes.multiagent.group import default_group_map
-from jaxframes.multiagent.members import agents_of, by_agent, map_agents, map_observations
+from jaxframes.multiagent.members import agents_of, by_agent, map_agents
 
 
-class AgentIndicator(Transform):
+class AgentIndicator(StepTransform):
     """Appends a one-hot of the agent to each array that it observes.
 
     A vector gains elements, and an image constant planes; a 2-D frame first gains a channel
@@ -37,7 +37,11 @@ class AgentIndicator(Transform):
     leaf_fields = ("value",)
 
     def __init__(
-        self, by: str = "agent", value: float | None = None, *, channel_axis: int = -1
+        self,
+        by: Literal["agent", "type"] = "agent",
+        value: float | None = None,
+        *,
+        channel_axis: int = -1,
     ) -> None:
         self.by = checks.choice("by", by, ("agent", "type"))
         self.value = None if value is None else checks.number("value", value)
@@ -103,13 +107,13 @@ class AgentIndicator(Transform):
     def observation_spec(self, env: Env) -> PyTree:
         return self._marked(env, env.observation_spec)
 
-    def init(self, env: Env, key: jax.Array) -> tuple[Any, TimeStep]:
-        state, timestep = super().init(env, key)
-        return state, map_observations(timestep, lambda x: self._marked(env, x))
+    def start(self, env: Env, timestep: TimeStep, key: Key) -> tuple[PyTree, TimeStep]:
+        return None, map_observations(lambda x: self._marked(env, x), timestep)
 
-    def step(self, env: Env, key: jax.Array, state: Any, action: PyTree) -> tuple[Any, TimeStep]:
-        state, timestep = super().step(env, key, state, action)
-        return state, map_observations(timestep, lambda x: self._marked(env, x))
+    def on_timestep(
+        self, env: Env, state: PyTree, timestep: TimeStep, action: PyTree, key: Key
+    ) -> tuple[PyTree, TimeStep]:
+        return self.start(env, timestep, key)
 
 
 def _default_value(highs: Any) -> Any:

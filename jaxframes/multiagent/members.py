@@ -6,10 +6,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxframes.base.trees import PyTree
 from jaxframes.core.env import Env
-from jaxframes.core.specs import Spec, member_specs, stacked_specs
-from jaxframes.core.timestep import TimeStep
-from jaxframes.core.trees import PyTree
+from jaxframes.core.specs import Spec, stacked_specs, unstacked_specs
 
 
 def agents_of(env: Env, user: Any) -> tuple[str, ...]:
@@ -42,12 +41,6 @@ def map_agents(env: Env, fn: Callable[[str, PyTree], PyTree], tree: PyTree) -> P
     return from_agents(env, {a: fn(a, part) for a, part in by_agent(env, tree).items()}, tree)
 
 
-def map_observations(timestep: TimeStep, fn: Callable[[PyTree], PyTree]) -> TimeStep:
-    return timestep._replace(
-        observation=fn(timestep.observation), final_observation=fn(timestep.final_observation)
-    )
-
-
 def _is_spec(tree: PyTree) -> bool:
     return any(isinstance(leaf, Spec) for leaf in jax.tree.leaves(tree))
 
@@ -60,5 +53,5 @@ def stack(parts: Sequence[PyTree], axis: int = 0) -> PyTree:
 
 def unstack(tree: PyTree, size: int) -> list[PyTree]:
     if _is_spec(tree):
-        return member_specs(tree)
+        return unstacked_specs(tree)
     return [jax.tree.map(lambda leaf, i=i: leaf[i], tree) for i in range(size)]

@@ -6,18 +6,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxframes.core import checks
+from jaxframes.base import checks
+from jaxframes.base.trees import PyTree
 from jaxframes.core.env import Env
-from jaxframes.core.specs import Box, Discrete, Spec, describe, rearranged
-from jaxframes.core.timestep import TimeStep
-from jaxframes.core.transform import Transform
-from jaxframes.core.trees import PyTree
+from jaxframes.core.specs import Box, Discrete, Spec, describe, discrete_like, rearranged
+from jaxframes.core.timestep import TimeStep, map_observations
+from jaxframes.core.transform import Key, StepTransform
 from jaxframes.multiagent.members import (
     agents_of,
     by_agent,
     from_agents,
     map_agents,
-    map_observations,
 )
 
 
@@ -39,7 +38,7 @@ def _common(name: str, specs: dict[str, PyTree]) -> PyTree:
     def largest(*leaves: Any) -> Spec:
         shape = tuple(map(max, zip(*(leaf.shape for leaf in leaves), strict=True)))
         if isinstance(leaves[0], Discrete):
-            return Discrete(max(leaf.n for leaf in leaves), shape, leaves[0].dtype)
+            return discrete_like(leaves[0], max(leaf.n for leaf in leaves), shape)
         return Box(shape=shape, dtype=leaves[0].dtype)
 
     kinds = [jax.tree.map(kind, spec) for spec in specs.values()]
@@ -57,7 +56,7 @@ def _padded_spec(common: Spec, own: Spec) -> Spec:
     return rearranged(lambda xp, bound: _pad(xp, bound, common.shape), own)
 
 
-class PadAgents(Transform):
+class PadAgents(StepTransform):
     """Pads observations and actions to a common shape, so that unlike agents can share a policy.
 
     Observations gain zeros at the end of each axis. `action_mask` is false for padded choices
@@ -108,7 +107,7 @@ class PadAgents(Transform):
             env, lambda _, own: jax.tree.map(_padded_spec, common, own), env.action_spec
         )
 
-    def _outward(self, env: Env, timestep: TimeStep) -> TimeStep:
+    def start(self, env: Env, timestep: TimeStep, key: Key) -> tuple[PyTree, TimeStep]:
         specs = by_agent(env, env.action_spec)
         common = _common("actions", specs)
         if timestep.action_mask is None:
@@ -121,18 +120,17 @@ class PadAgents(Transform):
 
         masks = {agent: jax.tree.map(pad_mask, common, mask) for agent, mask in masks.items()}
         timestep = timestep._replace(action_mask=from_agents(env, masks))
-        return map_observations(timestep, lambda x: self._padded(env, x))
+        return None, map_observations(lambda x: self._padded(env, x), timestep)
 
-    def init(self, env: Env, key: jax.Array) -> tuple[Any, TimeStep]:
-        state, timestep = super().init(env, key)
-        return state, self._outward(env, timestep)
-
-    def step(self, env: Env, key: jax.Array, state: Any, action: PyTree) -> tuple[Any, TimeStep]:
+    def on_action(self, env: Env, state: None, action: PyTree, key: Key) -> tuple[None, PyTree]:
         def unpad(spec: Spec, x: jax.Array) -> jax.Array:
             x = x[tuple(map(slice, spec.shape))]
             return jnp.where(x < spec.n, x, 0) if isinstance(spec, Discrete) else x
 
         specs = by_agent(env, env.action_spec)
-        action = map_agents(env, lambda agent, x: jax.tree.map(unpad, specs[agent], x), action)
-        state, timestep = super().step(env, key, state, action)
-        return state, self._outward(env, timestep)
+        return None, map_agents(env, lambda a, x: jax.tree.map(unpad, specs[a], x), action)
+
+    def on_timestep(
+        self, env: Env, state: PyTree, timestep: TimeStep, action: PyTree, key: Key
+    ) -> tuple[PyTree, TimeStep]:
+        return self.start(env, timestep, key)

@@ -1,1 +1,1 @@
-"""The transforms, a file for each idea."""
+"""Transforms of an env."""

@@ -6,19 +6,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxframes.core import checks
+from jaxframes.base import checks
+from jaxframes.base.trees import PyTree, leaf_name, zero_where, zeros_like
 from jaxframes.core.env import Env
 from jaxframes.core.specs import Box, Discrete, Spec, rearranged
 from jaxframes.core.timestep import TimeStep
-from jaxframes.core.transform import Transform
-from jaxframes.core.trees import PyTree, leaf_name, zero_where, zeros_like
+from jaxframes.core.transform import Key, StepTransform
 
 
 def _is_continuous(spec: Spec) -> bool:
     return bool(jnp.issubdtype(spec.dtype, jnp.floating))
 
 
-def _continuous_leaves(transform: Transform, env: Env) -> list[tuple[Any, Spec]]:
+def _continuous_leaves(transform: StepTransform, env: Env) -> list[tuple[Any, Spec]]:
     leaves = [
         pair for pair in jax.tree.leaves_with_path(env.action_spec) if _is_continuous(pair[1])
     ]
@@ -30,14 +30,12 @@ def _continuous_leaves(transform: Transform, env: Env) -> list[tuple[Any, Spec]]
     return leaves
 
 
-class ClipAction(Transform):
+class ClipAction(StepTransform):
     """Clips continuous actions to the env's bounds. Its own action spec is unbounded.
 
     >>> jf.from_gymnax("Pendulum-v1").pipe(jf.ClipAction()).action_spec
     Box(-inf, inf, (1,), float32)
     """
-
-    keeps_observations = True
 
     def check(self, env: Env) -> None:
         _continuous_leaves(self, env)
@@ -48,15 +46,14 @@ class ClipAction(Transform):
             env.action_spec,
         )
 
-    def step(self, env: Env, key: jax.Array, state: Any, action: PyTree) -> tuple[Any, TimeStep]:
+    def on_action(self, env: Env, state: None, action: PyTree, key: Key) -> tuple[None, PyTree]:
         def clip(spec: Spec, x: jax.Array) -> jax.Array:
             return jnp.clip(x, spec.low, spec.high) if _is_continuous(spec) else x
 
-        inner, timestep = env.step(key, state[0], jax.tree.map(clip, env.action_spec, action))
-        return (inner, None), timestep
+        return None, jax.tree.map(clip, env.action_spec, action)
 
 
-class RescaleAction(Transform):
+class RescaleAction(StepTransform):
     """Takes continuous actions in `[low, high]`, and maps them onto the env's bounds.
 
     It does not clip: put `ClipAction` after it for a policy that can leave the range.
@@ -64,8 +61,6 @@ class RescaleAction(Transform):
     >>> jf.from_gymnax("Pendulum-v1").pipe(jf.RescaleAction(0, 1)).action_spec
     Box(0.0, 1.0, (1,), float32)
     """
-
-    keeps_observations = True
 
     def __init__(self, low: Any = -1.0, high: Any = 1.0) -> None:
         self.low, self.high = checks.number("low", low), checks.number("high", high)
@@ -91,19 +86,17 @@ class RescaleAction(Transform):
 
         return jax.tree.map(rescaled, env.action_spec)
 
-    def step(self, env: Env, key: jax.Array, state: Any, action: PyTree) -> tuple[Any, TimeStep]:
+    def on_action(self, env: Env, state: None, action: PyTree, key: Key) -> tuple[None, PyTree]:
         def rescale(outer: Spec, spec: Spec, x: jax.Array) -> jax.Array:
             if not _is_continuous(spec):
                 return x
             fraction = (x - outer.low) / (outer.high - outer.low)
             return spec.low * (1 - fraction) + spec.high * fraction
 
-        action = jax.tree.map(rescale, self.action_spec(env), env.action_spec, action)
-        inner, timestep = env.step(key, state[0], action)
-        return (inner, None), timestep
+        return None, jax.tree.map(rescale, self.action_spec(env), env.action_spec, action)
 
 
-class PreviousAction(Transform):
+class PreviousAction(StepTransform):
     """Puts the last action into the observation, so that a stack after it has action history.
 
     Discrete actions become one-hot. An episode starts with zeros. Each agent sees its own.
@@ -164,18 +157,18 @@ class PreviousAction(Transform):
     def observation_spec(self, env: Env) -> PyTree:
         return self._joined(env, env.observation_spec, self._encoded_spec(env))
 
-    def init(self, env: Env, key: jax.Array) -> tuple[Any, TimeStep]:
-        inner, timestep = env.init(key)
+    def start(self, env: Env, timestep: TimeStep, key: Key) -> tuple[PyTree, TimeStep]:
         y = self._joined(env, timestep.observation, zeros_like(self._encoded_spec(env)))
-        return (inner, None), timestep._replace(observation=y, final_observation=y)
+        return None, timestep._replace(observation=y, final_observation=y)
 
-    def step(self, env: Env, key: jax.Array, state: Any, action: PyTree) -> tuple[Any, TimeStep]:
+    def on_timestep(
+        self, env: Env, state: PyTree, timestep: TimeStep, action: PyTree, key: Key
+    ) -> tuple[PyTree, TimeStep]:
         def encode(spec: Spec, x: jax.Array) -> jax.Array:
             return jax.nn.one_hot(x, spec.n, dtype=jnp.float32) if isinstance(spec, Discrete) else x
 
-        inner, timestep = env.step(key, state[0], action)
         taken = zero_where(~timestep.valid, jax.tree.map(encode, env.action_spec, action))
-        return (inner, None), timestep._replace(
+        return None, timestep._replace(
             observation=self._joined(env, timestep.observation, zero_where(timestep.first, taken)),
             final_observation=self._joined(env, timestep.final_observation, taken),
         )

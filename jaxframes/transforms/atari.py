@@ -2,13 +2,13 @@
 
 import jax.numpy as jnp
 
-from jaxframes.core.attach import OnReward
 from jaxframes.core.pipe import AnyTransform
+from jaxframes.streams.pixels import Grayscale, Resize
+from jaxframes.streams.stack import FrameStack
+from jaxframes.streams.stateless import Map
+from jaxframes.transforms.attach import OnReward
 from jaxframes.transforms.noop import NoopReset
-from jaxframes.transforms.pixels import Grayscale, Resize
 from jaxframes.transforms.skip import FrameSkip
-from jaxframes.transforms.stack import FrameStack
-from jaxframes.transforms.stateless import Map
 
 
 def atari_preprocessing(

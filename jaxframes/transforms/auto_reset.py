@@ -1,20 +1,24 @@
 """Starts a new episode wherever one ends."""
 
 import functools
+import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 
-from jaxframes.core import checks
-from jaxframes.core.env import Env
-from jaxframes.core.module import join_arrays, split_arrays
-from jaxframes.core.platforms import by_platform
+from jaxframes.base import checks
+from jaxframes.base.keys import draws_repeat, rekeyed
+from jaxframes.base.module import join_arrays, split_arrays
+from jaxframes.base.platforms import by_platform
+from jaxframes.base.tracing import steady_carry, without_side_effects
+from jaxframes.base.trees import PyTree, repeated, select, zeros_like
+from jaxframes.core.env import Env, ResetMode
 from jaxframes.core.specs import neutral
-from jaxframes.core.timestep import TimeStep, decision
-from jaxframes.core.transform import Transform
-from jaxframes.core.trees import PyTree, repeated, select, zeros_like
+from jaxframes.core.timestep import TimeStep, decision_fields
+from jaxframes.core.transform import Pair, Transform
 
 
 class AutoResetState(NamedTuple):
@@ -42,9 +46,14 @@ class AutoReset(Transform):
     """
 
     stage = "reset"
-    keeps_observations = True
+    keeps_observations = True  # It replaces an observation only with one that starts afresh.
 
-    def __init__(self, *, mode: str = "same_step", strategy: str = "masked") -> None:
+    def __init__(
+        self,
+        *,
+        mode: ResetMode = "same_step",
+        strategy: Literal["masked", "lazy", "cached"] = "masked",
+    ) -> None:
         self.mode = checks.choice("mode", mode, ("same_step", "next_step"))
         self.strategy = checks.choice("strategy", strategy, ("masked", "lazy", "cached"))
 
@@ -58,54 +67,69 @@ class AutoReset(Transform):
                 "draws anew each episode. Use 'lazy' or 'masked', or move that transform after it."
             )
 
-    def init(self, env: Env, key: jax.Array) -> tuple[Any, TimeStep]:
+    def init(self, env: Env, key: chex.PRNGKey) -> tuple[Pair, TimeStep]:
         inner, timestep = env.init(key)
         own = AutoResetState(
             ended=jnp.asarray(False) if self.mode == "next_step" else None,
-            start=(inner, decision(timestep)) if self.strategy == "cached" else None,
+            start=(inner, decision_fields(timestep)) if self.strategy == "cached" else None,
         )
         return (inner, own), timestep
 
-    def step(self, env: Env, key: jax.Array, state: Any, action: PyTree) -> tuple[Any, TimeStep]:
+    def step(
+        self, env: Env, key: chex.PRNGKey, state: Pair, action: PyTree
+    ) -> tuple[Pair, TimeStep]:
         inner, own = state
         step_key = jax.random.fold_in(key, 0)
 
         def restart(ended: jax.Array, current: PyTree) -> PyTree:
-            if self.strategy == "lazy":
+            if self.strategy == "cached":
+                return select(ended, own.start, current)
+            if self.strategy == "lazy" and draws_repeat((key, inner)):
                 return _restart_lazily(env, key, ended, current)
-            fresh = own.start if self.strategy == "cached" else _start(env, key)
-            return select(ended, fresh, current)
+            if self.strategy == "lazy":
+                warnings.warn(
+                    "strategy='lazy' would give other starts than 'masked' with rbg keys, whose "
+                    "draws depend on the batch. It runs as 'masked': pass that, or default keys.",
+                    stacklevel=2,
+                )
+            start = without_side_effects(
+                functools.partial(_start, env), "a masked AutoReset starts an episode at every step"
+            )
+            return select(ended, start(key), current)
 
         if self.mode == "same_step":
             inner, timestep = env.step(step_key, inner, action)
-            inner, fields = restart(timestep.done, (inner, decision(timestep)))
+            inner, fields = restart(timestep.done, (inner, decision_fields(timestep)))
             return (inner, own), timestep._replace(**fields)
 
         # The reset comes first, so that the step which is thrown away runs on a live env.
         unused = zeros_like(jax.eval_shape(lambda: _start(env, key)[1]))
         inner, fields = restart(own.ended, (inner, unused))
         action = select(own.ended, neutral(env.action_spec), action)
-        stepped = env.step(step_key, inner, action)
+        step = without_side_effects(
+            functools.partial(env.step), "a next-step AutoReset throws steps away"
+        )
+        stepped = step(step_key, select(own.ended, rekeyed(inner, key), inner), action)
         start = zeros_like(stepped[1])._replace(final_observation=fields["observation"], **fields)
         inner, timestep = select(own.ended, (inner, start), stepped)
         return (inner, own._replace(ended=timestep.done)), timestep
 
 
-def _start(env: Env, key: jax.Array) -> PyTree:
+def _start(env: Env, key: chex.PRNGKey) -> PyTree:
     # With default keys, the second half of split(key). The halves are made apart, so that XLA can
     # drop one that the env ignores, and a lazy reset makes this one only for the envs that ended.
     state, timestep = env.init(jax.random.fold_in(key, 1))
-    return state, decision(timestep)
+    return state, decision_fields(timestep)
 
 
-def _restart_lazily(env: Env, key: jax.Array, ended: jax.Array, current: PyTree) -> PyTree:
+def _restart_lazily(env: Env, key: chex.PRNGKey, ended: jax.Array, current: PyTree) -> PyTree:
     """`select(ended, _start(env, key), current)`, without starting the envs that go on.
 
     Under any `vmap` the rule below sees the whole batch, so this needs no help from the pipe.
     """
     layout, arrays = split_arrays(env)
 
-    def start(arrays: list[Any], key: jax.Array) -> PyTree:
+    def start(arrays: list[Any], key: chex.PRNGKey) -> PyTree:
         return _start(join_arrays(layout, arrays), key)
 
     @jax.custom_batching.custom_vmap
@@ -121,7 +145,9 @@ def _restart_lazily(env: Env, key: jax.Array, ended: jax.Array, current: PyTree)
         chunk = -(-size // 32)
         axes = jax.tree.map(lambda has_axis: 0 if has_axis else None, batched[0])
         queue, count = _queue(ended, size + chunk)
-        start_chunk = jax.jit(jax.vmap(start, axes, axis_size=chunk), inline=True)
+        start_chunk = without_side_effects(
+            jax.vmap(start, axes, axis_size=chunk), "a lazy AutoReset starts whole chunks of envs"
+        )
 
         def restart_chunk(laid_out: Callable[..., Any], i: jax.Array, current: PyTree) -> PyTree:
             rows = jax.lax.dynamic_slice_in_dim(queue, i * chunk, chunk)
@@ -135,7 +161,8 @@ def _restart_lazily(env: Env, key: jax.Array, ended: jax.Array, current: PyTree)
 
         def restart_all(laid_out: Callable[..., Any]) -> PyTree:
             body = functools.partial(restart_chunk, laid_out)
-            new = jax.lax.fori_loop(0, -(-count // chunk), body, laid_out(current))
+            carry = steady_carry(functools.partial(body, count), laid_out(current))
+            new = jax.lax.fori_loop(0, -(-count // chunk), body, carry)
             return jax.tree.map(lambda x, like: x.reshape(like.shape), new, current)
 
         # A CPU computes an observation more slowly into a flat row.

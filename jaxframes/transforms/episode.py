@@ -5,14 +5,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxframes.core import checks
+from jaxframes.base import checks
+from jaxframes.base.trees import PyTree, for_summing, zero_where, zeros_like
 from jaxframes.core.env import Env
 from jaxframes.core.timestep import TimeStep, with_info
-from jaxframes.core.transform import Transform
-from jaxframes.core.trees import PyTree, zero_where
+from jaxframes.core.transform import Key, StepTransform
 
 
-class TimeLimit(Transform):
+class TimeLimit(StepTransform):
     """Truncates an episode after `num_steps` steps, counted at its place in the pipe.
 
     The limit is a leaf, so `vmap` can sweep it.
@@ -22,7 +22,6 @@ class TimeLimit(Transform):
     """
 
     stage = "timing"
-    keeps_observations = True
     leaf_fields = ("num_steps",)
 
     def __init__(self, num_steps: int) -> None:
@@ -34,15 +33,15 @@ class TimeLimit(Transform):
             return {}
         return {"time_limit": min(self.num_steps, env.time_limit or self.num_steps)}
 
-    def init(self, env: Env, key: jax.Array) -> tuple[Any, TimeStep]:
-        inner, timestep = env.init(key)
-        return (inner, jnp.zeros((), jnp.int32)), timestep
+    def start(self, env: Env, timestep: TimeStep, key: Key) -> tuple[PyTree, TimeStep]:
+        return jnp.zeros((), jnp.int32), timestep
 
-    def step(self, env: Env, key: jax.Array, state: Any, action: PyTree) -> tuple[Any, TimeStep]:
-        inner, timestep = env.step(key, state[0], action)
-        steps = state[1] + 1
+    def on_timestep(
+        self, env: Env, state: PyTree, timestep: TimeStep, action: PyTree, key: Key
+    ) -> tuple[PyTree, TimeStep]:
+        steps = state + 1
         truncated = timestep.truncated | (steps >= jnp.asarray(self.num_steps, jnp.int32))
-        return (inner, steps), timestep._replace(truncated=truncated)
+        return steps, timestep._replace(truncated=truncated)
 
 
 class EpisodeTotals(NamedTuple):
@@ -50,7 +49,7 @@ class EpisodeTotals(NamedTuple):
     episode_length: jax.Array
 
 
-class EpisodeStats(Transform):
+class EpisodeStats(StepTransform):
     """Adds `info["episode_return"]` and `info["episode_length"]`.
 
     They are the totals so far, and so the finished episode's where `done`. They count the
@@ -62,20 +61,15 @@ class EpisodeStats(Transform):
     4
     """
 
-    keeps_observations = True
-
-    def init(self, env: Env, key: jax.Array) -> tuple[Any, TimeStep]:
-        inner, timestep = env.init(key)
-        returns = jax.tree.map(
-            lambda r: jnp.zeros(r.shape, jnp.float32 if r.dtype.itemsize < 4 else r.dtype),
-            timestep.reward,
-        )
+    def start(self, env: Env, timestep: TimeStep, key: Key) -> tuple[PyTree, TimeStep]:
+        returns = zeros_like(jax.tree.map(for_summing, timestep.reward))
         totals = EpisodeTotals(returns, jnp.zeros((), jnp.int32))
-        return (inner, totals), with_info(timestep, **totals._asdict())
+        return totals, with_info(timestep, **totals._asdict())
 
-    def step(self, env: Env, key: jax.Array, state: Any, action: PyTree) -> tuple[Any, TimeStep]:
-        inner, timestep = env.step(key, state[0], action)
+    def on_timestep(
+        self, env: Env, state: PyTree, timestep: TimeStep, action: PyTree, key: Key
+    ) -> tuple[PyTree, TimeStep]:
         added = EpisodeTotals(timestep.reward, timestep.valid)
-        totals = jax.tree.map(lambda total, x: total + x.astype(total.dtype), state[1], added)
+        totals = jax.tree.map(lambda total, x: total + x.astype(total.dtype), state, added)
         kept = totals if env.reset_mode is None else zero_where(timestep.done, totals)
-        return (inner, kept), with_info(timestep, **totals._asdict())
+        return kept, with_info(timestep, **totals._asdict())

@@ -1,16 +1,17 @@
 """Changes a timestep with knowledge of the backend's state."""
 
 from collections.abc import Callable
-from typing import Any
 
+import chex
 import jax
 
-from jaxframes.core import checks
+from jaxframes.base import checks
+from jaxframes.base.trees import PyTree, as_arrays, new_containers
 from jaxframes.core.env import Env
+from jaxframes.core.layer import innermost, start_shapes
 from jaxframes.core.specs import declared_or_inferred, neutral, unbounded_like
-from jaxframes.core.timestep import TimeStep, tidy
-from jaxframes.core.transform import Transform, backend_state
-from jaxframes.core.trees import PyTree
+from jaxframes.core.timestep import TimeStep
+from jaxframes.core.transform import Pair, Transform
 
 
 class Rewrite(Transform):
@@ -37,35 +38,39 @@ class Rewrite(Transform):
         self.fn, self.spec = checks.function("fn", fn), spec
 
     def _rewritten(self, env: Env, state: PyTree, timestep: TimeStep, action: PyTree) -> TimeStep:
-        # A copy of info, which a user's function may well write into.
-        new = self.fn(
-            timestep._replace(info=dict(timestep.info)), backend_state(env, state), action
-        )
+        # New containers, since a user's function may well write into the dicts that it is given.
+        env_state = jax.tree.map(lambda leaf: leaf, innermost(env, state)[1])
+        given = timestep._replace(final_observation=new_containers(timestep.final_observation))
+        new = self.fn(new_containers(given), env_state, new_containers(action))
         if not isinstance(new, TimeStep):
             raise TypeError(
                 f"fn={self.fn!r} returned a {type(new).__name__}. Return timestep._replace(...)."
             )
-        return new._replace(final_observation=new.observation)
+        # The reward takes the type that it has at a start, or no loop could carry the timestep.
+        reward = jax.tree.map(lambda leaf: leaf.astype(float), as_arrays(new.reward))
+        return new._replace(reward=reward, final_observation=new.observation)
 
     def observation_spec(self, env: Env) -> PyTree:
-        inner, untouched = env.observation_spec, []
+        specs, inferred = dict(jax.tree.leaves_with_path(env.observation_spec)), []
 
-        def probe() -> PyTree:
-            state, old = env.init(jax.random.key(0))
-            new = self._rewritten(env, state, old, neutral(env.action_spec))
-            untouched.append(new.observation is old.observation)
-            return tidy(new).observation
+        def probe(state: PyTree, old: TimeStep) -> None:
+            # An array that comes back untouched keeps its bounds.
+            known = {id(x): specs.get(at) for at, x in jax.tree.leaves_with_path(old.observation)}
+            new = as_arrays(self._rewritten(env, state, old, neutral(env.action_spec)).observation)
+            inferred.append(jax.tree.map(lambda x: known.get(id(x)) or unbounded_like(x), new))
 
-        inferred = unbounded_like(jax.eval_shape(probe))
-        return declared_or_inferred("spec", self.spec, inner if untouched[0] else inferred)
+        jax.eval_shape(probe, *start_shapes(env))
+        return declared_or_inferred("spec", self.spec, inferred[0])
 
-    def init(self, env: Env, key: jax.Array) -> tuple[Any, TimeStep]:
+    def init(self, env: Env, key: chex.PRNGKey) -> tuple[Pair, TimeStep]:
         inner, timestep = env.init(key)
         new = self._rewritten(env, inner, timestep, neutral(env.action_spec))
         return (inner, None), TimeStep.start(
             new.observation, reward=new.reward, action_mask=new.action_mask, info=new.info
         )
 
-    def step(self, env: Env, key: jax.Array, state: Any, action: PyTree) -> tuple[Any, TimeStep]:
+    def step(
+        self, env: Env, key: chex.PRNGKey, state: Pair, action: PyTree
+    ) -> tuple[Pair, TimeStep]:
         inner, timestep = env.step(key, state[0], action)
         return (inner, None), self._rewritten(env, inner, timestep, action)

@@ -2,16 +2,19 @@
 
 from typing import Any, NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 
-from jaxframes.core import checks
+from jaxframes.base import checks
+from jaxframes.base.trees import PyTree
 from jaxframes.core.env import Env
-from jaxframes.core.specs import neutral, rearranged
+from jaxframes.core.specs import Discrete, Spec, neutral, rearranged
 from jaxframes.core.timestep import TimeStep
-from jaxframes.core.trees import PyTree
-from jaxframes.transforms import slots
-from jaxframes.transforms.interpolate import Curve, Interpolate, check_curve
+from jaxframes.core.transform import Pair
+from jaxframes.streams import slots
+from jaxframes.streams.interpolate import Curve, Interpolate, check_curve
+from jaxframes.transforms.masks import warn_if_masked
 from jaxframes.transforms.substeps import SubstepLoop
 
 
@@ -87,37 +90,41 @@ class FrameSkip(SubstepLoop):
             )
 
     @property
-    def _shows_actions(self) -> bool:
-        return self.substeps or self._ramp is not None
+    def records(self) -> tuple[str, ...]:
+        return super().records or (() if self._ramp is None else ("substep_actions",))
 
     def attributes(self, env: Env) -> dict[str, Any]:
         return _shorter_limit(env, self._shortest)
 
     def check(self, env: Env) -> None:
         super().check(env)
+        if self._longest > 1:
+            warn_if_masked(env, self)
         if self._ramp is not None:
             jax.eval_shape(lambda ramp=self._ramp: ramp.init(neutral(env.action_spec)))
 
-    def init(self, env: Env, key: jax.Array) -> tuple[Any, TimeStep]:
+    def init(self, env: Env, key: chex.PRNGKey) -> tuple[Pair, TimeStep]:
         inner, timestep = env.init(key)
         action = neutral(env.action_spec)
         own = None if self._ramp is None else RampState(action, jnp.asarray(True))
-        return (inner, own), self._started(timestep, action, self._shows_actions)
+        return (inner, own), self._started(timestep, action)
 
-    def step(self, env: Env, key: jax.Array, state: Any, action: PyTree) -> tuple[Any, TimeStep]:
+    def step(
+        self, env: Env, key: chex.PRNGKey, state: Pair, action: PyTree
+    ) -> tuple[Pair, TimeStep]:
         inner, own = state
         length: Any = self._longest
         if self._shortest < self._longest:
             key, length_key = jax.random.split(key)
             length = jax.random.randint(length_key, (), self._shortest, length + 1, jnp.int32)
         if self._ramp is not None:
-            ramp = self._ramp._toward(own.previous_action, action, own.restart, length)
+            ramp = self._ramp.ramp_toward(own.previous_action, action, own.restart, length)
             own = RampState(action, jnp.asarray(False))
 
         def action_at(index: jax.Array) -> PyTree:
             return action if self._ramp is None else _at(ramp, index)
 
-        inner, timestep = self._run(env, key, inner, action_at, length, self._shows_actions)
+        inner, timestep = self._run(env, key, inner, action_at, length)
         return (inner, own), timestep
 
 
@@ -154,16 +161,24 @@ class ActionChunk(SubstepLoop):
         def chunk(xp: Any, bound: Any) -> Any:
             return xp.repeat(xp.expand_dims(bound, axis), self.num_steps, axis)
 
-        return jax.tree.map(lambda leaf: rearranged(chunk, leaf), env.action_spec)
+        def chunked(leaf: Spec) -> Spec:
+            spec = rearranged(chunk, leaf)
+            if isinstance(spec, Discrete):
+                spec.chunk_axes = axis - len(spec.shape), *spec.chunk_axes
+            return spec
 
-    def init(self, env: Env, key: jax.Array) -> tuple[Any, TimeStep]:
+        return jax.tree.map(chunked, env.action_spec)
+
+    def init(self, env: Env, key: chex.PRNGKey) -> tuple[Pair, TimeStep]:
         inner, timestep = env.init(key)
-        return (inner, None), self._started(timestep, neutral(env.action_spec), self.substeps)
+        return (inner, None), self._started(timestep, neutral(env.action_spec))
 
-    def step(self, env: Env, key: jax.Array, state: Any, action: PyTree) -> tuple[Any, TimeStep]:
+    def step(
+        self, env: Env, key: chex.PRNGKey, state: Pair, action: PyTree
+    ) -> tuple[Pair, TimeStep]:
         if env.groups is not None:
             action = jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), action)
         inner, timestep = self._run(
-            env, key, state[0], lambda index: _at(action, index), self.num_steps, self.substeps
+            env, key, state[0], lambda index: _at(action, index), self.num_steps
         )
         return (inner, None), timestep

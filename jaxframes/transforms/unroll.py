@@ -6,8 +6,9 @@ from typing import Any
 
 import jax
 
-from jaxframes.core.platforms import by_platform
-from jaxframes.core.trees import PyTree, repeated, zeros_like
+from jaxframes.base.platforms import by_platform
+from jaxframes.base.tracing import steady_carry
+from jaxframes.base.trees import PyTree, repeated, zeros_like
 
 # Copies of the body may add up to this many operations. CartPole's step has 85, Breakout's 250 and
 # a physics engine's over 6,000: there the loop costs little, and compiling is slow.
@@ -43,6 +44,7 @@ def scan(
     loop = functools.partial(jax.lax.scan, body, length=length)
     if length == 0:  # Under disable_jit, scan refuses an empty loop.
         return carry, repeated(zeros_like(jax.eval_shape(body, carry, xs)[1]), 0)
+    carry = steady_carry(lambda carry: body(carry, jax.tree.map(lambda x: x[0], xs))[0], carry)
     copies = num_copies(length, _num_operations(program))
     unrolled = functools.partial(loop, unroll=copies) if copies > 1 else loop
     return by_platform(carry, xs, cpu=loop, gpu=unrolled, tpu=unrolled)

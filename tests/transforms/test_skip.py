@@ -156,3 +156,14 @@ def test_noop_starts_cover_their_range_and_stop_short_of_the_end():
         assert set(state.env.tolist()) == expected
         same((start.observation, start.final_observation), (state.env, state.env))
         assert start.first.all() and not start.valid.any()
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_narrow_sums_do_not_stall(dtype):
+    def add_cost(timestep, *_):
+        return timestep._replace(info={"cost": jnp.ones((), dtype)})
+
+    env = Clock(5000).pipe(jf.Rewrite(add_cost), jf.OnReward(jf.Cast(dtype)))
+    steps = play(env.pipe(jf.FrameSkip(4000, sum_info="cost")), [0.0])
+    same((steps.reward, steps.info["cost"]), ([4000], [4000]))
+    assert steps.reward.dtype == steps.info["cost"].dtype == dtype

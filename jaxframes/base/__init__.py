@@ -1,0 +1,1 @@
+"""Pytrees, argument checks and tracing. Nothing here knows of reinforcement learning."""

@@ -1,0 +1,193 @@
+"""Argument checks. Each error names the argument, its value and the fix."""
+
+import difflib
+import math
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxframes.base.trees import is_key, is_number_list
+
+MAX_WINDOW = 65_536
+
+
+def is_traced(*values: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values))
+
+
+def integer(name: str, value: Any) -> int:
+    if is_traced(value):
+        raise TypeError(
+            f"{name}={value} is traced, but it decides a shape. Pass a Python integer, and mark "
+            "it static if it is an argument of a jitted function."
+        )
+    array = np.asarray(value)
+    if array.shape == () and array.dtype.kind in "iu":
+        return operator.index(value)
+    if array.shape == () and array.dtype.kind == "f" and float(value).is_integer():
+        return int(value)
+    raise ValueError(f"{name}={value!r} is not a whole number. Pass an integer, such as 4.")
+
+
+def count(name: str, value: Any, *, low: int = 1, high: int = 2**31 - 1) -> int:
+    whole = integer(name, value)
+    if not low <= whole <= high:
+        raise ValueError(f"{name}={whole} is out of range. Pass an integer from {low} to {high:,}.")
+    return whole
+
+
+def count_or_range(name: str, value: Any, *, low: int) -> int | tuple[int, int]:
+    """One window length, or an inclusive `(smallest, largest)` to draw from."""
+    if isinstance(value, range) and value.step == 1:
+        value = (value.start, value.stop - 1)
+    if not isinstance(value, tuple | list):
+        return count(name, value, low=low, high=MAX_WINDOW)
+    ends = [count(name, end, low=low, high=MAX_WINDOW) for end in value]
+    if len(ends) != 2 or ends[0] > ends[1]:
+        raise ValueError(f"{name}={value!r} is not a range. Pass (smallest, largest).")
+    return ends[0] if ends[0] == ends[1] else (ends[0], ends[1])
+
+
+def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> Any:
+    """A float or array of floats, to be kept as a leaf. A traced one cannot be checked."""
+    if is_traced(value):
+        return jnp.asarray(value)
+    array = np.asarray(value)
+    if array.dtype.kind not in "iufV":
+        raise TypeError(f"{name}={value!r} is not a number. Pass a float or an array.")
+    if not np.all((low <= array) & (array <= high)):
+        raise ValueError(f"{name}={value!r} is out of range. Pass a value in [{low}, {high}].")
+    return float(array) if array.ndim == 0 else array.astype(float)
+
+
+def choice(name: str, value: Any, options: Iterable[Any]) -> Any:
+    options = list(options)
+    if not isinstance(value, str | int) or value not in options:
+        raise ValueError(f"{name}={value!r} is unknown. Choose one of {options}.")
+    return value
+
+
+def function(name: str, value: Any) -> Any:
+    if not callable(value):
+        raise TypeError(f"{name}={value!r} cannot be called. Pass a function.")
+    return value
+
+
+def env_name(library: str, name: str, known: Iterable[str]) -> str:
+    by_lower_case = {option.lower(): option for option in known}
+    if name not in by_lower_case.values():
+        nearest = difflib.get_close_matches(name.lower(), by_lower_case, n=3, cutoff=0)
+        raise ValueError(
+            f"name_or_env={name!r} is not a {library} env. The nearest names are "
+            f"{[by_lower_case[option] for option in nearest]}."
+        )
+    return name
+
+
+def no_options(kwargs: dict[str, Any]) -> None:
+    if kwargs:
+        raise TypeError(f"{kwargs} cannot apply to an env that is already made. Pass its name.")
+
+
+def axis(name: str, value: int, rank: int, shape: tuple[int, ...]) -> int:
+    """`value` as a non-negative one of `rank` axes."""
+    if not -rank <= value < rank:
+        fix = f"Pass an axis from {-rank} to {rank - 1}." if rank else "A scalar has no axis."
+        raise ValueError(f"{name}={value} is out of range for a value of shape {shape}. {fix}")
+    return value % rank
+
+
+def flags(name: str, value: Any, shape: tuple[int, ...] | None = None) -> jax.Array:
+    """Bools, from bools or from zeros and ones."""
+    array = jnp.asarray(value)
+    if shape is not None and array.shape != shape:
+        fix = f"one flag per env, shape {shape}" if shape else "one flag, and jax.vmap for a batch"
+        raise ValueError(f"{name} has shape {array.shape}. Pass {fix}.")
+    if array.dtype != bool and not is_traced(value) and not np.isin(value, (0, 1)).all():
+        raise ValueError(f"{name}={value!r} is not made of flags. Pass bools, or zeros and ones.")
+    return array.astype(bool)
+
+
+def key(value: Any) -> chex.PRNGKey:
+    """One typed key, from a typed or a legacy one."""
+    dtype, shape = getattr(value, "dtype", None), getattr(value, "shape", None)
+    if dtype == np.uint32 and np.ndim(value) == 1:
+        return jax.random.wrap_key_data(value)
+    if is_key(value) and shape == ():
+        return value
+    shown = f"key has shape {shape} and dtype {dtype}" if shape else f"key={value!r}"
+    raise TypeError(
+        f"{shown}, which is not one random key. Pass jax.random.key(seed); a vectorised env "
+        "splits it among its envs."
+    )
+
+
+def fill(name: str, value: Any, dtype: Any) -> jax.Array:
+    """`value` in `dtype`, if that can hold it."""
+    if not is_traced(value):
+        exact = np.asarray(value, float)
+        with np.errstate(all="ignore"):
+            held = exact.astype(dtype)
+        if jnp.issubdtype(dtype, jnp.inexact):
+            fits = np.isfinite(held) == np.isfinite(exact)
+        else:
+            fits = held == exact
+        if not np.all(fits):
+            raise ValueError(
+                f"{name}={value!r} does not fit the dtype {np.dtype(dtype)}. Pass a value that it "
+                "can hold, or cast the data first."
+            )
+        return jnp.asarray(held)
+    return jnp.asarray(value).astype(dtype)
+
+
+def fill_like(name: str, value: Any, like: Any) -> Any:
+    """`value`, a pytree like `like` or one number or array for all its leaves, in its form."""
+
+    def fill_leaf(leaf: Any, given: Any) -> jax.Array:
+        array = fill(name, given, leaf.dtype)
+        broadcasts(name, array, leaf.shape)
+        return jnp.broadcast_to(array, leaf.shape)
+
+    return map_with(fill_leaf, like, name, value)
+
+
+def map_with(fn: Callable[[Any, Any], Any], tree: Any, name: str, value: Any) -> Any:
+    """Maps `fn(leaf, value)`, where `value` is one for all leaves or a pytree like `tree`."""
+    if jax.tree.structure(value, is_leaf=is_number_list).num_nodes == 1:
+        return jax.tree.map(lambda leaf: fn(leaf, value), tree)
+    leaves, structure = jax.tree.flatten(tree)
+    try:
+        values = structure.flatten_up_to(value)
+    except ValueError as error:
+        raise ValueError(f"{name}={value!r} does not fit. Pass a {structure}.") from error
+    return structure.unflatten(map(fn, leaves, values))
+
+
+def broadcasts(name: str, value: Any, shape: tuple[int, ...]) -> None:
+    own = jnp.shape(value)
+    pairs = zip(own[::-1], shape[::-1], strict=False)
+    if len(own) > len(shape) or any(a not in (1, b) for a, b in pairs):
+        raise ValueError(
+            f"{name} has shape {own}, which does not broadcast to the value's {shape}. "
+            "Pass a scalar or an array of that shape."
+        )
+
+
+def floating(owner: Any, dtype: Any) -> None:
+    if not jnp.issubdtype(dtype, jnp.floating):
+        raise ValueError(
+            f"{owner!r} needs floating-point values, but got {np.dtype(dtype)}. Put a "
+            "Cast(float) before it, or pick the float entries with OnEntry."
+        )
+
+
+def flag(name: str, value: Any) -> bool:
+    if isinstance(value, int | np.integer | np.bool_) and value in (0, 1):
+        return bool(value)
+    raise ValueError(f"{name}={value!r} is not a flag. Pass True or False.")

@@ -1,0 +1,49 @@
+"""What differs between JAX's kinds of random key."""
+
+from typing import Any
+
+import chex
+import jax
+
+from jaxframes.base.trees import PyTree, is_key
+
+
+def constant_like(key: chex.PRNGKey) -> chex.PRNGKey:
+    """A fixed key of the same kind. A state may keep its key, and must then keep its type."""
+    return jax.random.key(0, impl=jax.random.key_impl(key))
+
+
+def draws_repeat(tree: PyTree) -> bool:
+    """Whether each key in `tree` gives the same numbers in any batch.
+
+    Under `vmap`, rbg keys draw the whole batch's numbers from the first env's key.
+    """
+    return not any(map(_is_rbg, jax.tree.leaves(tree)))
+
+
+def rekeyed(tree: PyTree, key: chex.PRNGKey) -> PyTree:
+    """`tree` with its rbg keys drawn anew, for an env whose step will be thrown away.
+
+    If the first env stepped twice with one key, all the others would repeat their draws.
+    """
+
+    def new(leaf: Any) -> Any:
+        if not _is_rbg(leaf):
+            return leaf
+        data = jax.random.key_data(leaf)
+        data ^= jax.random.bits(key, data.shape, data.dtype)
+        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(leaf))
+
+    return jax.tree.map(new, tree)
+
+
+def _is_rbg(leaf: Any) -> bool:
+    return is_key(leaf) and "rbg" in str(jax.random.key_impl(leaf))
+
+
+def legacy_key(key: chex.PRNGKey) -> jax.Array:
+    """The raw data of a key of JAX's default kind, for libraries that take only those."""
+    default = jax.random.key(0)
+    if key.dtype == default.dtype:
+        return jax.random.key_data(key)
+    return jax.random.bits(key, jax.random.key_data(default).shape, "uint32")

@@ -1,0 +1,157 @@
+"""The immutable pytree that every env and transform is."""
+
+import abc
+import functools
+import inspect
+from collections.abc import Callable, Hashable
+from typing import Any, ClassVar, Self, TypeVar, cast
+
+import jax
+import numpy as np
+
+from jaxframes.base.static import Static
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def _holds_numbers(value: Any) -> bool:
+    parts = jax.tree.leaves(value, is_leaf=lambda part: isinstance(part, Module))
+    numbers = (Module, float, np.floating, np.ndarray, jax.Array)
+    counts = (int, np.integer, np.bool_)
+    return any(isinstance(part, numbers) for part in parts) and all(
+        isinstance(part, numbers + counts) for part in parts
+    )
+
+
+def _sealed(module: Any) -> Any:
+    """Sorts a module's attributes into leaves and static values, and makes it immutable."""
+    # Decided once, since JAX later puts placeholders of any type where the leaves were.
+    fields = {name: value for name, value in vars(module).items() if name != "_layout"}
+    leaves = tuple(
+        name
+        for name, value in fields.items()
+        if name in module.leaf_fields
+        or (name not in module.static_fields and _holds_numbers(value))
+    )
+    static = {name: value for name, value in fields.items() if name not in leaves}
+    vars(module)["_layout"] = leaves, Static(static)
+    return module
+
+
+class _SealAfterInit(abc.ABCMeta):
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        return _sealed(super().__call__(*args, **kwargs))
+
+
+class Module(metaclass=_SealAfterInit):
+    """An immutable pytree, made of the attributes that `__init__` sets.
+
+    Attributes that hold floats, arrays or other modules are leaves. The rest (counts, flags,
+    names, functions) are static. `leaf_fields` and `static_fields` name the exceptions.
+    """
+
+    leaf_fields: ClassVar[tuple[str, ...]] = ()
+    static_fields: ClassVar[tuple[str, ...]] = ()
+    _layout: tuple[tuple[str, ...], Static]
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        # Not register_dataclass: there, classes with equal fields have equal tree structures,
+        # and jit can run one class's program for another.
+        jax.tree_util.register_pytree_with_keys(cls, cls._flatten, cls._unflatten)
+
+    def _flatten(self) -> tuple[list[tuple[Any, Any]], Hashable]:
+        names = self._layout[0]
+        return [(jax.tree_util.GetAttrKey(name), vars(self)[name]) for name in names], self._layout
+
+    @classmethod
+    def _unflatten(cls, layout: Any, leaves: Any) -> Self:
+        module = object.__new__(cls)
+        names, static = layout
+        vars(module).update(static.value, **dict(zip(names, leaves, strict=True)), _layout=layout)
+        return module
+
+    def _replace(self, **changes: Any) -> Self:
+        module = object.__new__(type(self))
+        vars(module).update(self.__getstate__(), **changes)
+        return _sealed(module)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The attributes that `__init__` set, without any that were cached later."""
+        leaves, static = self._layout
+        kept = {*leaves, *static.value, "_layout"}
+        return {name: value for name, value in vars(self).items() if name in kept}
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if "_layout" in vars(self):
+            raise AttributeError(
+                f"Cannot set {name}={value!r}: a {type(self).__name__} is immutable. "
+                "Build a new one."
+            )
+        super().__setattr__(name, value)
+
+    def __repr__(self) -> str:
+        shown: list[str] = []
+        for name, parameter in inspect.signature(type(self).__init__).parameters.items():
+            if not hasattr(self, name):
+                continue
+            value = getattr(self, name)
+            if parameter.kind is parameter.VAR_POSITIONAL:
+                shown += map(_brief, value)
+            elif parameter.default is parameter.empty:
+                shown.append(_brief(value))
+            elif _brief(value) != _brief(parameter.default):
+                shown.append(f"{name}={_brief(value)}")
+        return f"{type(self).__name__}({', '.join(shown)})"
+
+
+def honour_overrides(
+    cls: type, base: type, shortcuts: tuple[str, ...], hooks: tuple[str, ...] = ("init", "step")
+) -> None:
+    """Resets to `base`'s each of the `shortcuts` that was written for other `hooks`.
+
+    A shortcut assumes what the hooks of its own class do, so it would bypass an override.
+    """
+    for name in shortcuts:
+        owner = next(parent for parent in cls.__mro__ if name in vars(parent))
+        if any(getattr(cls, hook, None) is not getattr(owner, hook, None) for hook in hooks):
+            setattr(cls, name, vars(base)[name])
+
+
+def _brief(value: Any) -> str:
+    if isinstance(value, np.ndarray | jax.Array) and not isinstance(value, jax.core.Tracer):
+        return np.array2string(np.asarray(value), threshold=6, separator=", ")
+    return value.name if isinstance(value, np.dtype) else getattr(value, "__name__", repr(value))
+
+
+def split_arrays(module: Module) -> tuple[Static, list[Any]]:
+    """Splits a module into static values and arrays, so that only the arrays are traced."""
+    leaves, structure = jax.tree.flatten(module)
+    numbers = [leaf if isinstance(leaf, int | float) else None for leaf in leaves]
+    arrays = [None if isinstance(leaf, int | float) else leaf for leaf in leaves]
+    return Static((structure, numbers)), arrays
+
+
+def join_arrays(layout: Static, arrays: list[Any]) -> Any:
+    """The inverse of `split_arrays`."""
+    structure, numbers = layout.value
+    return structure.unflatten(a if n is None else n for a, n in zip(arrays, numbers, strict=True))
+
+
+def compiled(method: Function) -> Function:
+    """Jits a module's method, so that a loop in a notebook does not compile at every call.
+
+    The module's Python numbers stay Python numbers, as they would be without this.
+    """
+
+    def run(layout: Static, arrays: list[Any], args: Any) -> Any:
+        return method(join_arrays(layout, arrays), *args)
+
+    run.__name__ = method.__name__
+    jitted = jax.jit(run)
+
+    @functools.wraps(method)
+    def call(module: Module, *args: Any) -> Any:
+        return jitted(*split_arrays(module), args)
+
+    return cast(Function, call)

@@ -1,0 +1,13 @@
+"""Imports the libraries that only some features need."""
+
+import importlib
+from typing import Any
+
+
+def require(module: str, requirements: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise ImportError(
+            f"This needs {module}, and {error.name} is missing. Run: pip install {requirements}"
+        ) from error

@@ -1,0 +1,39 @@
+"""Lets each back end have its own way to compute one result."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.experimental.layout import Layout, with_layout_constraint
+
+from jaxframes.base.trees import PyTree
+
+
+def by_platform(
+    *args: Any, cpu: Callable[..., Any], gpu: Callable[..., Any], tpu: Callable[..., Any]
+) -> Any:
+    """Calls the function for the platform that the program is lowered for.
+
+    The choice is made at lowering, not at tracing, so it also holds for exported programs and for
+    a CPU beside an accelerator. No branch is left in the compiled program.
+    """
+    # Each branch is traced and differentiated, so one that repeats the default is left out.
+    special = {name: way for name, way in {"cpu": cpu, "tpu": tpu}.items() if way is not gpu}
+    return jax.lax.platform_dependent(*args, default=gpu, **special) if special else gpu(*args)
+
+
+def tpu_or(tpu: Callable[..., Any], other: Callable[..., Any], *args: Any) -> Any:
+    """`tpu(*args)` on a TPU, and `other(*args)` elsewhere."""
+    return by_platform(*args, cpu=other, gpu=other, tpu=tpu)
+
+
+def in_rows(tree: PyTree) -> PyTree:
+    """Keeps arrays that are gathered from in row-major order.
+
+    A TPU would keep the env axis innermost, and transpose the whole array for each gather.
+    """
+
+    def row_major(x: jax.Array) -> jax.Array:
+        return with_layout_constraint(x, Layout(tuple(range(x.ndim))))
+
+    return tpu_or(lambda: jax.tree.map(row_major, tree), lambda: tree)

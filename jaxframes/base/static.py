@@ -1,0 +1,81 @@
+"""Carries values that are not arrays through `jit`, which compiles again when they change."""
+
+import dataclasses
+import functools
+import types
+from collections import deque
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+# Objects nested deeper than this inside a value are compared by identity alone.
+MAX_DEPTH = 16
+OPAQUE = type, types.ModuleType, types.FunctionType, jax.core.Tracer
+
+
+def fingerprint(value: Any) -> Hashable:
+    """A hashable snapshot of `value`, equal for values that would trace to the same program.
+
+    It takes in the attributes of mutable objects, so that changing one gives a new program. As
+    elsewhere in JAX, functions and classes count as pure, and compare by identity.
+    """
+    visited: dict[int, tuple[int, Any]] = {}  # Holds each object, so that no id is reused.
+
+    def snapshot(value: Any, depth: int) -> Any:
+        inner = functools.partial(snapshot, depth=depth)
+        if isinstance(value, Mapping):
+            return type(value), tuple((key, inner(item)) for key, item in value.items())
+        if isinstance(value, list | tuple | deque | bytearray):
+            return type(value), tuple(map(inner, value))
+        if isinstance(value, set):
+            return frozenset(map(inner, value))
+        if isinstance(value, functools.partial):
+            return inner((value.func, value.args, value.keywords))
+        if isinstance(value, types.MethodType):
+            return value.__func__, inner(value.__self__)
+        if isinstance(value, np.ndarray | jax.Array) and not isinstance(value, jax.core.Tracer):
+            if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+                value = jax.random.key_data(value)
+            return value.dtype, value.shape, np.asarray(value).tobytes()
+
+        hashable, is_record = _is_hashable(value), dataclasses.is_dataclass(value)
+        identity = value if hashable else id(value)
+        # A class that defines its own hash has said what makes two instances equal.
+        is_value = hashable and type(value).__hash__ is not object.__hash__ and not is_record
+        if is_value or isinstance(value, OPAQUE) or depth == MAX_DEPTH:
+            return type(value), identity
+        if id(value) in visited:
+            return "visited", visited[id(value)][0]
+        visited[id(value)] = len(visited), value
+        attributes = snapshot(object.__getstate__(value), depth + 1)
+        return type(value), None if is_record else identity, attributes
+
+    return snapshot(value, 0)
+
+
+def _is_hashable(value: Any) -> bool:
+    try:
+        hash(value)
+    except TypeError:
+        return False
+    return True
+
+
+@jax.tree_util.register_static
+class Static:
+    """Carries any value through jit as tree structure, and compares by `key`."""
+
+    def __init__(self, value: Any, key: Hashable = None) -> None:
+        self.value = value
+        self.key = fingerprint(value) if key is None else key
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Static) and self.key == other.key
+
+    def __repr__(self) -> str:
+        return repr(self.value)

@@ -1,0 +1,61 @@
+"""Learns what a function does by tracing it, so that its author need not declare it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.interpreters.partial_eval import dce_jaxpr
+
+from jaxframes.base.trees import PyTree
+
+
+def jit_is_off() -> bool:
+    return jax.config.values["jax_disable_jit"]
+
+
+def depends_on(fn: Callable[..., PyTree], tested: PyTree, *others: PyTree) -> bool:
+    """Whether `fn(tested, *others)` is computed from `tested`. Shapes will do as arguments."""
+    program = jax.make_jaxpr(fn)(tested, *others).jaxpr
+    _, used = dce_jaxpr(program, [True] * len(program.outvars))
+    return any(used[: len(jax.tree.leaves(tested))])
+
+
+def without_side_effects(fn: Callable[..., Any], reason: str) -> Callable[..., Any]:
+    """`fn`, for calls whose result may be thrown away. It is traced once, however often called."""
+    jitted = jax.jit(fn, inline=True)
+
+    def call(*args: PyTree) -> Any:
+        # Tracing would break the Python branches that people add when they debug without jit.
+        effects = () if jit_is_off() else jax.make_jaxpr(jitted)(*args).effects
+        if any("IOEffect" in type(effect).__name__ for effect in effects):
+            raise ValueError(
+                f"The env has side effects (io_callback), but {reason}, and they would happen "
+                "too often. Keep the env pure, and log with jax.debug.callback."
+            )
+        return jitted(*args)
+
+    return call
+
+
+def steady_carry(body: Callable[[PyTree], PyTree], carry: PyTree) -> PyTree:
+    """A loop's first carry, marked as varying over the mesh axes that `body` makes it vary over.
+
+    Inside `jax.shard_map`, a counter that starts as a constant would otherwise change its type.
+    """
+    while jax.sharding.get_abstract_mesh().manual_axes:
+        leaves, structure = jax.tree.flatten(carry)
+        pairs = zip(leaves, jax.make_jaxpr(body)(carry).out_avals, strict=True)
+        missing = [tuple(new.mat.varying - jax.typeof(old).mat.varying) for old, new in pairs]
+        if not any(missing):
+            break
+        pairs = zip(leaves, missing, strict=True)
+        carry = structure.unflatten(jax.lax.pcast(x, axes, to="varying") for x, axes in pairs)
+    return carry
+
+
+def scan(
+    body: Callable[..., Any], carry: PyTree, xs: PyTree = None, **options: Any
+) -> tuple[PyTree, PyTree]:
+    """`lax.scan`, which also runs inside a user's `jax.shard_map`."""
+    carry = steady_carry(lambda carry: body(carry, jax.tree.map(lambda x: x[0], xs))[0], carry)
+    return jax.lax.scan(body, carry, xs, **options)

@@ -1,0 +1,167 @@
+"""The few pytree operations that every layer needs."""
+
+import copy
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+PyTree: TypeAlias = Any
+Path: TypeAlias = tuple[str | int, ...]
+
+
+def is_number_list(value: Any) -> bool:
+    """Whether this is an array written as a list, rather than a pytree of arrays."""
+    return (
+        isinstance(value, list)
+        and len(value) > 0
+        and all(isinstance(x, int | float | np.generic) or is_number_list(x) for x in value)
+    )
+
+
+def as_array(value: Any, dtype: Any = None) -> jax.Array:
+    """An array without a weak type, which would make a jitted step trace twice."""
+    if isinstance(value, jax.Array) and dtype is None and not jax.typeof(value).weak_type:
+        return value
+    array = jnp.asarray(value)
+    is_wide = isinstance(value, np.ndarray | np.integer) and value.dtype != array.dtype
+    if is_wide and value.dtype.kind in "iu" and np.any(value.astype(array.dtype) != value):
+        raise ValueError(
+            f"{value!r} does not fit {array.dtype}, to which JAX narrows it. Turn on "
+            "jax_enable_x64, or cast it yourself."
+        )
+    return jnp.asarray(array, array.dtype if dtype is None else dtype)
+
+
+def as_arrays(tree: PyTree) -> PyTree:
+    return jax.tree.map(as_array, tree, is_leaf=is_number_list)
+
+
+def new_containers(tree: PyTree) -> PyTree:
+    """The same leaves in new dicts and lists, for code that may write into them."""
+    return copy.deepcopy(tree, {id(leaf): leaf for leaf in jax.tree.leaves(tree)})
+
+
+def new_buffers(tree: PyTree) -> PyTree:
+    """A copy that can be donated: it shares no buffer with itself or with anything else."""
+
+    def copied(leaf: Any) -> Any:
+        is_buffer = isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
+        return leaf.copy() if is_buffer else leaf
+
+    return jax.tree.map(copied, tree)
+
+
+def for_summing(x: Any) -> jax.Array:
+    """`x` in at least 32 bits. A sum of ones stops at 256 in bfloat16, and wraps in int8."""
+    if x.dtype.itemsize >= 4:
+        return x
+    return x.astype(jnp.float32 if jnp.issubdtype(x.dtype, jnp.floating) else jnp.int32)
+
+
+def is_key(leaf: Any) -> bool:
+    return hasattr(leaf, "dtype") and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def zeros_like(tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), tree)
+
+
+def repeated(tree: PyTree, times: int) -> PyTree:
+    """Each leaf `times` over, on a new leading axis."""
+    return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (times, *jnp.shape(leaf))), tree)
+
+
+def align(mask: jax.Array, leaf: Any) -> jax.Array:
+    """Reshapes `mask` to broadcast against the leading axes of `leaf`."""
+    return mask.reshape(mask.shape + (1,) * (jnp.ndim(leaf) - mask.ndim))
+
+
+def select(mask: jax.Array, on_true: PyTree, on_false: PyTree) -> PyTree:
+    """`jnp.where` over two pytrees, with `mask` on their leading axes."""
+    return jax.tree.map(
+        lambda a, b: a if a is b else jnp.where(align(mask, a), a, b), on_true, on_false
+    )
+
+
+def zero_where(mask: jax.Array, tree: PyTree) -> PyTree:
+    return select(mask, zeros_like(tree), tree)
+
+
+def nodes(tree: PyTree, kind: type) -> list[Any]:
+    """The outermost nodes of one type, in flattening order."""
+    found = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, kind))
+    return [node for node in found if isinstance(node, kind)]
+
+
+def map_nodes(fn: Callable[[Any], Any], tree: PyTree, kind: type) -> PyTree:
+    return jax.tree.map(
+        lambda node: fn(node) if isinstance(node, kind) else node,
+        tree,
+        is_leaf=lambda node: isinstance(node, kind),
+    )
+
+
+def leaf_name(root: str, path: Any) -> str:
+    return root + jax.tree_util.keystr(path)
+
+
+def path_name(path: Any) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator=".")
+
+
+def entry_path(keys: Any) -> Path:
+    """One of JAX's key paths, as the names that `get_entry` takes."""
+    return tuple(next(getattr(k, a) for a in ("key", "name", "idx") if hasattr(k, a)) for k in keys)
+
+
+def as_path(argument: str, entry: Any) -> Path:
+    path = tuple(entry) if isinstance(entry, tuple | list) else (entry,)
+    if not path or not all(isinstance(name, str | int) for name in path):
+        raise TypeError(
+            f"{argument}={entry!r} names no entry. Pass a name, or a tuple of names for a "
+            "nested entry."
+        )
+    return path
+
+
+def as_paths(argument: str, entries: Any) -> tuple[Path, ...]:
+    listed = [entries] if isinstance(entries, str | int) else entries
+    return tuple(as_path(argument, entry) for entry in listed)
+
+
+def _entries(tree: PyTree) -> dict[Any, Any]:
+    if isinstance(tree, Mapping):
+        return dict(tree)
+    if isinstance(tree, tuple | list):
+        return dict(zip(getattr(tree, "_fields", range(len(tree))), tree, strict=True))
+    return dict(vars(tree)) if hasattr(tree, "__dataclass_fields__") else {}
+
+
+def _entry(tree: PyTree, name: str | int) -> PyTree:
+    entries = _entries(tree)
+    if name not in entries:
+        fix = f"Choose one of {list(entries)}." if entries else "The value has no entries at all."
+        raise ValueError(f"There is no entry {name!r}. {fix}")
+    return entries[name]
+
+
+def get_entry(tree: PyTree, path: Path) -> PyTree:
+    return functools.reduce(_entry, path, tree)
+
+
+def set_entry(tree: PyTree, path: Path, value: PyTree) -> PyTree:
+    """A copy of `tree` with `value` at `path`. Only a dict can gain an entry."""
+    if not path:
+        return value
+    name, rest = path[0], path[1:]
+    if isinstance(tree, Mapping):
+        entries = {**tree, name: set_entry(tree.get(name, {}), rest, value)}
+        return type(tree)(entries)  # type: ignore[call-arg]
+    entries = {**_entries(tree), name: set_entry(_entry(tree, name), rest, value)}
+    if type(tree) in (tuple, list):
+        return type(tree)(entries.values())
+    return type(tree)(**entries)

@@ -1,0 +1,65 @@
+"""Takes running statistics out of a state, and fixes a pipe or a transform to them."""
+
+from typing import Any, TypeVar
+
+from jaxframes.base.trees import PyTree, new_buffers, nodes
+from jaxframes.core.env import Env
+from jaxframes.core.layer import start_shapes
+from jaxframes.core.pipe import PipeState
+from jaxframes.core.statistics import Pooled, Shared, with_statistics
+
+Freezable = TypeVar("Freezable")
+
+
+def get_statistics(state: PyTree) -> tuple[PyTree, ...]:
+    """The running statistics in a state or a rollout's carry: one entry for each normaliser.
+
+    They are in the pipe's order. Each entry is shaped like the observation or reward that it
+    is of. For the built-in normalisers it holds a `Statistics` for each array.
+    """
+    pipes = nodes(state, PipeState)
+    return pipes[0].statistics if pipes else tuple(one.value for one in nodes(state, Shared))
+
+
+def freeze(env: Freezable, statistics: PyTree) -> Freezable:
+    """The same pipe or transform, applying `statistics` from `init` on and never updating them.
+
+    They have no env axis, so they suit any batch size, `offline`, and a robot's own loop.
+
+    Args:
+        env: A pipe or a transform.
+        statistics: What `get_statistics` gave. For a lone normaliser, its entry will do. A
+            built-in one also takes `(mean, variance)`, or a dict or object with a `mean` and a
+            `variance`, `var` or `std`.
+
+    >>> pipe = jf.from_gymnax("CartPole-v1").pipe(jf.AutoReset(), jf.Normalize())
+    >>> state, _ = pipe.vectorize(8).init(key)
+    >>> evaluation = jf.freeze(pipe, jf.get_statistics(state))
+    >>> on_robot = jf.freeze(jf.Normalize(), jf.get_statistics(state))
+    """
+    _refuse_unpooled(env)
+    needed = len(nodes(env, Pooled))
+    entries = tuple(statistics) if type(statistics) in (tuple, list) else (statistics,)
+    if needed == 1 and len(entries) > 1:  # One entry that is itself a tuple.
+        entries = (statistics,)
+    if len(entries) != needed:
+        raise ValueError(
+            f"statistics has {len(entries)} entries, and there are {needed} normalisers to "
+            "freeze. Pass what get_statistics gave, with one entry for each."
+        )
+    # Copied, so that donating the state that they came from does not delete them.
+    frozen = with_statistics(env, new_buffers(entries))
+    if isinstance(frozen, Env):
+        start_shapes(frozen.pipe().layers[-1])  # So that statistics of another shape fail now.
+    return frozen
+
+
+def _refuse_unpooled(transform: Any) -> None:
+    parts = getattr(transform, "transforms", ())
+    for part in parts:
+        _refuse_unpooled(part)
+    if getattr(transform, "stage", None) == "statistics" and not nodes(transform, Pooled):
+        raise ValueError(
+            f"{transform!r} has stage='statistics', but keeps them in its own state, where freeze "
+            "cannot stop them. Make it a subclass of jf.Normalizer or jf.Pooled."
+        )

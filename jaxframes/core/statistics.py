@@ -1,0 +1,177 @@
+"""Running statistics, which all envs of a batch share."""
+
+import abc
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+
+from jaxframes.base.module import Module
+from jaxframes.base.reductions import over_axes
+from jaxframes.base.trees import PyTree, align, as_arrays, map_nodes, new_buffers, nodes
+from jaxframes.core.specs import describe
+
+
+class Shared(NamedTuple):
+    """Marks a part of a layer's state that has no env axis. In a stored state it is empty."""
+
+    value: PyTree = None
+
+
+def take_shared(tree: PyTree) -> tuple[PyTree, tuple[PyTree, ...]]:
+    """Returns `tree` with each `Shared` emptied, and what they held."""
+    values = tuple(node.value for node in nodes(tree, Shared))
+    return map_nodes(lambda _: Shared(), tree, Shared), values
+
+
+def put_shared(tree: PyTree, values: tuple[PyTree, ...]) -> PyTree:
+    remaining = iter(values)
+    return map_nodes(lambda _: Shared(next(remaining)), tree, Shared)
+
+
+class Pool(NamedTuple):
+    """Reduces values `[n, ...]`, one for each sample, over the real samples of the whole batch."""
+
+    real: jax.Array
+    axis_names: tuple[Any, ...]
+
+    def sum(self, values: jax.Array) -> jax.Array:
+        """Their sum, which is 0 if no sample is real."""
+        return over_axes(jnp.sum, self._or(values, 0), self.axis_names)
+
+    def max(self, values: jax.Array) -> jax.Array:
+        """Their maximum as a float, which is -inf if no sample is real."""
+        values = values if jnp.issubdtype(values.dtype, jnp.floating) else values.astype(float)
+        return over_axes(jnp.max, self._or(values, -jnp.inf), self.axis_names)
+
+    def where(self, kept: jax.Array) -> "Pool":
+        """The pool of only the samples where `kept`, of shape `[n]`, is true."""
+        return self._replace(real=self.real & kept)
+
+    def _or(self, values: jax.Array, otherwise: float) -> jax.Array:
+        return jnp.where(align(self.real, values), values, otherwise)
+
+
+class Pooled(Module):
+    """Mixed into a transform, gives it running statistics that pool the batch and can be frozen.
+
+    A subclass gives `empty`, `update` and `apply`, each for one array. The transform calls the
+    other three methods on pytrees, and keeps what they return in its state. For observations,
+    `Normalizer` does that. No reset clears the statistics, and a group's members share them.
+
+    Attributes:
+        statistics: Those that `freeze` gave it, or None while it learns.
+    """
+
+    stage: Any = "statistics"
+    statistics: PyTree = None
+    # Set by the pipe: the named axes of the batch, and whether this env's samples count.
+    _pool_axes: tuple[Any, ...] = ()
+    _counted: Any = True
+    # The entries whose leading axis holds several samples; True for the whole value.
+    _grouped: frozenset[Any] | bool = False
+
+    @abc.abstractmethod
+    def empty(self, shape: tuple[int, ...], dtype: Any) -> PyTree:
+        """The statistics of no samples, for an array of this shape and dtype."""
+
+    @abc.abstractmethod
+    def update(self, statistics: PyTree, samples: jax.Array, pool: Pool) -> PyTree:
+        """The statistics with this step's `samples`, `[n, ...]`. Reduce them only with `pool`."""
+
+    @abc.abstractmethod
+    def apply(self, statistics: PyTree, x: jax.Array) -> jax.Array:
+        """The output for `x`."""
+
+    def start_statistics(self, x: PyTree) -> Shared:
+        """The first state, for values shaped like `x`."""
+        empty = as_arrays(self._map(lambda lead, a: self.empty(a.shape[lead:], a.dtype), x))
+        if self.statistics is None:
+            return Shared(new_buffers(empty))
+        frozen = as_arrays(self.statistics)
+        if jax.tree.map(jnp.shape, frozen) != jax.tree.map(jnp.shape, empty):
+            raise ValueError(
+                f"statistics are {describe(frozen)}, but {self!r} is given {describe(x)}. "
+                "Freeze with the statistics of the same transforms."
+            )
+        return Shared(new_buffers(frozen))
+
+    def add_samples(self, state: Shared, values: Sequence[PyTree], real: Sequence[Any]) -> Shared:
+        """The state after each of `values` whose flag in `real` is true. Frozen, it is kept."""
+        if self.statistics is not None:
+            return state
+        counted = jnp.stack(real) & self._counted
+
+        def update(lead: int, x: jax.Array, old: PyTree, *more: jax.Array) -> PyTree:
+            samples = jax.lax.stop_gradient(jnp.stack([x, *more]).reshape(-1, *x.shape[lead:]))
+            pool = Pool(jnp.repeat(counted, len(samples) // len(counted)), self._pool_axes)
+            return self.update(old, samples, pool)
+
+        return Shared(self._map(update, values[0], state.value, *values[1:]))
+
+    def apply_statistics(self, state: Shared, x: PyTree) -> PyTree:
+        """`apply` for each array of `x`."""
+
+        def apply(lead: int, x: jax.Array, statistics: PyTree) -> jax.Array:
+            return (jax.vmap(self.apply, (None, 0)) if lead else self.apply)(statistics, x)
+
+        known = state.value if self.statistics is None else as_arrays(self.statistics)
+        return self._map(apply, x, known)
+
+    def frozen(self, statistics: PyTree) -> Self:
+        """A copy that applies `statistics`. Override it to accept them in other forms."""
+        return self._replace(statistics=statistics)
+
+    def _map(self, fn: Callable[..., Any], x: PyTree, *others: PyTree) -> PyTree:
+        """Maps `fn(number of leading sample axes, leaf, ...)` over the arrays of `x`."""
+
+        def call(path: Any, *leaves: Any) -> Any:
+            if isinstance(self._grouped, bool):
+                return fn(int(self._grouped), *leaves)
+            return fn(int(bool(path) and getattr(path[0], "key", None) in self._grouped), *leaves)
+
+        return jax.tree.map_with_path(call, x, *others)
+
+    def _counting(self, counted: Any) -> Self:
+        return self._replace(_counted=self._counted & counted)
+
+    def __repr__(self) -> str:
+        return super().__repr__() if self.statistics is None else f"frozen {super().__repr__()}"
+
+
+def pooling(tree: PyTree, axis_names: tuple[Any, ...], counted: Any) -> PyTree:
+    """Tells each `Pooled` in `tree` its batch, and whether this env's samples count."""
+    return map_nodes(lambda x: x._replace(_pool_axes=axis_names, _counted=counted), tree, Pooled)
+
+
+def with_sample_axes(pooled: Any, entries: frozenset[Any] | bool) -> Any:
+    """`pooled`, for a value whose `entries` (True for all of it) hold a sample at each index."""
+    return pooled._replace(_grouped=entries)
+
+
+def with_statistics(tree: PyTree, statistics: Sequence[PyTree]) -> PyTree:
+    """`tree` with its `Pooled` nodes frozen, in order."""
+    remaining = iter(statistics)
+    return map_nodes(lambda pooled: pooled.frozen(next(remaining)), tree, Pooled)
+
+
+def is_learning(tree: PyTree) -> bool:
+    """Whether `tree` holds running statistics that are not frozen."""
+    return any(pooled.statistics is None for pooled in nodes(tree, Pooled))
+
+
+def step_counting_final(
+    stream: Any, state: PyTree, x: PyTree, final_x: PyTree, first: jax.Array, key: Any
+) -> tuple[PyTree, PyTree, PyTree]:
+    """`step_with_final` from `step` alone. Each real value counts once, before either output."""
+
+    def step_final(state: PyTree, counted: Any) -> tuple[PyTree, PyTree]:
+        counting = map_nodes(lambda x: x._counting(counted), stream, Pooled)  # noqa: SLF001
+        return counting.step(state, final_x, jnp.asarray(False), key=key)
+
+    def with_statistics_of(other: PyTree) -> PyTree:
+        return put_shared(state, take_shared(other)[1])
+
+    new, y = stream.step(with_statistics_of(step_final(state, first)[0]), x, first, key=key)
+    return new, y, step_final(with_statistics_of(new), False)[1]

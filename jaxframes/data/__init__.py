@@ -1,0 +1,1 @@
+"""Collects and stores what a pipe gives."""

@@ -1,0 +1,130 @@
+"""Turns a pipe's state into plain arrays that any checkpointer can save, and back."""
+
+import json
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxframes.base.trees import PyTree, as_array, is_key, path_name
+from jaxframes.core.env import Env, require_env
+from jaxframes.data.settings import describe_pipe, fits
+
+FORMAT = 1
+
+
+def to_checkpoint(env: Env, state: PyTree) -> dict[str, Any]:
+    """A dict of plain arrays for `flax.serialization` or orbax, with a description of `env`.
+
+    Typed keys become their data, and empty arrays are left out. A Python or NumPy number
+    that does not fit 32 bits is kept exactly, and comes back as a NumPy array.
+
+    Args:
+        env: The pipe that made the state.
+        state: Its state, or any pytree around it, such as a rollout's carry.
+
+    >>> from flax import serialization
+    >>> env = jf.from_gymnax("CartPole-v1").pipe(jf.FrameStack(2))
+    >>> state, _ = env.init(key)
+    >>> saved = serialization.msgpack_serialize(jf.to_checkpoint(env, state))
+    >>> state = jf.from_checkpoint(env, saved)
+    """
+    require_env(env)
+    given = _by_name(jax.tree.map(lambda x: np.asarray(x) if _is_wide(x) else as_array(x), state))
+    header = describe_pipe(env.pipe()) | {
+        "format": FORMAT,
+        "keys": {name: str(jax.random.key_impl(x)) for name, x in given.items() if is_key(x)},
+        "wide": [name for name, x in given.items() if _is_wide(x)],
+    }
+    leaves = {name: jax.random.key_data(x) if is_key(x) else x for name, x in given.items()}
+    return {"header": np.frombuffer(json.dumps(header).encode(), np.uint8), "leaves": leaves}
+
+
+def from_checkpoint(env: Env, checkpoint: dict[str, Any] | bytes, like: PyTree = None) -> PyTree:
+    """The state in `checkpoint`, or an error that says how its pipe differs from `env`.
+
+    Numbers that are leaves, such as a probability or a time limit, may differ.
+
+    Args:
+        env: The pipe to go on with.
+        checkpoint: What `to_checkpoint` gave, as a checkpointer read it back or as flax's bytes.
+        like: If more than the env's state was saved, a pytree of the same shapes.
+    """
+    require_env(env)
+    if isinstance(checkpoint, bytes):
+        from flax import serialization  # Importing flax takes a while.
+
+        checkpoint = serialization.msgpack_restore(checkpoint)
+    if not isinstance(checkpoint, dict) or "header" not in checkpoint:
+        raise ValueError(
+            f"checkpoint is a {type(checkpoint).__name__} with no header. Pass the dict from "
+            "to_checkpoint, or the bytes that flax.serialization made of it."
+        )
+    header = json.loads(np.asarray(checkpoint["header"]).tobytes())
+    if header["format"] > FORMAT:
+        raise ValueError(f"checkpoint has format {header['format']}. Upgrade jaxframes to read it.")
+    if not fits(header, env.pipe()):
+        present = describe_pipe(env.pipe())
+        past = {name: header[name] for name in present if name in header}
+        raise ValueError(
+            f"checkpoint is of another pipe. It has {past}, but env has {present}. Build the "
+            "pipe that saved it."
+        )
+    like = jax.tree.map(lambda x: x * 0 if _is_wide(x) else x, like)
+    like = jax.eval_shape(lambda: env.init(jax.random.key(0))[0] if like is None else like)
+    saved = checkpoint.get("leaves", {})
+    if different := sorted(set(saved) ^ set(_by_name(like))):
+        raise ValueError(
+            f"checkpoint and the expected state differ in the leaves {different}. Build the pipe "
+            "that saved it, and pass like= if more than its state was saved."
+        )
+
+    def restore(path: Any, expected: jax.ShapeDtypeStruct) -> Any:
+        if expected.size == 0:
+            return jnp.zeros(expected.shape, expected.dtype)
+        name = _name(path)
+        leaf, dtype, is_wide = saved[name], saved[name].dtype, name in header.get("wide", ())
+        if is_key(expected):
+            impl = header.get("keys", {}).get(name)  # The run's keys may be of another kind.
+            kind = {"impl": impl} if impl else {"dtype": expected.dtype}
+            leaf, dtype = jax.random.wrap_key_data(leaf, **kind), expected.dtype
+        elif is_wide:
+            dtype = jax.dtypes.canonicalize_dtype(dtype)
+        if (leaf.shape, dtype) != (expected.shape, expected.dtype):
+            raise ValueError(
+                f"checkpoint has {name} as {leaf.dtype}{list(leaf.shape)}, but env needs "
+                f"{expected.dtype}{list(expected.shape)}. Build the pipe and batch that saved it."
+            )
+        if is_wide:
+            return np.asarray(leaf)
+        # What was a Python number must not widen the arrays that it meets.
+        return jnp.asarray(leaf.item() if expected.weak_type and not leaf.shape else leaf)
+
+    return jax.tree.map_with_path(restore, like)
+
+
+def _is_wide(leaf: Any) -> bool:
+    """Whether this is a number on the host that JAX's 32-bit types would change."""
+    if not isinstance(leaf, int | float | np.ndarray | np.generic):
+        return False
+    exact = np.asarray(leaf)
+    with np.errstate(over="ignore"):
+        narrowed = exact.astype(jax.dtypes.canonicalize_dtype(exact.dtype))
+    return narrowed.dtype != exact.dtype and not np.array_equal(narrowed, exact, equal_nan=True)
+
+
+def _name(path: Any) -> str:
+    return path_name(path) or "state"
+
+
+def _by_name(tree: PyTree) -> dict[str, Any]:
+    leaves = {}
+    for path, leaf in jax.tree.leaves_with_path(tree):
+        if (name := _name(path)) in leaves:
+            raise ValueError(
+                f"state has two leaves at {name!r}, and one would be lost. Rename the entry that "
+                "has a dot in its name."
+            )
+        leaves[name] = leaf
+    return {name: leaf for name, leaf in leaves.items() if leaf.size}

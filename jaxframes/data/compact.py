@@ -1,0 +1,142 @@
+"""A rollout's observations, kept as one frame a step."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxframes.base.module import Module
+from jaxframes.base.platforms import tpu_or
+from jaxframes.base.trees import PyTree, get_entry, repeated, set_entry
+from jaxframes.core.pipe import Pipe, PipeState
+from jaxframes.core.timestep import TimeStep
+from jaxframes.data.frames import StackedLeaf, rebuild_all, rings, stacked_leaves
+from jaxframes.streams import slots
+from jaxframes.streams.ring import Ring
+from jaxframes.streams.window import span
+
+TPU_LANES = 128
+
+
+class CompactObservations(Module):
+    """Stands for observations `[time, envs, ...]`, and rebuilds those that you index.
+
+    Index it as you would those two axes, or `take` flat indices for a shuffled minibatch.
+
+    >>> env = jf.from_gymnax("CartPole-v1").pipe(jf.AutoReset(), jf.FrameStack(3)).vectorize(8)
+    >>> _, trajectory = jf.rollout(env, None, key, 10, compact=True)
+    >>> trajectory.observation.take(jax.random.permutation(key, 80)[:16]).shape
+    (16, 3, 4)
+    """
+
+    def __init__(
+        self, leaves: tuple[StackedLeaf, ...], frames: PyTree, age: jax.Array, time: jax.Array
+    ) -> None:
+        self.leaves = leaves
+        self.frames = frames  # A stacked leaf's begin with those from before the rollout.
+        self.age = age
+        self.time = time  # When each observation was new: earlier than its step for a held env.
+        self._swapped = False
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The time and env axes."""
+        return self.age.shape[::-1] if self._swapped else self.age.shape
+
+    def swapaxes(self, *axes: int) -> "CompactObservations":
+        """The view with the time and env axes swapped."""
+        return self._replace(_swapped=not self._swapped)
+
+    def take(self, indices: Any) -> PyTree:
+        """The observations at `indices` into the flattened time and env axes."""
+        return self._rebuild(self._rows().ravel()[jnp.asarray(indices)])
+
+    def __getitem__(self, index: Any) -> PyTree:
+        return self._rebuild(self._rows()[index])
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __iter__(self) -> Any:
+        return (self[i] for i in range(len(self)))
+
+    def _rows(self) -> jax.Array:
+        rows = jnp.arange(self.age.size, dtype=jnp.int32).reshape(self.age.shape)
+        return rows.T if self._swapped else rows
+
+    def _rebuild(self, chosen: jax.Array) -> PyTree:
+        num_steps, num_envs = len(self.age), math.prod(self.age.shape[1:])
+        flat = chosen.ravel()
+        rows = self.time.ravel()[flat] * num_envs + flat % num_envs
+
+        def read(frames: jax.Array, rows: jax.Array) -> jax.Array:
+            earlier = (len(frames) - num_steps) * num_envs
+            flat = jax.lax.collapse(frames, 0, self.age.ndim)
+            return flat.at[rows + earlier].get(**slots.IN_BOUNDS)
+
+        def back(leaf: StackedLeaf, lags: jax.Array) -> jax.Array:
+            frames = get_entry(self.frames, leaf.path)
+            size = len(frames) - num_steps + 1
+
+            def by_frame() -> jax.Array:
+                return read(frames, rows[:, None] - lags * num_envs)
+
+            def on_tpu() -> jax.Array:
+                if size * math.prod(frames.shape[self.age.ndim :]) > TPU_LANES:
+                    # Or XLA widens bytes to floats first, in a pass of its own.
+                    return jax.lax.optimization_barrier(by_frame())
+                # Narrow frames would each be padded to more than all their windows take.
+                windows = [frames[size - 1 - lag :][:num_steps] for lag in range(size)]
+                return jax.vmap(slots.read)(read(jnp.stack(windows, self.age.ndim), rows), lags)
+
+            return tpu_or(on_tpu, by_frame)
+
+        newest = jax.tree.map(lambda frames: read(frames, rows), self.frames)
+        observations = rebuild_all(self.leaves, newest, back, self.age.ravel()[flat])
+        return jax.tree.map(lambda x: x.reshape(chosen.shape + x.shape[1:]), observations)
+
+    def __repr__(self) -> str:
+        return f"CompactObservations(shape={self.shape})"
+
+
+def _back(ring: Ring, lags: Any) -> jax.Array:
+    """`Ring.back`, for a ring with env and agent axes."""
+
+    def read(ring: Ring) -> jax.Array:
+        return ring.back(lags)
+
+    for _ in range(ring.age.ndim):
+        read = jax.vmap(read)
+    return read(ring)
+
+
+class FrameRecorder:
+    """Takes from each step of a rollout what `CompactObservations` needs."""
+
+    def __init__(self, pipe: Pipe, state: PipeState) -> None:
+        self.pipe, self.leaves = pipe, stacked_leaves(pipe, state)
+
+    def row(self, state: PipeState, timestep: TimeStep) -> Any:
+        """The observation with one frame for each stack, its age, and whether it is new."""
+        frames, age = timestep.observation, jnp.zeros(timestep.first.shape, jnp.int32)
+        by_path = rings(self.pipe, state)
+        for leaf in self.leaves:
+            ring = by_path[leaf.path]
+            frames = set_entry(frames, leaf.path, _back(ring, 0))
+            age = jnp.maximum(age, ring.age[..., 0] if leaf.members else ring.age)
+        return frames, age, timestep.valid | (self.pipe.reset_mode is not None)
+
+    def earlier_rows(self, state: PipeState, timestep: TimeStep) -> Any:
+        """The rows that go before a rollout's own: what its first stacks reach back to."""
+        frames, *others = repeated(self.row(state, timestep), 0)
+        by_path = rings(self.pipe, state)
+        for leaf in self.leaves:
+            ring, lags = by_path[leaf.path], jnp.arange(span(leaf.stack) - 1, 0, -1, jnp.int32)
+            frames = set_entry(frames, leaf.path, jnp.moveaxis(_back(ring, lags), ring.age.ndim, 0))
+        return frames, *others
+
+    def observations(self, rows: Any) -> CompactObservations:
+        frames, age, is_new = rows
+        time = jnp.cumsum(is_new.at[0].set(False), axis=0, dtype=jnp.int32)
+        return CompactObservations(self.leaves, frames, age, time)

@@ -1,0 +1,1 @@
+"""Replay at about one frame for each transition."""

@@ -1,0 +1,219 @@
+"""Runs a policy in an env, as one scan."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import chex
+import jax
+import jax.numpy as jnp
+
+from jaxframes.base import checks
+from jaxframes.base.platforms import tpu_or
+from jaxframes.base.tracing import scan
+from jaxframes.base.trees import PyTree, as_arrays, repeated
+from jaxframes.core.env import Env, batch_shape, require_env
+from jaxframes.core.masked import step_where
+from jaxframes.core.pipe import Pipe, PipeState, checked_state
+from jaxframes.core.specs import Discrete, Spec, conform
+from jaxframes.core.timestep import TimeStep
+from jaxframes.data.compact import FrameRecorder
+from jaxframes.data.env_state import showing_state, split_info, with_state, without_state
+from jaxframes.data.substeps import partial_records
+from jaxframes.data.trajectory import FIELDS, Trajectory
+
+DEFAULT_RECORD = tuple(name for name in FIELDS if name not in ("action_mask", "env_state"))
+
+
+class PolicyOutput(NamedTuple):
+    """What a policy returns when it has more to give than the action.
+
+    Attributes:
+        action: The action, for all envs.
+        extras: Anything to record with it, such as log-probabilities.
+        policy_state: Passed to the policy's next call. None keeps the present one.
+    """
+
+    action: PyTree
+    extras: PyTree = None
+    policy_state: PyTree = None
+
+
+class Carry(NamedTuple):
+    """Where a rollout stopped."""
+
+    state: PyTree
+    timestep: TimeStep
+    policy_state: PyTree = None
+
+
+def rollout(
+    env: Env,
+    policy: Callable[[chex.PRNGKey, TimeStep, PyTree], PyTree] | None,
+    key: chex.PRNGKey,
+    num_steps: int,
+    *,
+    start: Any = None,
+    policy_state: PyTree = None,
+    record: Iterable[str] = DEFAULT_RECORD,
+    compact: bool = False,
+) -> tuple[Carry, Trajectory]:
+    """Runs `num_steps` steps in one `lax.scan`. Jit it, or the function that calls it.
+
+    Without `AutoReset` each env is held at its end, and its later steps are not `valid`.
+
+    Args:
+        env: Any env or pipe, vectorised or not.
+        policy: `policy(key, timestep, policy_state)` gives the actions of the whole batch, or a
+            `PolicyOutput`. None samples legal actions.
+        key: A random key.
+        num_steps: How many steps.
+        start: The `(state, timestep, policy_state)` that an earlier rollout returned, or the
+            pair from `env.init`.
+        policy_state: The policy's first state. It replaces the one in `start`.
+        record: The `Trajectory` fields to keep; the rest are None and cost nothing. By default,
+            all but "action_mask" and "env_state".
+        compact: Keep one frame a step instead of each stack. `observation` is then rebuilt by
+            index, as `observation[t, env]` or `observation.take(flat)`. `next_observation` is
+            left out unless `record` is given and names it.
+
+    >>> env = jf.from_gymnax("CartPole-v1").pipe(jf.AutoReset(), jf.FrameStack(4)).vectorize(8)
+    >>> carry, trajectory = jf.rollout(env, None, key, 20)
+    >>> trajectory.observation.shape
+    (20, 8, 4, 4)
+    """
+    require_env(env)
+    num_steps = checks.count("num_steps", num_steps)
+    listed = [record] if isinstance(record, str) else record
+    names = {checks.choice("record", name, FIELDS) for name in listed}
+    if compact and record is DEFAULT_RECORD:
+        names.remove("next_observation")
+    pipe = env.pipe()
+    act = random_policy(pipe) if policy is None else checks.function("policy", policy)
+    init_key, key = jax.random.split(checks.key(key))
+
+    carry = Carry(*(env.init(init_key) if start is None else _checked_start(start)))
+    if policy_state is not None:
+        carry = carry._replace(policy_state=policy_state)
+    if not isinstance(env, Pipe):
+        carry = carry._replace(state=PipeState(carry.state, (), ()))
+    checked_state(pipe, carry.state)
+    if "env_state" in names:
+        pipe = showing_state(pipe)
+        state = carry.state._replace(transforms=(None, *carry.state.transforms))
+        carry = carry._replace(state=state, timestep=with_state(carry.timestep, state.env))
+
+    def step(carry: Carry, key: chex.PRNGKey) -> tuple[Carry, dict[str, Any]]:
+        state, before, policy_state = carry
+        policy_key, env_key = jax.random.split(key)
+        output = act(policy_key, before, policy_state)
+        if not isinstance(output, PolicyOutput):
+            output = PolicyOutput(output)
+        action = conform("the policy's action", output.action, pipe.action_spec, batch_shape(pipe))
+        if pipe.reset_mode is None:
+            mask = ~before.done | before.first  # After reset_where, both are true.
+            state, after = step_where(pipe, env_key, state, before, action, mask)
+        else:
+            state, after = pipe.step(env_key, state, action)
+        env_state, info = split_info(after) if "env_state" in names else (None, after.info)
+        fields = {
+            **after._asdict(),
+            "first": before.first,
+            "action_mask": before.action_mask,
+            "action": action,
+            "extras": output.extras,
+            "next_observation": after.final_observation,
+            "env_state": env_state,
+            "info": info,
+        }
+        if output.policy_state is not None:
+            policy_state = output.policy_state
+        kept = {name: fields[name] for name in names - {"observation"}}
+        return Carry(state, after, policy_state), kept
+
+    def observe(carry: Carry) -> PyTree:
+        if "observation" not in names:
+            return None
+        return recorder.row(*carry[:2]) if recorder else carry.timestep.observation
+
+    recorder = FrameRecorder(pipe, carry.state) if compact and "observation" in names else None
+    earlier = recorder.earlier_rows(*carry[:2]) if recorder else repeated(observe(carry), 0)
+    keys = jax.random.split(key, num_steps)
+    end, fields, seen = _scan_and_observe(step, observe, carry, keys, earlier)
+    fields["observation"] = recorder.observations(seen) if recorder else seen
+    if "env_state" in names:
+        state = end.state._replace(transforms=end.state.transforms[1:])
+        end = end._replace(state=state, timestep=without_state(end.timestep))
+    if not isinstance(env, Pipe):
+        end = end._replace(state=end.state.env)
+    return end, Trajectory(batched=bool(pipe.num_envs), partial=partial_records(pipe), **fields)
+
+
+def _scan_and_observe(
+    step: Callable[..., Any],
+    observe: Callable[[Carry], PyTree],
+    start: Carry,
+    keys: jax.Array,
+    earlier: PyTree,
+) -> tuple[Carry, PyTree, PyTree]:
+    """`lax.scan`, and also `observe(carry)` from before each step, after the rows `earlier`.
+
+    It is recorded in two ways, and XLA drops the one that the platform does not use. A TPU lays
+    out a plain record of the carry best. Elsewhere XLA would copy each carried stack twice to keep
+    it from being overwritten, so it is written as soon as it is made, into the next step's row.
+    """
+
+    def write(rows: PyTree, values: PyTree, t: Any) -> PyTree:
+        return jax.tree.map(
+            lambda a, x, before: jax.lax.dynamic_update_index_in_dim(a, x, len(before) + t, 0),
+            rows,
+            values,
+            earlier,
+        )
+
+    def body(loop: Any, inputs: Any) -> tuple[Any, PyTree]:
+        carry, fields = step(loop[0], inputs[0])
+        return (carry, write(loop[1], observe(carry), inputs[1])), (fields, observe(loop[0]))
+
+    def blank_rows(before: jax.Array, x: jax.Array) -> jax.Array:
+        zeros = jax.lax.broadcast(jnp.zeros_like(x), (len(before) + len(keys),))
+        return jax.lax.dynamic_update_slice_in_dim(zeros, before, 0, 0)
+
+    opening = as_arrays(observe(start))
+    rows = jax.tree.map(blank_rows, earlier, opening)
+    # The last step's wraps around to the first row, which is then put right.
+    following = jnp.roll(jnp.arange(len(keys), dtype=jnp.uint32), -1)
+    (end, rows), (fields, carried) = scan(body, (start, rows), (keys, following))
+    carried = jax.tree.map(lambda *parts: jnp.concatenate(parts), earlier, carried)
+    return end, fields, tpu_or(lambda: carried, lambda: write(rows, opening, 0))
+
+
+def _checked_start(start: Any) -> Any:
+    if not (isinstance(start, tuple) and len(start) in (2, 3) and isinstance(start[1], TimeStep)):
+        raise TypeError(
+            f"start is a {type(start).__name__}. Pass the first value that rollout returned, or "
+            "the (state, timestep) from env.init."
+        )
+    return start
+
+
+def sample_action(spec: PyTree, key: chex.PRNGKey, mask: PyTree = None) -> PyTree:
+    """One env's random action, among those that `mask` allows."""
+    specs, structure = jax.tree.flatten(spec)
+    masks = [None] * len(specs) if mask is None else structure.flatten_up_to(mask)
+
+    def sample(leaf: Spec, key: chex.PRNGKey, mask: jax.Array | None) -> jax.Array:
+        return leaf.sample(key, mask) if isinstance(leaf, Discrete) else leaf.sample(key)
+
+    return structure.unflatten(map(sample, specs, jax.random.split(key, len(specs)), masks))
+
+
+def random_policy(env: Env) -> Callable[[chex.PRNGKey, TimeStep, PyTree], PyTree]:
+    spec = env.action_spec
+
+    def policy(key: chex.PRNGKey, timestep: TimeStep, _: PyTree) -> PyTree:
+        if env.num_envs is None:
+            return sample_action(spec, key, timestep.action_mask)
+        keys = jax.random.split(key, env.num_envs)
+        return jax.vmap(lambda k, mask: sample_action(spec, k, mask))(keys, timestep.action_mask)
+
+    return policy

@@ -1,0 +1,148 @@
+"""What a rollout records, and tools for data stored along time."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxframes.base import checks
+from jaxframes.base.module import Module
+from jaxframes.base.trees import Path, PyTree, select
+from jaxframes.core.env import ResetMode
+from jaxframes.core.stream import check_stored
+from jaxframes.data.compact import CompactObservations
+from jaxframes.streams.stored import running_max, take_along_time
+from jaxframes.streams.window import Padding, padding_value
+
+FIELDS = (
+    "observation",
+    "first",
+    "action_mask",
+    "action",
+    "extras",
+    "reward",
+    "terminated",
+    "truncated",
+    "valid",
+    "next_observation",
+    "info",
+    "env_state",
+)
+
+
+class Trajectory(Module):
+    """A rollout's record: a pytree whose leaves are `[time, envs, ...]`.
+
+    Attributes:
+        observation, first, action_mask: From before each step.
+        action, extras: The policy's.
+        reward, terminated, truncated, valid, info: The step's, as in `TimeStep`.
+        next_observation: The step's true successor, also where the episode ended.
+        env_state: The backend's state after each step, before any reset.
+        time_axis: 0, or 1 in the batch-major view.
+    """
+
+    leaf_fields = FIELDS
+    observation: PyTree
+    first: jax.Array
+    action_mask: PyTree
+    action: PyTree
+    extras: PyTree
+    reward: PyTree
+    terminated: jax.Array
+    truncated: jax.Array
+    valid: jax.Array
+    next_observation: PyTree
+    info: dict[str, Any]
+    env_state: PyTree
+
+    # The records in `info` that hold only some of each step's sub-steps.
+    partial: tuple[Path, ...] = ()
+
+    def __init__(
+        self, *, batched: bool, time_axis: int = 0, partial: tuple[Path, ...] = (), **fields: PyTree
+    ) -> None:
+        self._batched, self.time_axis = batched, time_axis
+        vars(self).update({name: fields.get(name) for name in FIELDS})
+        if partial:  # Otherwise its tree structure stays that of a stored one.
+            self.partial = partial
+
+    @property
+    def batched(self) -> bool:
+        """Whether it has an env axis."""
+        return self._batched
+
+    @property
+    def done(self) -> jax.Array:
+        """Where a step ended its episode: once each, even for an env that is then held."""
+        require_fields(self, "done", "terminated", "truncated", "valid")
+        return (self.terminated | self.truncated) & self.valid
+
+    def batch_major(self) -> "Trajectory":
+        """The same, with leaves `[envs, time, ...]`. A single env's is returned as it is."""
+        if self.time_axis == 1 or not self._batched:
+            return self
+        swapped = jax.tree.map(
+            lambda leaf: leaf.swapaxes(0, 1),
+            self,
+            is_leaf=lambda node: isinstance(node, CompactObservations),
+        )
+        return swapped._replace(time_axis=1)
+
+    def __repr__(self) -> str:
+        recorded = [name for name in FIELDS if getattr(self, name) is not None]
+        return f"Trajectory({', '.join(recorded)})"
+
+
+def require_fields(trajectory: Trajectory, user: str, *names: str) -> None:
+    if missing := [name for name in names if getattr(trajectory, name) is None]:
+        raise ValueError(f"{user} needs {missing}. Add them to rollout's record=.")
+
+
+def first_from_done(done: Any, *, time_axis: int = 0, mode: ResetMode = "same_step") -> jax.Array:
+    """Turns the done flags of data recorded elsewhere into `first`.
+
+    Args:
+        done: Whether the step taken from each stored observation ended its episode.
+        time_axis: The axis of `done` that is time.
+        mode: "same_step" if the next stored observation is the new episode's first. "next_step"
+            if the old episode's last comes between, as in Gymnasium's vector envs.
+
+    >>> jf.first_from_done([0, 1, 0, 0]).tolist()
+    [True, False, True, False]
+    """
+    shift = 1 + (checks.choice("mode", mode, ("same_step", "next_step")) == "next_step")
+    _, done, time_axis = check_stored((), checks.flags("done", done), time_axis)
+    time = jax.lax.broadcasted_iota(jnp.int32, done.shape, time_axis)
+    return (time == 0) | (jnp.roll(done, shift, time_axis) & (time >= shift))
+
+
+def future_window(
+    xs: PyTree, first: Any, num_steps: int, *, time_axis: int = 0, padding: Padding = "repeat"
+) -> tuple[PyTree, jax.Array]:
+    """Each stored value and the ones after it, as far as its episode and the data go.
+
+    Args:
+        xs, first, time_axis: As for `StreamTransform.offline`.
+        num_steps: The window's length, on a new axis after those of `first`.
+        padding: Past the end: "repeat" (the last value), "zeros" or a number.
+
+    Returns:
+        The windows, and bools `[*first.shape, num_steps]` that are true for padding.
+
+    >>> windows, padded = jf.future_window([1, 2, 7], [1, 0, 1], 2)
+    >>> windows.tolist(), padded.tolist()
+    ([[1, 2], [2, 2], [7, 7]], [[False, False], [False, True], [False, True]])
+    """
+    xs, first, time_axis = check_stored(xs, first, time_axis)
+    num_steps = checks.count("num_steps", num_steps, high=checks.MAX_WINDOW)
+    time, end = jax.lax.broadcasted_iota(jnp.int32, first.shape, time_axis), first.shape[time_axis]
+    lasts = jnp.where(jnp.roll(first, -1, time_axis), time, end - 1)
+    left = (-running_max(-lasts, time_axis, reverse=True) - time)[..., None]
+    ahead = jax.lax.broadcasted_iota(jnp.int32, (*first.shape, num_steps), first.ndim)
+    windows = take_along_time(xs, jnp.minimum(ahead, left), time_axis, range(num_steps))
+    padded = ahead > left
+    fill = padding_value(padding)
+    if fill is not None:
+        windows = select(padded, checks.fill_like("padding", fill, windows), windows)
+    return windows, padded

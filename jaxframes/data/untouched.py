@@ -1,0 +1,68 @@
+"""Finds out, by tracing a transform of an env, which parts of the observation it leaves alone."""
+
+import operator
+from collections.abc import Iterable
+
+import jax
+
+from jaxframes.base.trees import Path, PyTree, get_entry
+from jaxframes.core.env import Env
+from jaxframes.core.layer import Layer, stand_in, start_shapes
+from jaxframes.core.specs import shapes_of
+from jaxframes.core.timestep import TimeStep
+
+
+def untouched_entries(layer: Layer, paths: Iterable[Path]) -> set[Path]:
+    """Those of `paths` at which the layer shows exactly what the env beneath it does.
+
+    There are none unless it steps that env once, and keeps its windows and episode starts.
+    """
+    kept, inner, transform = set(paths), layer.inner, layer.transform
+    if transform.keeps_observations:
+        return kept
+
+    def probe(state: PyTree, given: TimeStep, action: PyTree) -> None:
+        if inner.reset_mode != "same_step":
+            given = given._replace(final_observation=given.observation)
+        stepped: list[PyTree] = []
+        env = stand_in(inner, state, given, stepped.append)
+        started, opening = transform.init(env, jax.random.key(0))
+        steps_in_init = len(stepped)
+        after, shown = transform.step(env, jax.random.key(0), started, action)
+
+        own = _transforms_states(env, (state, None))
+        states = started[0], *stepped, after[0]
+        is_plain = (
+            (steps_in_init, len(stepped)) == (0, 1)
+            and all(_same(own, _transforms_states(env, one)) for one in states)
+            and _same((given.first, given.valid), (shown.first, shown.valid))
+        )
+        pairs = [
+            (given.observation, opening.observation),
+            (given.observation, shown.observation),
+            (given.final_observation, shown.final_observation),
+        ]
+        for path in list(kept):
+            if not is_plain or not all(_same(_entry(a, path), _entry(b, path)) for a, b in pairs):
+                kept.remove(path)
+
+    jax.eval_shape(probe, *start_shapes(inner), shapes_of(layer.action_spec))
+    return kept
+
+
+def _transforms_states(env: Env, state: PyTree) -> list[PyTree]:
+    """All of a nested state but the backend's, which a transform is free to edit."""
+    return [state[1], *_transforms_states(env.inner, state[0])] if isinstance(env, Layer) else []
+
+
+def _entry(observation: PyTree, path: Path) -> PyTree:
+    try:
+        return get_entry(observation, path)
+    except ValueError:
+        return None
+
+
+def _same(a: PyTree, b: PyTree) -> bool:
+    """Whether these hold the very same traced values."""
+    (ours, structure), (theirs, other) = jax.tree.flatten(a), jax.tree.flatten(b)
+    return structure == other and all(map(operator.is_, ours, theirs))

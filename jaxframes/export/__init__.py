@@ -1,0 +1,1 @@
+"""Pipes out, with other libraries' interfaces."""

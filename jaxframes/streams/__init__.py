@@ -1,0 +1,1 @@
+"""Transforms of a sequence of values, which need no env."""

@@ -1,0 +1,153 @@
+"""Imperfect signals: values that stick, lag behind, or carry noise."""
+
+from typing import Any, Literal
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxframes.base import checks
+from jaxframes.base.trees import PyTree, as_arrays, new_buffers, select
+from jaxframes.core.specs import Box, Spec, numpy_for, widened_all
+from jaxframes.core.stream import StreamTransform, require_key, same_form
+from jaxframes.core.transform import Key
+from jaxframes.streams.stateless import broadcast_like
+
+
+class _FromPrevious(StreamTransform):
+    """A stream whose state is its last output."""
+
+    takes_pytrees = True
+
+    def init(self, x: PyTree, *, key: Key = None) -> tuple[PyTree, PyTree]:
+        return self.step(as_arrays(x), x, True, key=key)
+
+    @staticmethod
+    def _previous(state: PyTree, x: PyTree, first: Any, name: str, start: PyTree) -> PyTree:
+        origin = x if start is None else checks.fill_like(name, start, x)
+        return select(checks.flags("first", first, ()), origin, state)
+
+
+class Sticky(_FromPrevious):
+    """Repeats its last output with some probability (Machado et al., 2018).
+
+    Nothing sticks across a reset: an episode's first value passes, or sticks to `default` if
+    that is given.
+
+    >>> sticky = jf.Sticky(1.0)
+    >>> state, _ = sticky.init(1, key=key)
+    >>> int(sticky.step(state, 2, key=key)[1]), int(sticky.step(state, 2, True, key=key)[1])
+    (1, 2)
+    """
+
+    stochastic = True
+    leaf_fields = ("default",)
+
+    def __init__(self, probability: float, *, default: PyTree = None) -> None:
+        self.probability = checks.number("probability", probability, 0, 1)
+        checks.broadcasts("probability", self.probability, ())
+        self.default = default
+
+    def step(
+        self, state: PyTree, x: PyTree, first: Any = False, *, key: Key = None
+    ) -> tuple[PyTree, PyTree]:
+        x = same_form(x, state)
+        sticks = jax.random.bernoulli(require_key(self, key), self.probability)
+        y = select(sticks, self._previous(state, x, first, "default", self.default), x)
+        return new_buffers(y), y
+
+    def output_spec(self, spec: PyTree) -> PyTree:
+        return widened_all(spec, "default", self.default)
+
+
+class Smooth(_FromPrevious):
+    """A low-pass filter and a rate limit: `y += clip(weight * (x - y), ±max_change)`.
+
+    Args:
+        weight: The new value's share, from 0 to 1. With 1, only the rate limit acts.
+        max_change: The largest change in one step, or None.
+        initial: Where an episode starts from. By default its first value passes unchanged.
+
+    >>> jf.Smooth(0.5, max_change=2).offline([0.0, 2.0, 9.0, 9.0], first=[1, 0, 0, 1]).tolist()
+    [0.0, 1.0, 3.0, 9.0]
+    """
+
+    leaf_fields = ("initial",)
+
+    def __init__(
+        self, weight: Any = 1.0, *, max_change: Any = None, initial: PyTree = None
+    ) -> None:
+        self.weight = checks.number("weight", weight, 0, 1)
+        self.max_change = None if max_change is None else checks.number("max_change", max_change, 0)
+        self.initial = initial
+
+    def step(
+        self, state: PyTree, x: PyTree, first: Any = False, *, key: Key = None
+    ) -> tuple[PyTree, PyTree]:
+        def follow(previous: jax.Array, target: jax.Array) -> jax.Array:
+            checks.floating(self, target.dtype)
+            weight = broadcast_like("weight", self.weight, target)
+            y = jnp.where(weight == 1, target, previous + weight * (target - previous))
+            if self.max_change is None:
+                return y
+            limit = broadcast_like("max_change", self.max_change, target)
+            return jnp.clip(y, previous - limit, previous + limit)
+
+        x = same_form(x, state)
+        y = jax.tree.map(follow, self._previous(state, x, first, "initial", self.initial), x)
+        return new_buffers(y), y
+
+    def output_spec(self, spec: PyTree) -> PyTree:
+        super().output_spec(spec)  # Raises now for what `step` would refuse.
+        return widened_all(spec, "initial", self.initial)
+
+
+class Noise(StreamTransform):
+    """Adds independent noise to each element at each step.
+
+    Args:
+        scale: The standard deviation, or the half-width of uniform noise. It may be an array.
+        distribution: "normal" or "uniform".
+
+    >>> _, y = jf.Noise(0.1, distribution="uniform").init(jnp.zeros(3), key=key)
+    >>> bool(jnp.all(abs(y) <= 0.1))
+    True
+    """
+
+    stochastic = True
+
+    def __init__(
+        self, scale: Any, *, distribution: Literal["normal", "uniform"] = "normal"
+    ) -> None:
+        self.scale = checks.number("scale", scale, 0)
+        self.distribution = checks.choice("distribution", distribution, ("normal", "uniform"))
+
+    def init(self, x: PyTree, *, key: Key = None) -> tuple[None, PyTree]:
+        return self.step(None, x, key=key)
+
+    def step(
+        self, state: None, x: PyTree, first: Any = False, *, key: Key = None
+    ) -> tuple[None, PyTree]:
+        leaves, structure = jax.tree.flatten(as_arrays(x))
+        keys = jax.random.split(require_key(self, key), len(leaves))
+        return None, structure.unflatten(map(self._noisy, leaves, keys))
+
+    def _noisy(self, x: jax.Array, key: chex.PRNGKey) -> jax.Array:
+        checks.floating(self, x.dtype)
+        if self.distribution == "normal":
+            unit = jax.random.normal(key, x.shape, x.dtype)
+        else:
+            unit = jax.random.uniform(key, x.shape, x.dtype, -1, 1)
+        return x + broadcast_like("scale", self.scale, x) * unit
+
+    def output_spec(self, spec: PyTree) -> PyTree:
+        def wider(leaf: Spec) -> Spec:
+            xp = numpy_for(leaf.low, leaf.high, self.scale)
+            reach = xp.broadcast_to(self.scale, leaf.shape).astype(leaf.dtype)
+            if self.distribution == "normal":
+                reach = xp.where(reach > 0, np.inf, reach)
+            return Box(leaf.low - reach, leaf.high + reach, leaf.shape, leaf.dtype)
+
+        super().output_spec(spec)  # Raises now for what `step` would refuse.
+        return jax.tree.map(wider, spec)

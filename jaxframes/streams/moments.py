@@ -1,0 +1,126 @@
+"""A running mean and variance that stay accurate in float32."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxframes.base import checks
+from jaxframes.base.trees import PyTree, as_arrays, is_number_list, nodes
+from jaxframes.core.statistics import Pool, Pooled
+from jaxframes.streams.stateless import float_dtype
+
+
+class Statistics(NamedTuple):
+    """The running statistics of one array.
+
+    Attributes:
+        mean, variance: Over all samples so far, with the shape of one.
+        count: The number of samples, as a float.
+        rounding: What rounding has dropped from each of those three. Without it a float32 mean
+            stops moving after about 2**24 samples.
+    """
+
+    mean: jax.Array
+    variance: jax.Array
+    count: Any = 1.0
+    rounding: Any = None
+
+
+class ByMoments(Pooled):
+    """What `Normalize` and `NormalizeReward` share."""
+
+    def __init__(self, epsilon: float, clip: float | None, max_magnitude: float) -> None:
+        self.epsilon = checks.number("epsilon", epsilon, 0)
+        self.clip = None if clip is None else checks.number("clip", clip, 0)
+        self.max_magnitude = checks.number("max_magnitude", max_magnitude, 0, 1e15)
+
+    def empty(self, shape: tuple[int, ...], dtype: Any) -> Statistics:
+        dtype = np.float64 if dtype == np.float64 else np.float32
+        return _completed(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype), count=0)
+
+    def update(self, statistics: Statistics, samples: jax.Array, pool: Pool) -> Statistics:
+        # The parallel update of Chan et al. (1979). A sample with a bad element is left out whole.
+        old, samples = statistics, samples.astype(statistics.mean.dtype)
+        in_range = jnp.abs(samples) <= self.max_magnitude
+        total = pool.where(jnp.all(in_range, axis=range(1, samples.ndim))).sum
+
+        added = total(jnp.ones(len(samples), old.mean.dtype))
+        offsets = samples - old.mean[None] - old.rounding[0][None]
+        shift = total(offsets) / jnp.maximum(added, 1)
+        # A second pass takes out the first one's rounding, which a large mean makes large.
+        residuals = offsets - shift[None]
+        bias, spread = (total(x) / jnp.maximum(added, 1) for x in (residuals, residuals**2))
+        shift, spread = shift + bias, jnp.maximum(spread - bias**2, 0)
+
+        count, count_rounding = _add(old.count, old.rounding[2], added)
+        new_share, old_share = (n / jnp.maximum(count, 1) for n in (added, old.count))
+        mean, mean_rounding = _add(old.mean, old.rounding[0], new_share * shift)
+        change = new_share * (spread - old.variance + old_share * shift**2)
+        variance, variance_rounding = _add(old.variance, old.rounding[1], change)
+        return Statistics(mean, variance, count, (mean_rounding, variance_rounding, count_rounding))
+
+    def frozen(self, statistics: PyTree) -> Self:
+        return super().frozen(as_statistics(statistics))
+
+    def _scaled(self, x: jax.Array, centre: Any, variance: jax.Array, usable: Any) -> jax.Array:
+        scale = jnp.where(usable, jax.lax.rsqrt(variance + self.epsilon), 1)
+        y = x.astype(scale.dtype)
+        y = (y if centre is None else y - centre) * scale
+        if self.clip is not None:
+            y = jnp.clip(y, -self.clip, self.clip)
+        return y.astype(float_dtype(x.dtype))
+
+
+def _add(total: jax.Array, dropped: jax.Array, change: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """A compensated sum, by Knuth's two-sum."""
+    change = change + dropped
+    new = total + change
+    taken = new - total
+    return new, (total - (new - taken)) + (change - taken)
+
+
+def _completed(mean: jax.Array, variance: jax.Array, count: Any) -> Statistics:
+    fields = mean, variance, jnp.asarray(count, mean.dtype)
+    return Statistics(*fields, rounding=tuple(map(jnp.zeros_like, fields)))
+
+
+def as_statistics(given: Any) -> PyTree:
+    """A pytree of `Statistics`, also from means and variances as other libraries keep them."""
+    if isinstance(given, Statistics):
+        return _from_moments(*given[:3]) if given.rounding is None else given
+    is_array = hasattr(given, "shape") or (is_number_list(given) and len(given) != 2)
+    if not is_array and not nodes(given, Statistics):
+        fields = given if isinstance(given, Mapping) else _attributes(given)
+        name = next((name for name in ("variance", "var", "std") if name in fields), None)
+        if name and "mean" in fields:
+            spread = jax.tree.map(lambda x: checks.number(name, x, 0), as_arrays(fields[name]))
+            variance = jax.tree.map(lambda x: x**2, spread) if name == "std" else spread
+            return _from_moments(fields["mean"], variance)
+        # A pair of tuples could be two means and two variances, or two pairs of one of each.
+        if type(given) in (tuple, list) and len(given) == 2 and type(given[0]) is not tuple:
+            return _from_moments(*given)
+        is_array = not isinstance(given, Mapping)
+    if is_array:
+        raise ValueError(
+            f"statistics={given!r} are not understood. Pass what get_statistics gave, or "
+            "{'mean': ..., 'variance': ...}, each shaped like the observation."
+        )
+    return jax.tree.map(as_statistics, given, is_leaf=lambda node: node is not given)
+
+
+def _attributes(record: Any) -> dict[str, Any]:
+    names = "mean", "variance", "var", "std"
+    return {name: getattr(record, name) for name in names if hasattr(record, name)}
+
+
+def _from_moments(means: PyTree, variances: PyTree, count: Any = 1) -> PyTree:
+    def one(mean: Any, variance: Any) -> Statistics:
+        mean = jnp.asarray(checks.number("mean", mean), float)
+        variance = jnp.asarray(checks.number("variance", variance, 0), float)
+        checks.broadcasts("variance", variance, mean.shape)
+        return _completed(mean, jnp.broadcast_to(variance, mean.shape), count)
+
+    return checks.map_with(one, as_arrays(means), "variance", variances)

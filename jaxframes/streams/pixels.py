@@ -1,0 +1,170 @@
+"""Transforms of images."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxframes.base import checks
+from jaxframes.core.specs import Box, Spec, numpy_for, rearranged
+from jaxframes.streams.stateless import Stateless
+
+
+def _pair(name: str, value: Any) -> tuple[int, int]:
+    if np.ndim(value) != 1 or len(value) != 2:
+        raise ValueError(f"{name}={value!r} is not a pair. Pass one for height and one for width.")
+    return checks.integer(name, value[0]), checks.integer(name, value[1])
+
+
+def _image_axes(axes: tuple[int, int], shape: tuple[int, ...]) -> tuple[int, int]:
+    rows, columns = (checks.axis("axes", axis, len(shape), shape) for axis in axes)
+    if rows == columns:
+        raise ValueError(f"axes={axes} names one axis twice. Pass those of height and width.")
+    return rows, columns
+
+
+class _Blend(Stateless):
+    """Makes each output a weighted mean of inputs, in their dtype and within their bounds."""
+
+    @staticmethod
+    def _widened(x: jax.Array) -> jax.Array:
+        return x if x.dtype == np.float64 else x.astype(jnp.float32)
+
+    @staticmethod
+    def _narrowed(y: jax.Array, dtype: Any) -> jax.Array:
+        return (y if jnp.issubdtype(dtype, jnp.floating) else jnp.round(y)).astype(dtype)
+
+    def _spec(self, spec: Spec) -> Spec:
+        xp = numpy_for(spec.low, spec.high)
+        return Box(xp.min(spec.low), xp.max(spec.high), super()._spec(spec).shape, spec.dtype)
+
+
+class Grayscale(_Blend):
+    """Turns RGB into luminance, in the same dtype. Integers are rounded.
+
+    Args:
+        axis: The axis of the three channels.
+        keepdims: Keep that axis, with one channel.
+        weights: Those of red, green and blue. The default is Gymnasium's, after ITU-R BT.709.
+
+    >>> jf.Grayscale()(jnp.full((1, 2, 3), 255, jnp.uint8)).tolist()
+    [[255, 255]]
+    """
+
+    def __init__(
+        self,
+        *,
+        axis: int = -1,
+        keepdims: bool = False,
+        weights: Sequence[float] = (0.2125, 0.7154, 0.0721),
+    ) -> None:
+        self.axis = checks.integer("axis", axis)
+        self.keepdims = checks.flag("keepdims", keepdims)
+        self.weights = tuple(np.ravel(checks.number("weights", weights, 0, 1)).tolist())
+        if len(self.weights) != 3 or abs(sum(self.weights) - 1) > 1e-3:
+            raise ValueError(f"weights={weights!r} is not a mean. Pass three that sum to 1.")
+
+    def _apply(self, x: jax.Array) -> jax.Array:
+        axis = checks.axis("axis", self.axis, x.ndim, x.shape)
+        if x.shape[axis] != 3:
+            raise ValueError(
+                f"Grayscale needs three channels on axis={self.axis}, but the value has shape "
+                f"{x.shape}. Pass the channel axis, or pick the image with OnEntry."
+            )
+        wide = self._widened(x)
+        channels = (jax.lax.index_in_dim(wide, i, axis, self.keepdims) for i in range(3))
+        # Zero times an infinity would be NaN.
+        terms = [jnp.where(w == 0, 0, c) * w for c, w in zip(channels, self.weights, strict=True)]
+        return self._narrowed(sum(terms[1:], terms[0]), x.dtype)
+
+
+class Resize(_Blend):
+    """Resizes with `jax.image.resize`, in the same dtype. Integers are rounded.
+
+    An infinity or a NaN, as in a depth image, reaches only the outputs that cover it.
+
+    Args:
+        size: `(height, width)`, or one number for both.
+        method: "linear", which averages over the area when it shrinks, or "nearest".
+        axes: Those of height and width.
+
+    >>> jf.Resize((2, 3))(jnp.zeros((8, 8, 3), jnp.uint8)).shape
+    (2, 3, 3)
+    """
+
+    def __init__(
+        self,
+        size: int | Sequence[int],
+        *,
+        method: Literal["linear", "nearest"] = "linear",
+        axes: Sequence[int] = (0, 1),
+    ) -> None:
+        sides = _pair("size", size if np.ndim(size) else (size, size))
+        self.size = tuple(checks.count("size", side) for side in sides)
+        self.method = checks.choice("method", method, ("linear", "nearest"))
+        self.axes = _pair("axes", axes)
+
+    def _apply(self, x: jax.Array) -> jax.Array:
+        sizes = dict(zip(_image_axes(self.axes, x.shape), self.size, strict=True))
+        shape = [sizes.get(axis, size) for axis, size in enumerate(x.shape)]
+
+        def resize(image: jax.Array) -> jax.Array:
+            return jax.image.resize(self._widened(image), shape, self.method)
+
+        if self.method == "nearest" or not jnp.issubdtype(x.dtype, jnp.floating):
+            return self._narrowed(resize(x), x.dtype)
+        # The resize is a matrix product, in which zero times an infinity would spoil every output.
+        y = resize(jnp.where(jnp.isfinite(x), x, 0))
+        too_high, too_low = resize(~(x < jnp.inf)) > 0, resize(~(x > -jnp.inf)) > 0
+        y = jnp.where(too_high, jnp.inf, jnp.where(too_low, -jnp.inf, y))
+        return jnp.where(too_high & too_low, np.nan, y).astype(x.dtype)
+
+
+class Crop(Stateless):
+    """Cuts out a rectangle. `axes` are those of height and width.
+
+    >>> jf.Crop(top=1, left=0, height=1, width=2)([[1, 2, 3], [4, 5, 6]]).tolist()
+    [[4, 5]]
+    """
+
+    def __init__(
+        self, top: int, left: int, height: int, width: int, *, axes: Sequence[int] = (0, 1)
+    ) -> None:
+        self.top, self.left = checks.count("top", top, low=0), checks.count("left", left, low=0)
+        self.height, self.width = checks.count("height", height), checks.count("width", width)
+        self.axes = _pair("axes", axes)
+
+    def _apply(self, x: Any) -> Any:
+        rows, columns = _image_axes(self.axes, x.shape)
+        bottom, right = self.top + self.height, self.left + self.width
+        if bottom > x.shape[rows] or right > x.shape[columns]:
+            raise ValueError(
+                f"{self!r} reaches row {bottom} and column {right} of an image that is "
+                f"{x.shape[rows]} by {x.shape[columns]}. Lower top, left, height or width."
+            )
+        cuts = {rows: slice(self.top, bottom), columns: slice(self.left, right)}
+        return x[tuple(cuts.get(axis, slice(None)) for axis in range(x.ndim))]
+
+    def _spec(self, spec: Spec) -> Spec:
+        return rearranged(lambda _, bound: self._apply(bound), spec)
+
+
+class MoveAxis(Stateless):
+    """Moves an axis. The default turns channels last into channels first.
+
+    >>> jf.MoveAxis()(jnp.zeros((8, 8, 3))).shape
+    (3, 8, 8)
+    """
+
+    def __init__(self, source: int = -1, destination: int = 0) -> None:
+        self.source = checks.integer("source", source)
+        self.destination = checks.integer("destination", destination)
+
+    def _apply(self, x: Any, xp: Any = jnp) -> Any:
+        source = checks.axis("source", self.source, x.ndim, x.shape)
+        return xp.moveaxis(x, source, checks.axis("destination", self.destination, x.ndim, x.shape))
+
+    def _spec(self, spec: Spec) -> Spec:
+        return rearranged(lambda xp, bound: self._apply(bound, xp), spec)

@@ -1,0 +1,217 @@
+"""Transforms of each value by itself."""
+
+import abc
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxframes.base import checks
+from jaxframes.base.trees import PyTree, as_arrays, as_paths, get_entry
+from jaxframes.core.specs import (
+    Box,
+    Spec,
+    declared_or_inferred,
+    numpy_for,
+    rearranged,
+    shapes_of,
+    unbounded_like,
+    with_bounds,
+)
+from jaxframes.core.stream import Part, StreamTransform
+from jaxframes.core.transform import Key
+
+
+class Stateless(StreamTransform):
+    """A function of one value, so episode boundaries do not matter. It can also be called."""
+
+    takes_pytrees = True
+    leafwise = True
+
+    @abc.abstractmethod
+    def _apply(self, x: Any) -> Any: ...
+
+    def _spec(self, spec: Any) -> Any:
+        return unbounded_like(jax.eval_shape(lambda x: as_arrays(self._apply(x)), shapes_of(spec)))
+
+    def __call__(self, x: PyTree) -> PyTree:
+        return (
+            jax.tree.map(self._apply, as_arrays(x)) if self.leafwise else self._apply(as_arrays(x))
+        )
+
+    def init(self, x: PyTree, *, key: Key = None) -> tuple[None, PyTree]:
+        return None, self(x)
+
+    def step(
+        self, state: None, x: PyTree, first: Any = False, *, key: Key = None
+    ) -> tuple[None, PyTree]:
+        return None, self(x)
+
+    def output_spec(self, spec: PyTree) -> PyTree:
+        return jax.tree.map(self._spec, spec) if self.leafwise else self._spec(spec)
+
+    def run_offline(self, xs: PyTree, first: jax.Array, next_xs: PyTree, time_axis: int) -> PyTree:
+        apply = self.__call__
+        for _ in range(first.ndim):
+            apply = jax.vmap(apply)
+        return apply(xs if next_xs is None else next_xs)
+
+    def storage_parts(self, state: None, spec: PyTree) -> Iterator[Part]:
+        yield Part(self, on_leaf=lambda path: self if self.leafwise or not path else None)
+
+
+class Map(Stateless):
+    """Applies a function to each array. Shapes and dtypes are inferred; bounds are not.
+
+    Args:
+        fn: A pure function of one env's array.
+        leafwise: If False, `fn` is given the whole pytree.
+        spec: The spec of what `fn` returns, if its bounds matter.
+
+    >>> jf.Map(lambda x: x[::2])([1, 2, 3]).tolist()
+    [1, 3]
+    """
+
+    def __init__(
+        self, fn: Callable[[Any], Any], *, leafwise: bool = True, spec: PyTree = None
+    ) -> None:
+        self.fn = checks.function("fn", fn)
+        self.leafwise = checks.flag("leafwise", leafwise)
+        self.spec = spec
+
+    def _apply(self, x: Any) -> Any:
+        return self.fn(x)
+
+    def _spec(self, spec: Any) -> Any:
+        return declared_or_inferred("spec", self.spec, super()._spec(spec))
+
+
+class Clip(Stateless):
+    """Limits values to `[low, high]`, in their own dtype. A bound may be an array or None.
+
+    >>> jf.Clip(0, 5)([-1, 3, 9]).tolist()
+    [0, 3, 5]
+    """
+
+    def __init__(self, low: Any = None, high: Any = None) -> None:
+        self.low = -np.inf if low is None else checks.number("low", low)
+        self.high = np.inf if high is None else checks.number("high", high)
+        Box(self.low, self.high)  # Refuses crossed bounds.
+
+    def _limits(self, like: Any) -> Box:
+        if jnp.issubdtype(like.dtype, jnp.floating):
+            return Box(self.low, self.high, like.shape, like.dtype)
+        xp = numpy_for(self.low, self.high)
+        return Box(xp.ceil(self.low), xp.floor(self.high), like.shape, like.dtype)
+
+    def _apply(self, x: jax.Array) -> jax.Array:
+        limits = self._limits(x)
+        return jnp.clip(x, limits.low, limits.high)
+
+    def _spec(self, spec: Spec) -> Spec:
+        limits = self._limits(spec)
+        xp = numpy_for(spec.low, spec.high, limits.low, limits.high)
+        low, high = (xp.clip(bound, limits.low, limits.high) for bound in (spec.low, spec.high))
+        return with_bounds(spec, xp.asarray(low), xp.asarray(high))
+
+
+def float_dtype(dtype: Any) -> np.dtype:
+    return np.dtype(dtype if jnp.issubdtype(dtype, jnp.floating) else np.float32)
+
+
+def broadcast_like(name: str, value: Any, like: Any) -> jax.Array:
+    """A hyper-parameter, in the shape and dtype of `like`."""
+    checks.broadcasts(name, value, like.shape)
+    return jnp.broadcast_to(jnp.asarray(value).astype(like.dtype), like.shape)
+
+
+class Scale(Stateless):
+    """Gives `x * factor + offset`. Integers become float32.
+
+    >>> jf.Scale(0.5, offset=1)([0, 4]).tolist()
+    [1.0, 3.0]
+    """
+
+    def __init__(self, factor: Any, offset: Any = 0.0) -> None:
+        self.factor = checks.number("factor", factor)
+        self.offset = checks.number("offset", offset)
+
+    def _apply(self, x: jax.Array) -> jax.Array:
+        x = x.astype(float_dtype(x.dtype))
+        factor = broadcast_like("factor", self.factor, x)
+        return x * factor + broadcast_like("offset", self.offset, x)
+
+    def _spec(self, spec: Spec) -> Spec:
+        dtype = super()._spec(spec).dtype
+        xp = numpy_for(spec.low, spec.high, self.factor, self.offset)
+        factor, offset = (
+            xp.broadcast_to(xp.asarray(x).astype(dtype), spec.shape)
+            for x in (self.factor, self.offset)
+        )
+        with np.errstate(over="ignore"):
+            a, b = (
+                xp.where(factor == 0, 0, bound.astype(dtype)) * factor + offset
+                for bound in (spec.low, spec.high)
+            )
+        return Box(xp.minimum(a, b), xp.maximum(a, b), spec.shape, dtype)
+
+
+class Cast(Stateless):
+    """Changes the dtype, as `astype` does.
+
+    >>> jf.Cast(jnp.uint8)([1.0, 2.0]).dtype.name
+    'uint8'
+    """
+
+    def __init__(self, dtype: Any) -> None:
+        try:
+            self.dtype = np.dtype(jax.dtypes.canonicalize_dtype(dtype))
+        except TypeError as error:
+            raise TypeError(f"dtype={dtype!r} is unknown. Pass one such as jnp.float32.") from error
+
+    def _apply(self, x: jax.Array) -> jax.Array:
+        return x.astype(self.dtype)
+
+    def _spec(self, spec: Spec) -> Spec:
+        limits = Box(shape=spec.shape, dtype=self.dtype)
+        if jnp.issubdtype(self.dtype, jnp.floating):
+            return Box(spec.low, spec.high, spec.shape, self.dtype)
+        if self.dtype == bool or checks.is_traced(spec.low, spec.high):
+            return limits
+        wraps = np.any(spec.low < limits.low) or np.any(spec.high > limits.high)
+        return limits if wraps else Box(spec.low, spec.high, spec.shape, self.dtype)
+
+
+class Flatten(Stateless):
+    """Joins an array or a whole pytree into one vector, of the leaves' common dtype.
+
+    Leaves go in JAX's order (a dict's by sorted key), each in row-major order. With several
+    agents, each one's observation is flattened apart.
+
+    Args:
+        entries: Only these entries, in this order. A tuple names a nested one.
+
+    >>> jf.Flatten()({"b": [3, 4], "a": 1}).tolist()
+    [1, 3, 4]
+    """
+
+    leafwise = False
+
+    def __init__(self, entries: Any = None) -> None:
+        self.entries = None if entries is None else as_paths("entries", entries)
+
+    def _leaves(self, tree: PyTree) -> tuple[list[Any], Any]:
+        leaves = jax.tree.leaves([get_entry(tree, path) for path in self.entries or [()]])
+        with jax.numpy_dtype_promotion("standard"):
+            return leaves, jnp.result_type(*(leaf.dtype for leaf in leaves))
+
+    def _apply(self, x: PyTree) -> jax.Array:
+        leaves, dtype = self._leaves(x)
+        return jnp.concatenate([leaf.ravel().astype(dtype) for leaf in leaves])
+
+    def _spec(self, spec: PyTree) -> Spec:
+        leaves, dtype = self._leaves(spec)
+        boxes = [Box(leaf.low, leaf.high, leaf.shape, dtype) for leaf in leaves]
+        return rearranged(lambda xp, *bounds: xp.concatenate([b.ravel() for b in bounds]), *boxes)

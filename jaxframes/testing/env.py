@@ -1,0 +1,185 @@
+"""Checks that an env or a pipe keeps the contract."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxframes.base import checks
+from jaxframes.base.trees import PyTree, leaf_name, select
+from jaxframes.core.env import Env, batch_shape, require_env
+from jaxframes.core.pipe import Pipe
+from jaxframes.core.specs import Discrete, Spec, neutral
+from jaxframes.core.timestep import TimeStep
+from jaxframes.data.rollout import random_policy
+from jaxframes.testing.compare import expect, named_leaves, numbers, same_form
+from jaxframes.testing.stream import check_restart, streams_of
+
+FLAGS = ("first", "valid", "terminated", "truncated")
+
+
+def check_env(env: Env, *, num_steps: int = 16, key: Any = None) -> None:
+    """Raises an `AssertionError` that names the leaf at fault, if `env` breaks the contract.
+
+    It checks structures, specs and purity, the flags around resets, and that `jit`, `vmap` and
+    `scan` agree with a plain loop, over `num_steps` random steps. In a pipe, it also checks that
+    each stream transform forgets its past where `first` is true.
+
+    >>> jf.testing.check_env(jf.from_gymnax("CartPole-v1").pipe(jf.AutoReset(), jf.FrameStack(2)))
+    """
+    require_env(env)
+    num_steps = checks.count("num_steps", num_steps)
+    key = jax.random.key(0) if key is None else checks.key(key)
+    for name in ("observation_spec", "action_spec"):
+        expect(hasattr(env, name), f"The env has no {name}.")
+        for path, leaf in jax.tree.leaves_with_path(getattr(env, name)):
+            expect(isinstance(leaf, Spec), f"{leaf_name(name, path)} is not a Box or a Discrete.")
+    # A layer at a time, innermost first, so that the fault is found where it is made.
+    for layer in env.layers if isinstance(env, Pipe) else []:
+        _check_structures(layer, key)
+    _check_structures(env, key)
+    _check_purity(env.layers[-1] if isinstance(env, Pipe) else env, key)
+    _check_values(env, key, num_steps)
+    for stream, spec in streams_of(env) if isinstance(env, Pipe) else []:
+        check_restart(stream, spec, key)
+
+
+def _traced(name: str, fn: Callable[..., Any], *args: Any) -> Any:
+    try:
+        result = jax.eval_shape(fn, *args)
+    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
+        raise AssertionError(f"{name} cannot run under jit: {error}") from error
+    expect(
+        isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], TimeStep),
+        f"{name} must return (state, TimeStep).",
+    )
+    return result
+
+
+def _batched(env: Env, spec: PyTree) -> PyTree:
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(batch_shape(env) + x.shape, x.dtype), spec)
+
+
+def _check_structures(env: Env, key: chex.PRNGKey) -> None:
+    state, start = _traced("init", lambda env: env.init(key), env)
+    action = _batched(env, env.action_spec)
+    new, after = _traced("step", lambda env, *args: env.step(key, *args), env, state, action)
+    same_form("state", state, new, "from init", "from step")
+    same_form("timestep", start, after, "from init", "from step")
+    for name in ("observation", "final_observation"):
+        spec = _batched(env, env.observation_spec)
+        same_form(f"timestep.{name}", getattr(start, name), spec, "from init", "in its spec")
+    flag = jax.ShapeDtypeStruct(batch_shape(env), bool)
+    for name in FLAGS:
+        same_form(f"timestep.{name}", getattr(start, name), flag, "from init", "by the contract")
+    for name, reward in named_leaves("timestep.reward", start.reward).items():
+        expect(jnp.issubdtype(reward.dtype, jnp.floating), f"{name} is not floating point.")
+    expect(isinstance(start.info, dict), "timestep.info is not a dict.")
+    specs = named_leaves("timestep.action_mask", env.action_spec)
+    for name, mask in named_leaves("timestep.action_mask", start.action_mask).items():
+        expect(name in specs and mask.dtype == bool, f"{name} is not a bool mask of an action.")
+        if isinstance(spec := specs[name], Discrete):
+            expect(mask.shape[-1:] == (spec.n,), f"{name} has no axis of {spec.n} choices.")
+
+
+def _check_purity(env: Env, key: chex.PRNGKey) -> None:
+    def run() -> Any:
+        state, _ = env.init(key)
+        before = jax.tree.flatten(state)
+        result = env.step(key, state, neutral(env.action_spec))
+        leaves, structure = jax.tree.flatten(state)
+        expect(structure == before[1], "step changes the containers of the state it is given.")
+        for name, old, new in zip(named_leaves("state", state), before[0], leaves, strict=True):
+            expect(old is new, f"step overwrites {name} in the state it is given.")
+        return result
+
+    one, other = (jax.make_jaxpr(lambda: run())() for _ in range(2))
+    texts = [re.sub("0x[0-9a-f]+", "", str(program)) for program in (one, other)]
+    expect("_callback" not in texts[0], "init or step calls back to the host.")
+    constants = [[numbers(x).tobytes() for x in program.consts] for program in (one, other)]
+    expect(
+        texts[0] == texts[1] and constants[0] == constants[1],
+        "Two traces of init and step differ: they depend on Python state or on NumPy's randomness.",
+    )
+
+
+def _check_values(env: Env, key: chex.PRNGKey, num_steps: int) -> None:
+    policy = random_policy(env)
+
+    def advance(carry: Any, key: chex.PRNGKey) -> tuple[Any, TimeStep]:
+        policy_key, env_key = jax.random.split(key)
+        new = env.step(env_key, carry[0], policy(policy_key, carry[1], None))
+        if env.reset_mode is None:  # The last transition is replayed, so no ended env is stepped.
+            return select(new[1].done.any(), carry, new), new[1]
+        return new, new[1]
+
+    def run(keys: jax.Array) -> TimeStep:
+        return jax.lax.scan(advance, env.init(keys[0]), keys[1:])[1]
+
+    keys = jax.random.split(key, (2, num_steps + 1))
+    scanned = jax.tree.map(lambda x: np.asarray(x)[0], jax.jit(jax.vmap(run))(keys))
+    carry, jitted = jax.jit(env.init)(keys[0, 0]), jax.jit(advance)
+    last = carry[1]
+    _check_start(env, last)
+    for t in range(num_steps):
+        carry, timestep = jitted(carry, keys[0, t + 1])
+        _check_step(env, last, timestep, f"at step {t + 1}")
+        others = named_leaves("timestep", scanned)
+        for name, leaf in named_leaves("timestep", timestep).items():
+            expect(
+                np.allclose(numbers(leaf), numbers(others[name][t]), 1e-3, 1e-3, equal_nan=True),
+                f"{name} at step {t + 1} is {leaf} in a loop, but {others[name][t]} under vmap "
+                "and scan.",
+            )
+        last = timestep
+
+
+def _check_observations(env: Env, timestep: TimeStep, when: str) -> None:
+    for field in ("observation", "final_observation"):
+        specs = named_leaves(f"timestep.{field}", env.observation_spec)
+        for name, leaf in named_leaves(f"timestep.{field}", getattr(timestep, field)).items():
+            value, low, high = map(numbers, (leaf, specs[name].low, specs[name].high))
+            slack = 1e-5 * np.abs(value)  # Bounds and values are rounded by different code.
+            expect(
+                np.isfinite(value).all() and (low <= value + slack) & (value - slack <= high),
+                f"{name} {when} is {leaf}, outside its spec {specs[name]}.",
+            )
+    finals = named_leaves("timestep.final_observation", timestep.final_observation)
+    replaced = np.asarray(timestep.first & timestep.valid)
+    for (name, final), leaf in zip(
+        finals.items(), jax.tree.leaves(timestep.observation), strict=True
+    ):
+        same = np.isclose(numbers(final), numbers(leaf), 1e-5, 1e-6)[~replaced]
+        expect(same, f"{name} {when} differs from the observation, which no reset replaced.")
+
+
+def _check_start(env: Env, start: TimeStep) -> None:
+    expect(start.first, "timestep.first is false from init.")
+    for field in ("valid", "terminated", "truncated", "reward", "info"):
+        for name, leaf in named_leaves(f"timestep.{field}", getattr(start, field)).items():
+            expect(numbers(leaf) == 0, f"{name} is {leaf} from init, but must be zero.")
+    _check_observations(env, start, "from init")
+
+
+def _check_step(env: Env, last: TimeStep, timestep: TimeStep, when: str) -> None:
+    no = np.zeros(batch_shape(env), bool)
+    first, valid = {
+        None: (no, ~no),
+        "same_step": (timestep.done, ~no),
+        "next_step": (last.done, ~last.done),
+    }[env.reset_mode]
+    for name, expected in {"first": first, "valid": valid}.items():
+        expect(
+            getattr(timestep, name) == expected,
+            f"timestep.{name} {when} is {getattr(timestep, name)}, but must be {expected} with "
+            f"reset_mode={env.reset_mode!r}.",
+        )
+    expect(timestep.valid | ~timestep.done, f"timestep.done {when} is true but not valid.")
+    for name, leaf in named_leaves("timestep.reward", timestep.reward).items():
+        expect(np.isfinite(numbers(leaf)), f"{name} {when} is {leaf}.")
+        expect(numbers(leaf)[~np.asarray(valid)] == 0, f"{name} {when} is not valid, nor zero.")
+    _check_observations(env, timestep, when)

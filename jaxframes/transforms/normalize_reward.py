@@ -1,0 +1,61 @@
+"""Scales rewards by statistics that a whole batch shares."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxframes.base import checks
+from jaxframes.base.trees import PyTree, for_summing, zero_where, zeros_like
+from jaxframes.core.env import Env
+from jaxframes.core.statistics import Shared
+from jaxframes.core.timestep import TimeStep
+from jaxframes.core.transform import Key, StepTransform
+from jaxframes.streams.moments import ByMoments, Statistics
+
+
+class ReturnState(NamedTuple):
+    discounted_return: PyTree
+    statistics: Shared
+
+
+class NormalizeReward(ByMoments, StepTransform):
+    """Divides rewards by the running standard deviation of the discounted return.
+
+    Each env's return restarts with its episode; the statistics go on. Until returns differ,
+    rewards pass unscaled. The keyword arguments are those of `Normalize`.
+
+    >>> env = jf.from_gymnax("Pendulum-v1").pipe(jf.AutoReset(), jf.NormalizeReward(0.99))
+    """
+
+    def __init__(
+        self,
+        discount: float,
+        *,
+        epsilon: float = 1e-8,
+        clip: float | None = None,
+        max_magnitude: float = 1e9,
+    ) -> None:
+        super().__init__(epsilon, clip, max_magnitude)
+        self.discount = checks.number("discount", discount, 0, 1)
+
+    def apply(self, statistics: Statistics, x: jax.Array) -> jax.Array:
+        # Rewards are not centred, so while they are all alike, scaling would blow them up.
+        return self._scaled(x, None, statistics.variance, statistics.variance > self.epsilon)
+
+    def start(self, env: Env, timestep: TimeStep, key: Key) -> tuple[ReturnState, TimeStep]:
+        returns = zeros_like(jax.tree.map(for_summing, timestep.reward))
+        return ReturnState(returns, self.start_statistics(timestep.reward)), timestep
+
+    def on_timestep(
+        self, env: Env, state: ReturnState, timestep: TimeStep, action: PyTree, key: Key
+    ) -> tuple[ReturnState, TimeStep]:
+        returns = jax.tree.map(
+            lambda past, r: past * jnp.asarray(self.discount, past.dtype) + r.astype(past.dtype),
+            state.discounted_return,
+            timestep.reward,
+        )
+        statistics = self.add_samples(state.statistics, [returns], [timestep.valid])
+        reward = self.apply_statistics(statistics, timestep.reward)
+        state = ReturnState(zero_where(timestep.done, returns), statistics)
+        return state, timestep._replace(reward=reward)

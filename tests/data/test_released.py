@@ -1,0 +1,46 @@
+"""What the release stored opens, and goes on as it did there."""
+
+import importlib
+import json
+import pickle
+
+import jax
+import pytest
+from flax import serialization
+
+import jaxframes as jf
+from tests import saved_objects
+from tests.envs import same
+
+
+@pytest.mark.third_party
+@pytest.mark.parametrize("name", saved_objects.NAMES)
+def test_every_stored_form_gives_the_released_results(name):
+    saved = serialization.msgpack_restore((saved_objects.FOLDER / f"{name}.msgpack").read_bytes())
+    env, like = saved_objects.stored(name)
+    checkpoint = serialization.msgpack_restore(saved["checkpoint"])
+    values = [like, pickle.loads(saved["pickle"]), jf.from_checkpoint(env, checkpoint, like=like)]
+    if name in saved_objects.COMPACT:
+        same(serialization.from_bytes(like[0], saved["flax"]), like[0], 1e-5)
+    else:
+        values.append(serialization.from_bytes(like, saved["flax"]))
+    for value in values:
+        assert list(map(jax.typeof, jax.tree.leaves(value))) == list(
+            map(jax.typeof, jax.tree.leaves(like))
+        )
+        same(tuple(saved_objects.used(name, env, value)), tuple(saved["results"]), 1e-5)
+    if name in saved_objects.PICKLED_ENVS:
+        old_env = pickle.loads(saved["pickled env"])
+        same(tuple(saved_objects.used(name, old_env, like)), tuple(saved["results"]), 1e-5)
+
+
+def test_released_modules_still_hold_their_classes():
+    released = json.loads((saved_objects.FOLDER / "classes.json").read_text())
+    missing = [
+        f"{path}.{name}"
+        for path, names in released.items()
+        for module in [importlib.import_module(path)]
+        for name in names
+        if not isinstance(getattr(module, name, None), type)
+    ]
+    assert len(released) > 50 and missing == []

@@ -1,0 +1,46 @@
+"""Imports point one way."""
+
+import ast
+import graphlib
+from pathlib import Path
+
+import jaxframes as jf
+
+ROOT = Path(jf.__file__).parent
+ORDER = ["base", "core", "streams", "transforms", "multiagent", "data", "adapters", "export"]
+# A pipe is an env, and `Env.pipe` makes one, so that file names the types of its arguments.
+ENV_PIPE = {("core.env", f"core.{name}") for name in ("pipe", "stream", "transform")}
+
+
+def imports():
+    """Each pair of modules of which the first imports the second, anywhere in its file."""
+    pairs = set()
+    for file in ROOT.glob("*/**/*.py"):
+        module = ".".join(file.relative_to(ROOT).with_suffix("").parts)
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("jaxframes"):
+                source = node.module.removeprefix("jaxframes").strip(".")
+                names = [f"{source}.{alias.name}" for alias in node.names]
+                is_folder = (ROOT / source.replace(".", "/")).is_dir()
+                pairs |= {(module, name) for name in (names if is_folder else [source])}
+    return pairs
+
+
+def test_no_package_imports_a_later_one():
+    def rank(module):
+        return [*ORDER, "testing"].index(module.partition(".")[0])
+
+    assert len(imports()) > 300
+    assert [(a, b) for a, b in imports() if rank(b) > rank(a)] == []
+
+
+def test_the_only_circle_is_env_pipe():
+    graph = graphlib.TopologicalSorter()
+    for module, needed in imports() - ENV_PIPE:
+        graph.add(module, needed)
+    assert "core.pipe" in graph.static_order()  # It raises if there is a circle.
+
+
+def test_the_tests_mirror_the_packages():
+    folders = {file.parent.name for file in Path(__file__).parent.glob("*/test_*.py")}
+    assert folders == {*ORDER, "testing"}
