@@ -60,7 +60,8 @@ def test_notebook(path, monkeypatch):
 @pytest.mark.integration
 def test_short_runs_of_the_learning_scripts_learn():
     ppo, dqn = (runpy.run_path(ROOT / "notebooks" / f"{name}.py") for name in ("ppo", "dqn"))
-    assert ppo["train"](stack=4, total_steps=150_000, seeds=1)[1][0, -10:].mean() > 150
+    # An update in which no episode ends has no score.
+    assert jnp.nanmean(ppo["train"](stack=4, total_steps=150_000, seeds=1)[1][0, -10:]) > 150
     random_play = dqn["random_return"](dqn["make_env"](), jax.random.key(0))
     assert dqn["train"](total_steps=60_000)[1][-1] > 3 * random_play
 

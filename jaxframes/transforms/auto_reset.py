@@ -134,7 +134,11 @@ def _restart_lazily(env: Env, key: chex.PRNGKey, ended: jax.Array, current: PyTr
 
     @jax.custom_batching.custom_vmap
     def restart(inputs: Any, ended: jax.Array, current: PyTree) -> PyTree:
-        return jax.lax.cond(ended, lambda: start(*inputs), lambda: current)
+        # Inside shard_map, the select gives both branches one type.
+        def started(current: PyTree) -> PyTree:
+            return select(ended, start(*inputs), current)
+
+        return jax.lax.cond(ended, started, lambda same: same, steady_carry(started, current))
 
     @restart.def_vmap
     def restart_batch(size: int, batched: Any, inputs: Any, *rest: Any) -> tuple[PyTree, PyTree]:
