@@ -3,8 +3,11 @@
 from jaxframes import _moved, plot, testing
 from jaxframes.adapters.base import Adapter
 from jaxframes.adapters.brax import from_brax, from_playground
+from jaxframes.adapters.grids import from_navix, from_xminigrid
+from jaxframes.adapters.gymnasium import from_gymnasium
 from jaxframes.adapters.gymnax import from_gymnax
 from jaxframes.adapters.jaxmarl import from_jaxmarl
+from jaxframes.adapters.jumanji import from_jumanji
 from jaxframes.core.containers import Chain, OnEntry
 from jaxframes.core.env import Env
 from jaxframes.core.freeze import freeze, get_statistics
@@ -21,6 +24,7 @@ from jaxframes.data.rollout import PolicyOutput, rollout
 from jaxframes.data.substeps import flatten_substeps
 from jaxframes.data.trajectory import Trajectory, first_from_done, future_window
 from jaxframes.export.brax import to_brax
+from jaxframes.export.gymnasium import to_gymnasium
 from jaxframes.export.gymnax import to_gymnax
 from jaxframes.multiagent.actors import from_actors, to_actors
 from jaxframes.multiagent.dead import ZeroDeadAgents
@@ -41,8 +45,10 @@ from jaxframes.transforms.atari import atari_preprocessing
 from jaxframes.transforms.attach import OnAction, OnReward
 from jaxframes.transforms.auto_reset import AutoReset
 from jaxframes.transforms.episode import EpisodeStats, TimeLimit
+from jaxframes.transforms.lives import EpisodicLife
 from jaxframes.transforms.noop import NoopReset
 from jaxframes.transforms.normalize_reward import NormalizeReward
+from jaxframes.transforms.one_hot import OneHot
 from jaxframes.transforms.rewrite import Rewrite
 from jaxframes.transforms.skip import ActionChunk, FrameSkip
 
@@ -63,6 +69,7 @@ __all__ = [
     "Discrete",
     "Env",
     "EpisodeStats",
+    "EpisodicLife",
     "Flatten",
     "FrameSkip",
     "FrameStack",
@@ -79,6 +86,7 @@ __all__ = [
     "OnAction",
     "OnEntry",
     "OnReward",
+    "OneHot",
     "PadAgents",
     "Pipe",
     "PipeState",
@@ -110,9 +118,13 @@ __all__ = [
     "from_actors",
     "from_brax",
     "from_checkpoint",
+    "from_gymnasium",
     "from_gymnax",
     "from_jaxmarl",
+    "from_jumanji",
+    "from_navix",
     "from_playground",
+    "from_xminigrid",
     "future_window",
     "get_statistics",
     "interpolate",
@@ -125,6 +137,7 @@ __all__ = [
     "to_actors",
     "to_brax",
     "to_checkpoint",
+    "to_gymnasium",
     "to_gymnax",
 ]
 

@@ -6,7 +6,7 @@ import types
 
 # Each old module, and those that now hold its names.
 MOVED = {
-    "adapters.base": ["base.optional"],
+    "adapters.base": ["base.optional", "adapters.foreign"],
     "adapters.export": ["export.shared"],
     "adapters.to_brax": ["export.brax"],
     "adapters.to_gymnax": ["export.gymnax"],

@@ -37,7 +37,15 @@ def frozen_after_the_stack():
 
 
 PIPES = saved_states.PIPES | {
-    "atari": lambda: Clock(30, colours).pipe(*jf.atari_preprocessing(max_noops=3, size=6), RESET),
+    # What `atari_preprocessing(max_noops=3, size=6)` gave in the release.
+    "atari": lambda: Clock(30, colours).pipe(
+        jf.NoopReset(3),
+        jf.FrameSkip(4, max_pool=2),
+        jf.Grayscale(),
+        jf.Resize(6),
+        jf.FrameStack(4),
+        RESET,
+    ),
     "random": lambda: (
         Dice((2,))
         .pipe(

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple, Self
 import chex
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxframes.base import checks
 from jaxframes.base.module import compiled
@@ -52,6 +51,9 @@ class Adapter(Env):
         params: Its parameters, which are leaves.
         randomize: `fn(key, params) -> params`, called at each episode's start.
         identity: A value that is equal for backends that may share compiled programs.
+
+    Attributes:
+        observation_spec: It has the real shapes and no bounds. Set it after `__init__` for more.
     """
 
     leaf_fields = ("params",)
@@ -173,20 +175,6 @@ def _cast(leaf: Any, like: jax.ShapeDtypeStruct) -> jax.Array:
     if is_key(leaf):  # It is of the caller's kind, which need not be that of the probe's key.
         return leaf
     return as_array(leaf, like.dtype).reshape(like.shape)
-
-
-def spec_of_space(space: Any) -> PyTree:
-    """A spec from a space. Each library has its own classes, so go by their attributes."""
-    if hasattr(space, "spaces"):
-        parts = space.spaces
-        if isinstance(parts, tuple | list):
-            return tuple(map(spec_of_space, parts))
-        return {name: spec_of_space(part) for name, part in parts.items()}
-    if hasattr(space, "n"):
-        return Discrete(space.n, dtype=getattr(space, "dtype", np.int32))
-    if hasattr(space, "num_categories"):
-        return Box(0, np.asarray(space.num_categories) - 1, dtype=space.dtype)
-    return Box(space.low, space.high, space.shape, space.dtype)
 
 
 def true_spec(declared: PyTree, shapes: PyTree) -> PyTree:

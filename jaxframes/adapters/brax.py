@@ -4,9 +4,9 @@ from typing import Any
 
 import chex
 import jax
-import jax.numpy as jnp
 
 from jaxframes.adapters.base import Adapter, Randomize, made_once
+from jaxframes.adapters.foreign import as_flag, copied
 from jaxframes.base import checks
 from jaxframes.base.keys import legacy_key
 from jaxframes.base.optional import require
@@ -15,6 +15,7 @@ from jaxframes.core.env import Env
 from jaxframes.core.specs import Box
 from jaxframes.core.timestep import TimeStep
 from jaxframes.transforms.episode import TimeLimit
+from jaxframes.transforms.skip import FrameSkip
 
 # brax's first reset fails on later MuJoCo versions.
 MUJOCO = '"mujoco<4" "mujoco-mjx<4"'
@@ -44,7 +45,9 @@ def from_brax(name_or_env: Any, *, randomize: Randomize | None = None, **kwargs:
 
 
 def from_playground(name_or_env: Any, *, randomize: Randomize | None = None, **kwargs: Any) -> Env:
-    """Adapts a MuJoCo Playground env, in a pipe with the `TimeLimit` of its config.
+    """Adapts a MuJoCo Playground env, in a pipe with its config's `TimeLimit`.
+
+    An `action_repeat` above 1 in the config adds a `FrameSkip`.
 
     `env.params` is the MJX model, and `info["metrics"]` holds the metrics.
 
@@ -66,8 +69,11 @@ def from_playground(name_or_env: Any, *, randomize: Randomize | None = None, **k
         backend = _without_auto_reset(name_or_env)
         name = type(backend.unwrapped).__name__
     env = PhysicsEnv(name, backend, "_mjx_model", randomize)
-    limit = backend.unwrapped._config.get("episode_length")  # noqa: SLF001 (no public way)
-    return env if limit is None else env.pipe(TimeLimit(limit))
+    config = backend.unwrapped._config  # noqa: SLF001 (no public way)
+    limit, repeat = config.get("episode_length"), config.get("action_repeat", 1)
+    timing: list[Any] = [] if limit is None else [TimeLimit(limit)]
+    timing += [] if repeat == 1 else [FrameSkip(repeat)]
+    return env.pipe(*timing) if timing else env
 
 
 def _without_auto_reset(backend: Any) -> Any:
@@ -89,18 +95,32 @@ def _without_auto_reset(backend: Any) -> Any:
 
 def _with_model(backend: Any, attribute: str, model: PyTree) -> Any:
     """A copy of the env and its wrappers that steps `model`."""
-    clone = object.__new__(type(backend))
-    vars(clone).update(vars(backend))
     if backend is backend.unwrapped:
-        setattr(clone, attribute, model)
-    else:
-        clone.env = _with_model(backend.env, attribute, model)
-    return clone
+        return copied(backend, **{attribute: model})
+    return copied(backend, env=_with_model(backend.env, attribute, model))
+
+
+def episode_length(backend: Any) -> int | None:
+    """The limit of brax's `EpisodeWrapper`, if that is around the env."""
+    while backend is not backend.unwrapped:
+        if "episode_length" in vars(backend):
+            return int(backend.episode_length)
+        backend = backend.env
+    return None
+
+
+def end_flags(state: Any, limit: int | None) -> tuple[jax.Array, jax.Array]:
+    """`(terminated, truncated)`. brax's "truncation" is 0 for an env that ends at its limit."""
+    done, info = as_flag(state.done), state.info
+    # Not "time_out", which some envs set for every ending.
+    cut_short = done & as_flag(info.get("truncation", 0))
+    at_limit = limit is not None and "steps" in info and info["steps"] >= limit
+    return done & ~cut_short, cut_short | at_limit
 
 
 class PhysicsEnv(Adapter):
     def __init__(self, name: str, backend: Any, model: str, randomize: Randomize | None) -> None:
-        self._model_attribute = model
+        self._model_attribute, self.time_limit = model, episode_length(backend)
         # Policies act in [-1, 1]; the env maps that onto its actuators' ranges.
         self.action_spec = Box(-1, 1, (backend.action_size,), float)
         super().__init__(name, backend, getattr(backend.unwrapped, model, None), randomize)
@@ -120,13 +140,10 @@ class PhysicsEnv(Adapter):
     ) -> tuple[PyTree, TimeStep]:
         # New containers, since step writes into the dicts that it is given.
         state = self._env(params).step(jax.tree.map(lambda leaf: leaf, state), action)
-        done = jnp.asarray(state.done, bool)
-        truncated = done & jnp.asarray(state.info.get("truncation", False), bool)
         info = {name: entry for name, entry in state.info.items() if name != "rng"}
         return state, TimeStep.transition(
             state.obs,
             state.reward,
-            done & ~truncated,
-            truncated,
+            *end_flags(state, self.time_limit),
             info=info | {"metrics": state.metrics},
         )

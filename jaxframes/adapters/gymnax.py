@@ -1,38 +1,59 @@
 """gymnax and Craftax envs in."""
 
 import dataclasses
+import re
 from typing import Any
 
 import chex
 import jax
 import jax.numpy as jnp
 
-from jaxframes.adapters.base import Adapter, Randomize, spec_of_space, true_spec
+from jaxframes.adapters.base import Adapter, Randomize, true_spec
+from jaxframes.adapters.foreign import as_flag, refuse_override, spec_of_space
+from jaxframes.adapters.gymnax_endings import (
+    LIBRARIES,
+    Step,
+    Terminated,
+    end_flags,
+    find_limit,
+    warn_if_unknown,
+)
 from jaxframes.base import checks
 from jaxframes.base.optional import require
 from jaxframes.base.static import fingerprint
 from jaxframes.base.trees import PyTree
 from jaxframes.core.env import Env
+from jaxframes.core.specs import neutral
 from jaxframes.core.timestep import TimeStep
 
 CRAFTAX_NAMES = [
     f"Craftax-{game}{view}-v1" for game in ("", "Classic-") for view in ("Symbolic", "Pixels")
 ]
-# These leave the bounds that they declare. BernoulliBandit's fail for an integer time limit.
+# These leave the bounds that they declare, as Craftax's symbolic views do. BernoulliBandit's fail
+# for an integer time limit.
 UNBOUNDED = {"MemoryChain", "MetaMaze", "GaussianBandit", "UmbrellaChain", "BernoulliBandit"}
 
 
 def from_gymnax(
-    name_or_env: Any, params: PyTree = None, *, randomize: Randomize | None = None, **kwargs: Any
+    name_or_env: Any,
+    params: PyTree = None,
+    *,
+    randomize: Randomize | None = None,
+    terminated: Terminated | None = None,
+    **kwargs: Any,
 ) -> Env:
     """Adapts a gymnax (1.x or 0.0.9) or Craftax env, without its auto-reset.
 
-    A step is the backend's `step_env` with the same key. Its time limit is a truncation.
+    A step is the backend's `step_env` with the same key. Its time limit is a truncation. For a
+    third party's env, flags in its `info` are believed. If it has none, and its `done` may hide a
+    limit, this warns.
 
     Args:
         name_or_env: A registered name, an unwrapped env, or the pair that `gymnax.make` returns.
         params: The env's parameters, by default its own.
         randomize: `fn(key, params) -> params`, called at each episode's start.
+        terminated: `fn(state, params)`: whether an episode's last state is a true end. Any
+            other ending is then a truncation.
         **kwargs: For `gymnax.make`.
 
     >>> def heavier(key, params):
@@ -55,9 +76,12 @@ def from_gymnax(
             f"params={params!r} is not the env's parameter record. Pass env.params.replace(...)."
         )
     name = name_or_env if isinstance(name_or_env, str) else type(backend).__name__
-    # gymnax envs compare by identity, which would recompile for each one made.
-    identity: Any = type(backend), fingerprint(vars(backend))
-    return GymnaxEnv(name, backend, defaults if params is None else params, randomize, identity)
+    params = defaults if params is None else params
+    terminated = terminated and checks.function("terminated", terminated)
+    env = GymnaxEnv(name, backend, params, randomize, terminated)
+    if terminated is None:
+        warn_if_unknown(backend, params, neutral(env.action_spec))
+    return env
 
 
 def _make(name: str, kwargs: dict[str, Any]) -> Any:
@@ -80,26 +104,25 @@ def _refuse_wrapped(backend: Any) -> None:
             "FlattenObservationWrapper, OnAction(Sticky(p)) for StickyActionWrapper."
         )
     for method in ("step", "reset"):
-        owner = next((base for base in kind.__mro__ if method in vars(base)), None)
-        if owner and owner.__module__.partition(".")[0] not in ("gymnax", "craftax"):
-            raise TypeError(
-                f"name_or_env={backend!r} overrides {method}, which would be bypassed. Move that "
-                f"code into {method}_env."
-            )
-
-
-def _limit_fields(params: PyTree) -> tuple[str, str]:
-    """The names of the time limit in the parameters, and of the time in the state."""
-    craftax = hasattr(params, "max_timesteps")
-    return ("max_timesteps", "timestep") if craftax else ("max_steps_in_episode", "time")
+        refuse_override(backend, method, LIBRARIES)
 
 
 class GymnaxEnv(Adapter):
+    terminated: Terminated | None = None
+
+    def __init__(
+        self, name: str, backend: Any, params: PyTree, randomize: Any, terminated: Terminated | None
+    ) -> None:
+        self.terminated = terminated
+        # gymnax envs compare by identity, which would recompile for each one made.
+        identity: Any = type(backend), fingerprint(vars(backend))
+        super().__init__(name, backend, params, randomize, identity)
+
     @property
     def observation_spec(self) -> PyTree:
-        shapes = self._shapes["observation"]
+        shapes, kind = self._shapes["observation"], type(self.backend).__name__
         # Drawn parameters can move the bounds.
-        if self.randomize or type(self.backend).__name__ in UNBOUNDED:
+        if self.randomize or kind in UNBOUNDED or re.match("Craftax.*Symbolic", kind):
             return true_spec(None, shapes)
         with jax.ensure_compile_time_eval():
             return true_spec(spec_of_space(self.backend.observation_space(self.params)), shapes)
@@ -110,8 +133,13 @@ class GymnaxEnv(Adapter):
             return spec_of_space(self.backend.action_space(self.params))
 
     @property
+    def limit_parameter(self) -> str | None:
+        """The field of `params` that holds the time limit, if one does."""
+        return find_limit(self.backend, self.params).parameter
+
+    @property
     def time_limit(self) -> int | None:  # type: ignore[override]
-        limit = getattr(self.params, _limit_fields(self.params)[0], None)
+        limit = find_limit(self.backend, self.params).steps
         return int(limit) if isinstance(limit, int | float) and not self.randomize else None
 
     def reset_backend(self, key: chex.PRNGKey, params: PyTree) -> tuple[PyTree, PyTree, None]:
@@ -121,28 +149,8 @@ class GymnaxEnv(Adapter):
     def step_backend(
         self, key: chex.PRNGKey, state: PyTree, action: PyTree, params: PyTree
     ) -> tuple[PyTree, TimeStep]:
-        env = self.backend
-        observation, new, reward, done, info = env.step_env(key, state, action, params)
-        done = jnp.asarray(done, bool).reshape(())
-        limit, time = _limit_fields(params)
-        if hasattr(env, "is_truncated"):
-            terminated, truncated = done, env.is_truncated(new, params)
-        elif hasattr(params, limit) and hasattr(new, time):
-            # Here done includes the limit, so ask what would have happened without one.
-            unlimited = params.replace(**{limit: 2**31 - 1})
-            if hasattr(new, "terminal") or not _has_is_terminal(env):
-                # The state has taken in the limit. XLA merges this with the step above.
-                ends_anyway = env.step_env(key, state, action, unlimited)[3]
-            else:
-                ends_anyway = env.is_terminal(new, unlimited)
-            truncated = done & (getattr(new, time) >= getattr(params, limit))
-            terminated = done & (~truncated | jnp.asarray(ends_anyway, bool).reshape(()))
-        else:
-            terminated, truncated = done, False
+        observation, new, reward, done, info = self.backend.step_env(key, state, action, params)
+        step = Step(self.backend, params, (key, state, action), new, as_flag(done), info)
+        terminated, truncated = end_flags(step, self.terminated)
         reward = jnp.reshape(reward, ()) if jnp.size(reward) == 1 else reward
         return new, TimeStep.transition(observation, reward, terminated, truncated, info=info)
-
-
-def _has_is_terminal(env: Any) -> bool:
-    """Whether the env has its own, beside the base class's that only raises."""
-    return sum("is_terminal" in vars(base) for base in type(env).__mro__) > 1

@@ -1,12 +1,23 @@
 """JaxMARL envs in."""
 
+import warnings
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import chex
 import jax
 import jax.numpy as jnp
 
-from jaxframes.adapters.base import Adapter, made_once, spec_of_space, true_spec
+from jaxframes.adapters import brax
+from jaxframes.adapters.base import Adapter, made_once, true_spec
+from jaxframes.adapters.foreign import (
+    NO_LIMIT,
+    as_flag,
+    copied,
+    defined_in,
+    refuse_override,
+    spec_of_space,
+)
 from jaxframes.base import checks
 from jaxframes.base.optional import require
 from jaxframes.base.trees import PyTree
@@ -15,20 +26,29 @@ from jaxframes.core.specs import Discrete
 from jaxframes.core.timestep import TimeStep
 
 
-def from_jaxmarl(name_or_env: Any, **kwargs: Any) -> Env:
-    """Adapts a JaxMARL env, without its auto-reset. `kwargs` are for `jaxmarl.make`.
+def from_jaxmarl(
+    name_or_env: Any, *, terminated: Callable[[PyTree], Any] | None = None, **kwargs: Any
+) -> Env:
+    """Adapts a JaxMARL env, without its auto-reset.
 
     Observations, actions, rewards and action masks are dicts by agent, and `env.agents` gives
-    their order. The flags are the whole env's, and reaching `max_steps` is a truncation. Each
-    agent's own flag is in `info["agent_done"]`. `action_mask` is None if the env has no masks.
+    their order. The flags are the whole env's, and its time limit is a truncation. Each agent's
+    own flag is in `info["agent_done"]`. `action_mask` is None if the env has no masks.
+
+    Args:
+        name_or_env: A registered name, or an unwrapped env.
+        terminated: `fn(state)`: whether an episode's last state is a true end. Any other
+            ending is a truncation. Without this, a third party's env warns if it lacks `max_steps`.
+        **kwargs: For `jaxmarl.make`.
 
     >>> jf.from_jaxmarl("MPE_simple_spread_v3").agents
     ('agent_0', 'agent_1', 'agent_2')
     """
+    terminated = terminated and checks.function("terminated", terminated)
     if isinstance(name_or_env, str):
         jaxmarl = require("jaxmarl", "jaxmarl")
         name = checks.env_name("JaxMARL", name_or_env, jaxmarl.registered_envs)
-        return JaxMarlEnv(name, made_once(jaxmarl.make, name, **kwargs))
+        return JaxMarlEnv(name, made_once(jaxmarl.make, name, **kwargs), terminated)
     checks.no_options(kwargs)
     # On the type, since wrappers forward step_env to the env inside and would be bypassed.
     if not hasattr(type(name_or_env), "step_env"):
@@ -36,55 +56,107 @@ def from_jaxmarl(name_or_env: Any, **kwargs: Any) -> Env:
             f"name_or_env={name_or_env!r} is not a bare JaxMARL env. Pass a name or an unwrapped "
             "env, and use transforms for its wrappers, such as EpisodeStats for LogWrapper."
         )
-    return JaxMarlEnv(type(name_or_env).__name__, name_or_env)
+    refuse_override(name_or_env, "step", ("jaxmarl",))
+    env = JaxMarlEnv(type(name_or_env).__name__, name_or_env, terminated)
+    if not terminated and defined_in(name_or_env, "step_env") != "jaxmarl":
+        state = jax.eval_shape(name_or_env.reset, jax.random.key(0))[1]
+        if _clock(state) is None or "max_steps" not in vars(name_or_env):
+            warnings.warn(
+                f"{type(name_or_env).__name__} gives one flag, which may hide a time limit, and "
+                "each ending counts as a termination. Pass terminated=fn(state) to say which is.",
+                stacklevel=2,
+            )
+    return env
+
+
+def _clock(state: PyTree) -> Any:
+    return getattr(state, "step", getattr(state, "time", None))
+
+
+def _wraps_brax(backend: Any) -> bool:
+    return any(base.__name__ == "MABraxEnv" for base in type(backend).__mro__)
 
 
 class JaxMarlEnv(Adapter):
-    def __init__(self, name: str, backend: Any) -> None:
-        self.agents = tuple(backend.agents)
-        self.action_spec = {a: spec_of_space(backend.action_space(a)) for a in self.agents}
+    terminated: Callable[[PyTree], Any] | None = None
+
+    def __init__(self, name: str, backend: Any, terminated: Callable[[PyTree], Any] | None) -> None:
+        self.terminated = terminated
+        # STORM numbers its agents, and passes sequences and arrays where the others pass dicts.
+        self.agents = tuple(a if isinstance(a, str) else f"agent_{a}" for a in backend.agents)
+        names = dict(zip(self.agents, backend.agents, strict=True))
+        self.action_spec = {a: spec_of_space(backend.action_space(x)) for a, x in names.items()}
         super().__init__(name, backend)
-        declared = {a: spec_of_space(backend.observation_space(a)) for a in self.agents}
+        declared = {a: spec_of_space(backend.observation_space(x)) for a, x in names.items()}
         self.observation_spec = true_spec(declared, self._shapes["observation"])
 
+    @property
+    def _is_numbered(self) -> bool:
+        return not isinstance(self.backend.agents[0], str)
+
+    def _by_agent(self, value: PyTree) -> dict[str, PyTree]:
+        if not self._is_numbered:
+            return dict(value)
+        if isinstance(value, tuple | list) or (isinstance(value, Mapping) and 0 in value):
+            return {agent: value[i] for i, agent in enumerate(self.action_spec)}
+        return {a: jax.tree.map(lambda x, i=i: x[i], value) for i, a in enumerate(self.action_spec)}
+
     def _mask(self, state: PyTree) -> PyTree:
-        if not all(isinstance(spec, Discrete) for spec in self.action_spec.values()):
+        specs, backend = self.action_spec, self.backend
+        if not all(isinstance(spec, Discrete) for spec in specs.values()):
             return None
         try:
-            masks = self.backend.get_avail_actions(state)
+            masks = backend.get_avail_actions(state)
         except NotImplementedError:
+            if not hasattr(backend, "get_legal_moves"):
+                return None
+            masks = backend.get_legal_moves(state)
+        masks = self._by_agent(masks)
+        # JaxNav gives two ones, however many actions it has.
+        if type(backend).__name__.startswith("JaxNav"):
             return None
-        return {agent: masks[agent] for agent in self.action_spec}
+        return {agent: masks[agent] for agent in specs}
 
     def reset_backend(self, key: chex.PRNGKey, params: None) -> tuple[PyTree, PyTree, PyTree]:
         observation, state = self.backend.reset(key)
-        return state, dict(observation), self._mask(state)
+        return state, self._by_agent(observation), self._mask(state)
 
     def step_backend(
         self, key: chex.PRNGKey, state: PyTree, action: PyTree, params: None
     ) -> tuple[PyTree, TimeStep]:
-        observation, state, reward, dones, info = self.backend.step_env(key, state, action)
-        done = jnp.asarray(dones["__all__"], bool).reshape(())
-        terminated, truncated = self._ending(state, done)
-        agent_done = {a: jnp.asarray(dones[a], bool).reshape(()) for a in self.action_spec}
+        backend, agents = self.backend, list(self.action_spec)
+        if _wraps_brax(backend) and backend.auto_reset:
+            backend = copied(backend, env=backend.env.env)
+        inputs = key, state, tuple(action[a] for a in agents) if self._is_numbered else action
+        observation, state, reward, dones, info = backend.step_env(*inputs)
+        done, reward = as_flag(dones["__all__"]), self._by_agent(reward)
         return state, TimeStep.transition(
-            dict(observation),
-            {agent: reward[agent] for agent in self.action_spec},
-            terminated,
-            truncated,
+            self._by_agent(observation),
+            {agent: jnp.reshape(reward[agent], ()) for agent in agents},
+            *self._end_flags(inputs, state, done),
             action_mask=self._mask(state),
-            info={**info, "agent_done": agent_done},
+            info={**info, "agent_done": {a: as_flag(dones.get(a, done)) for a in agents}},
         )
 
-    def _ending(self, state: PyTree, done: jax.Array) -> tuple[Any, Any]:
-        """JaxMARL has one flag, so tell the time limit from the state."""
+    def _end_flags(self, inputs: Any, state: PyTree, done: jax.Array) -> tuple[Any, Any]:
+        """`(terminated, truncated)`. JaxMARL has one flag, and each family its own time limit."""
+        backend = self.backend
+        if self.terminated:
+            terminated = done & as_flag(self.terminated(state))
+            return terminated, done & ~terminated
+        if _wraps_brax(backend):
+            return brax.end_flags(state, backend.episode_length)
+        if hasattr(backend, "num_outer_steps"):  # The repeated games end only when time is up.
+            return False, done
         world: Any = getattr(state, "state", state)  # SMAX with scripted enemies nests it.
-        time = getattr(world, "step", getattr(world, "time", None))
-        limit = getattr(self.backend, "max_steps", None)
+        time, limit = _clock(world), getattr(backend, "max_steps", None)
         if time is None or limit is None:
             return done, False
-        if not hasattr(world, "unit_alive"):
-            return done & (time < limit), done & (time >= limit)
-        # SMAX checks its limit before it counts the step, and can be won on that very step.
-        allies, enemies = jnp.split(world.unit_alive, [self.backend.num_allies])
-        return done & ~(allies.any() & enemies.any()), done & (time > limit)
+        if hasattr(world, "unit_alive"):
+            # SMAX checks its limit before it counts the step, and can be won on that very step.
+            allies, enemies = jnp.split(world.unit_alive, [backend.num_allies])
+            return done & ~(allies.any() & enemies.any()), done & (time > limit)
+        # XLA merges this with the real step.
+        ends_anyway = copied(backend, max_steps=NO_LIMIT).step_env(*inputs)[3]["__all__"]
+        at_limit = done & as_flag(time >= limit)
+        return done & (~at_limit | as_flag(ends_anyway)), at_limit

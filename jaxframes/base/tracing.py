@@ -37,6 +37,10 @@ def without_side_effects(fn: Callable[..., Any], reason: str) -> Callable[..., A
     return call
 
 
+def _varying(aval: Any) -> frozenset[Any]:
+    return aval.mat.varying if hasattr(aval, "mat") else aval.vma  # The name before jax 0.10.
+
+
 def steady_carry(body: Callable[[PyTree], PyTree], carry: PyTree) -> PyTree:
     """A loop's first carry, marked as varying over the mesh axes that `body` makes it vary over.
 
@@ -45,7 +49,7 @@ def steady_carry(body: Callable[[PyTree], PyTree], carry: PyTree) -> PyTree:
     while jax.sharding.get_abstract_mesh().manual_axes:
         leaves, structure = jax.tree.flatten(carry)
         pairs = zip(leaves, jax.make_jaxpr(body)(carry).out_avals, strict=True)
-        missing = [tuple(new.mat.varying - jax.typeof(old).mat.varying) for old, new in pairs]
+        missing = [tuple(_varying(new) - _varying(jax.typeof(old))) for old, new in pairs]
         if not any(missing):
             break
         pairs = zip(leaves, missing, strict=True)

@@ -122,7 +122,7 @@ def require_env(env: Any) -> None:
     if not isinstance(env, Env):
         raise TypeError(
             f"env={env!r} is not a jaxframes Env. Adapt it first, with from_gymnax, from_brax, "
-            "from_playground or from_jaxmarl."
+            "from_gymnasium or their like."
         )
 
 

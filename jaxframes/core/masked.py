@@ -11,6 +11,7 @@ from jaxframes.base.keys import constant_like, rekeyed
 from jaxframes.base.module import compiled
 from jaxframes.base.tracing import without_side_effects
 from jaxframes.base.trees import PyTree, select, zeros_like
+from jaxframes.core import host
 from jaxframes.core.env import Env, batch_shape, require_env
 from jaxframes.core.layer import Layer
 from jaxframes.core.pipe import Pipe, PipeState, checked_state, require_same_shapes, step_each
@@ -61,6 +62,8 @@ def step_where(
 
 def _as_pipe(env: Env, state: PyTree, mask: Any) -> tuple[Pipe, PipeState, jax.Array]:
     require_env(env)
+    if isinstance(env.pipe().env, host.HostEnv):
+        host.refuse("it cannot step or reset only some", "Use its step and its init")
     mask = checks.flags("mask", mask, batch_shape(env))
     if isinstance(env, Pipe):
         return env, checked_state(env, state), mask

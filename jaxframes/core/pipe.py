@@ -12,6 +12,7 @@ from jaxframes.base import checks
 from jaxframes.base.module import compiled
 from jaxframes.base.tracing import jit_is_off
 from jaxframes.base.trees import PyTree, path_name
+from jaxframes.core import host
 from jaxframes.core.attach import AnyTransform, attached
 from jaxframes.core.batch import Batch, split_params
 from jaxframes.core.env import Env, batch_shape, env_label
@@ -84,6 +85,8 @@ class Pipe(Env):
         if len(transforms) == 1 and isinstance(transforms[0], list | tuple):
             transforms = tuple(transforms[0])
         _check_order(self.transforms + transforms)
+        if isinstance(self.env, host.HostEnv):
+            host.check_transforms(transforms)
         pipe = Pipe(self.env, self.transforms + transforms, self._batch)
         if transforms:
             layers = list(self.layers)
@@ -96,6 +99,8 @@ class Pipe(Env):
         return pipe
 
     def vectorize(self, num_envs: int, *, params: PyTree = None, sharding: Any = None) -> "Pipe":
+        if isinstance(self.env, host.HostEnv):
+            host.refuse(f"it cannot take num_envs={num_envs!r}", "Make the vector env that large")
         if self._batch is not None:
             raise ValueError(
                 f"num_envs={num_envs!r}, but this env is already vectorised over {self.num_envs}. "
@@ -145,6 +150,24 @@ class Pipe(Env):
         return step_each(self, Layer.step, key, state, action, True)
 
     def _run(
+        self, fn: "StepFn", key: chex.PRNGKey, state: PipeState | None, inputs: PyTree, counted: Any
+    ) -> tuple[PipeState, TimeStep]:
+        env, batch = self.env, self._batch
+        if not isinstance(env, host.HostEnv):
+            return self._run_each(fn, key, state, inputs, counted)
+        if batch is None:
+            host.refuse("one env of the batch cannot run alone", "Use the pipe that holds it")
+
+        def over(shown: TimeStep, sent: host.Sent | None) -> tuple[PipeState, TimeStep]:
+            each_shown = batch._replace(params=jax.tree.leaves(shown))
+            pipe = Pipe(env._replace(params=shown), self.transforms, each_shown)
+            return Pipe._run_each(
+                pipe, fn, key, state and state._replace(env=sent), inputs, counted
+            )
+
+        return env.step_through(over, state.env) if state else env.start_through(over, key)
+
+    def _run_each(
         self, fn: "StepFn", key: chex.PRNGKey, state: PipeState | None, inputs: PyTree, counted: Any
     ) -> tuple[PipeState, TimeStep]:
         batch = self._batch
@@ -241,7 +264,7 @@ def _refuse_own_batch(env: Env) -> None:
     if env.num_envs is not None:
         raise ValueError(
             f"{env_label(env)} has num_envs={env.num_envs}, but transforms are written for one "
-            "env. Write it for one and call vectorize. A batch on the host is for from_gymnasium."
+            "env. Write it for one and call vectorize. For a batch on the host, use from_gymnasium."
         )
 
 

@@ -112,23 +112,41 @@ class Box(Spec):
 
 
 class Discrete(Spec):
-    """Integers from 0 to `n - 1`, or arrays of them.
+    """Integers from 0 to `n - 1`, or arrays of them. `n` may give each element its own count.
 
-    >>> bool(jf.Discrete(3).contains(2))
-    True
+    Attributes:
+        n: An int, or an array of this shape if the counts differ.
+
+    >>> bool(jf.Discrete(3).contains(2)), bool(jf.Discrete([2, 3]).contains([2, 2]))
+    (True, False)
     """
 
     # The axes, counted from the end, that a chunk of actions has and its mask lacks.
     chunk_axes: tuple[int, ...] = ()
 
-    def __init__(self, n: int, shape: Sequence[int] = (), dtype: Any = np.int32) -> None:
-        self.n = checks.count("n", n)
+    def __init__(self, n: Any, shape: Sequence[int] = (), dtype: Any = np.int32) -> None:
+        distinct = [n] if checks.is_traced(n) or np.ndim(n) == 0 else np.unique(n)
+        most = max((checks.count("n", count) for count in distinct), default=0)
         if not jnp.issubdtype(dtype, jnp.integer):
             raise ValueError(f"dtype={dtype!r} is not an integer type. Use one, or use a Box.")
-        vars(self).update(vars(Box(0, self.n - 1, shape, dtype)))
+        if most == 0:
+            raise ValueError(f"n={n!r} is empty. Pass one count, or one for each element.")
+        counts = np.asarray(n).astype(int)
+        vars(self).update(vars(Box(0, counts - 1, shape if np.size(shape) else None, dtype)))
+        self.n: Any = most if len(distinct) == 1 else np.broadcast_to(counts, self.shape)
+
+    @property
+    def max_n(self) -> int:
+        """The largest count: the length of the last axis of a mask, and of a one-hot value."""
+        return int(np.max(self.n))
+
+    @property
+    def choices(self) -> np.ndarray:
+        """The mask, `[..., max_n]`, that is true for each choice that an element has."""
+        return np.arange(self.max_n) <= self.high[..., None]
 
     def sample(self, key: chex.PRNGKey, mask: Any = None) -> jax.Array:
-        """A uniform draw among the choices that `mask`, of shape `[..., n]`, allows."""
+        """A uniform draw among the choices that `mask`, of shape `[..., max_n]`, allows."""
         if mask is None:
             return jax.random.randint(key, self.shape, 0, self.n, self.dtype)
         logits = jnp.where(mask, 0.0, -jnp.inf)
@@ -137,13 +155,17 @@ class Discrete(Spec):
         if len(lacking) == len(self.chunk_axes):
             lacking = [len(self.shape) + axis for axis in self.chunk_axes]
         logits = jnp.expand_dims(logits, lacking)
+        if np.ndim(self.n):
+            logits = jnp.where(self.choices, logits, -jnp.inf)
         return jax.random.categorical(key, logits, shape=self.shape).astype(self.dtype)
 
     def __repr__(self) -> str:
+        if np.ndim(self.n):
+            return f"Discrete({np.array2string(self.n, threshold=12, separator=', ')})"
         return f"Discrete({self.n}, {self.shape})" if self.shape else f"Discrete({self.n})"
 
 
-def discrete_like(spec: Discrete, n: int, shape: Sequence[int]) -> Discrete:
+def discrete_like(spec: Discrete, n: Any, shape: Sequence[int]) -> Discrete:
     new = Discrete(n, shape, spec.dtype)
     new.chunk_axes = spec.chunk_axes
     return new
@@ -155,9 +177,9 @@ def with_bounds(spec: Spec, low: Any, high: Any) -> Spec:
         isinstance(spec, Discrete)
         and not checks.is_traced(low, high)
         and np.all(low == 0)
-        and np.all(high == spec.n - 1)
+        and np.isin(high, np.asarray(spec.n) - 1).all()
     ):
-        return discrete_like(spec, spec.n, low.shape)
+        return discrete_like(spec, high.astype(int) + 1 if np.ndim(spec.n) else spec.n, low.shape)
     return Box(low, high, low.shape, spec.dtype)
 
 

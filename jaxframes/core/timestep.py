@@ -101,7 +101,7 @@ def canonical(timestep: Any) -> Any:
     )
 
 
-def with_info(timestep: TimeStep, **entries: Any) -> TimeStep:
+def with_info(timestep: TimeStep, /, **entries: Any) -> TimeStep:
     return timestep._replace(info={**timestep.info, **entries})
 
 

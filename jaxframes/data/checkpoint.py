@@ -87,8 +87,8 @@ def from_checkpoint(env: Env, checkpoint: dict[str, Any] | bytes, like: PyTree =
         leaf, dtype, is_wide = saved[name], saved[name].dtype, name in header.get("wide", ())
         if is_key(expected):
             impl = header.get("keys", {}).get(name)  # The run's keys may be of another kind.
-            kind = {"impl": impl} if impl else {"dtype": expected.dtype}
-            leaf, dtype = jax.random.wrap_key_data(leaf, **kind), expected.dtype
+            impl = impl or jax.random.key_impl(jnp.zeros((), expected.dtype))
+            leaf, dtype = jax.random.wrap_key_data(leaf, impl=impl), expected.dtype
         elif is_wide:
             dtype = jax.dtypes.canonicalize_dtype(dtype)
         if (leaf.shape, dtype) != (expected.shape, expected.dtype):

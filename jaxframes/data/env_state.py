@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxframes.base.trees import PyTree
+from jaxframes.core import host
 from jaxframes.core.env import Env
 from jaxframes.core.layer import innermost
 from jaxframes.core.pipe import Pipe
@@ -39,6 +40,8 @@ class StateInInfo(Transform):
 
 def showing_state(pipe: Pipe) -> Pipe:
     """`pipe`, with the backend's state in each timestep's `info`."""
+    if isinstance(pipe.env, host.HostEnv):
+        host.refuse("its state cannot be recorded", "Take 'env_state' out of record")
     pipe = pipe._replace(transforms=(StateInInfo(), *pipe.transforms))
     if ENTRY not in jax.eval_shape(pipe.init, jax.random.key(0))[1].info:
         raise ValueError(

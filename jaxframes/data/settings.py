@@ -1,6 +1,7 @@
 """Describes a pipe in a checkpoint's header, and tells whether a pipe fits such a description."""
 
 import inspect
+from collections.abc import Iterator
 from typing import Any
 
 from jaxframes.base.module import Module
@@ -24,9 +25,23 @@ def fits(header: dict[str, Any], pipe: Pipe) -> bool:
     saved_groups = header["groups"] if "groups" in header else _implied_groups(header, pipe)
     return (
         header["layers"][0] == present["layers"][0]
-        and _agrees(header["layers"][1:], pipe.transforms)
+        and any(_agrees(way, pipe.transforms) for way in _readings(header["layers"][1:]))
         and saved_groups in (present["groups"], ANY)
     )
+
+
+def _readings(layers: list[dict[str, Any]]) -> Iterator[list[dict[str, Any]]]:
+    """The saved transforms, and each way in which today's code would have listed them."""
+    yield layers
+    # `atari_preprocessing` once turned frames gray after the skip, and resized them linearly.
+    # None of these has a state, so only the header differs.
+    names = [layer["class"] for layer in layers]
+    for i in range(len(layers)):
+        if names[i : i + 4] == ["FrameSkip", "Grayscale", "Resize", "FrameStack"]:
+            skip, gray, resize = layers[i : i + 3]
+            start = i - (i > 0 and names[i - 1] == "NoopReset")
+            preset = [gray, *layers[start:i], skip, resize | {"method": "area"}]
+            yield [*layers[:start], *preset, *layers[i + 3 :]]
 
 
 def _groups(groups: Any) -> list[Any] | None:

@@ -1,5 +1,6 @@
 """Pipes out, as brax envs."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -13,18 +14,23 @@ from jaxframes.base.keys import legacy_key
 from jaxframes.base.optional import require
 from jaxframes.base.trees import PyTree, for_summing, zero_where, zeros_like
 from jaxframes.core.env import Env
+from jaxframes.core.layer import start_shapes
 from jaxframes.core.pipe import Pipe
 from jaxframes.core.specs import Box
+from jaxframes.core.statistics import is_learning
 from jaxframes.core.timestep import TimeStep
 from jaxframes.export.shared import exportable, with_base_params, with_reset
+from jaxframes.transforms.auto_reset import AutoReset
 from jaxframes.transforms.episode import TimeLimit
 from jaxframes.transforms.skip import FrameSkip
+from jaxframes.transforms.substeps import SubstepLoop, most_substeps
 
 
 def to_brax(env: Env) -> "BraxExport":
     """A pipe with brax's interface. Give a trainer its `wrap_env_fn` too.
 
-    Observations are flattened, each entry of a dict apart. With brax's own wrappers every
+    Observations are flattened, each entry of a dict apart, and `metrics` are summed over a skip.
+    It has `dt`, `sys` and `render` where its env does. brax's own wrappers cause a warning: each
     episode would replay the first start, and the pipe's truncations would count as terminations.
 
     >>> env = jf.to_brax(jf.from_brax("fast").pipe(jf.FrameStack(3)))
@@ -33,10 +39,41 @@ def to_brax(env: Env) -> "BraxExport":
     (4, 6)
     """
     pipe = exportable(env)
+    if pipe.num_envs is not None:
+        raise ValueError(
+            f"env is vectorised over {env.num_envs}, but brax's trainers batch an env themselves. "
+            "Export it before vectorize."
+        )
     spec = pipe.action_spec
     if not isinstance(spec, Box) or not jnp.issubdtype(spec.dtype, jnp.floating):
         raise ValueError(f"env takes {spec}, but brax's actions are one array of floats.")
-    return BraxExport(pipe)
+    return BraxExport(_summing_metrics(pipe))
+
+
+def _summing_metrics(pipe: Pipe) -> Pipe:
+    """brax adds up metrics over an episode, so a skip must not drop those of its sub-steps."""
+
+    def summing(transform: Any, beneath: Env) -> Any:
+        if not isinstance(transform, SubstepLoop) or "metrics" not in start_shapes(beneath)[1].info:
+            return transform
+        return transform._replace(sum_info=(*transform.sum_info, ("metrics",)))
+
+    return pipe._replace(transforms=tuple(map(summing, pipe.transforms, pipe.layers)))
+
+
+def _repeating(pipe: Pipe, limit: TimeLimit, action_repeat: int) -> Pipe:
+    """Repeats the whole pipe, as brax's own wrapper would, so its reset moves to the outside."""
+    if is_learning(pipe):
+        raise ValueError(
+            f"action_repeat={action_repeat} would repeat the pipe's running statistics. Freeze "
+            "them, or put a FrameSkip in the pipe instead."
+        )
+    resets = [one for one in pipe.transforms if one.stage == "reset"] or [AutoReset()]
+    others = [one for one in pipe.transforms if one.stage != "reset"]
+    pipe = pipe._replace(transforms=(*others, limit, FrameSkip(action_repeat), *resets))
+    for layer in pipe.layers[1:]:
+        layer.transform.check(layer.inner)
+    return _summing_metrics(pipe)
 
 
 class BraxExport:
@@ -60,11 +97,45 @@ class BraxExport:
     def observation_size(self) -> Any:
         return jax.tree.map(lambda spec: spec.low.size, self._pipe.observation_spec)
 
+    @property
+    def sys(self) -> Any:
+        return self._pipe.backend.sys
+
+    @property
+    def dt(self) -> Any:
+        """The time that one step of the pipe takes."""
+        transforms = self._pipe.transforms
+        if any(isinstance(x, FrameSkip) and isinstance(x.num_steps, tuple) for x in transforms):
+            raise AttributeError("This env has no dt, since its skip draws its number of steps.")
+        return self._pipe.backend.dt * most_substeps(transforms)
+
+    @property
+    def render(self) -> Callable[..., Any]:
+        """The env's own `render`, for a list of this export's states or their `pipeline_state`s."""
+        draw = self._pipe.backend.unwrapped.render
+
+        def own_state(state: Any) -> Any:
+            state = self._pipe.backend_state(getattr(state, "pipeline_state", state))
+            return getattr(state, "pipeline_state", state)  # Playground draws its whole state.
+
+        def render(trajectory: Any, *args: Any, **kwargs: Any) -> Any:
+            many = isinstance(trajectory, list) or type(trajectory) is tuple
+            shown = list(map(own_state, trajectory)) if many else own_state(trajectory)
+            return draw(shown, *args, **kwargs)
+
+        return render
+
     def reset(self, rng: chex.PRNGKey) -> Any:
         key, rng = jax.random.split(checks.key(rng))
         return self._as_state(*self._pipe.init(key), rng, {}, {})
 
     def step(self, state: Any, action: jax.Array) -> Any:
+        if "first_obs" in state.info or "AutoResetWrapper_first_obs" in state.info:
+            warnings.warn(
+                "This export is inside brax's own wrappers, which replay one start and take the "
+                "pipe's truncations for terminations. Pass wrap_env_fn=env.wrap_env_fn.",
+                stacklevel=2,
+            )
         key, rng = jax.random.split(checks.key(state.info["jaxframes_key"]))
         action = action.reshape(self._pipe.action_spec.shape)
         stepped = self._pipe.step(key, state.pipeline_state, action)
@@ -75,7 +146,8 @@ class BraxExport:
     ) -> Any:
         """`metrics` and `info` may hold entries of outer wrappers, which are passed on."""
         truncation = (timestep.truncated & ~timestep.terminated).astype(jnp.float32)
-        own = {"truncation": truncation, "time_out": truncation}
+        time_out = jnp.asarray(timestep.info.get("time_out", 0), jnp.float32)
+        own = {"truncation": truncation, "time_out": jnp.maximum(truncation, time_out)}
         return self._state_class(
             pipeline_state=state,
             obs=jax.tree.map(jnp.ravel, timestep.observation),
@@ -92,18 +164,25 @@ class BraxExport:
         action_repeat: int = 1,
         randomization_fn: Callable[[PyTree], tuple[PyTree, PyTree]] | None = None,
     ) -> "BraxBatch":
-        """Stands in for `brax.envs.training.wrap`: fresh starts, and the pipe's own truncations."""
-        skip = [FrameSkip(action_repeat)] if action_repeat != 1 else []
-        pipe = with_reset(env._pipe, TimeLimit(episode_length), *skip)  # noqa: SLF001 (its own)
+        """Stands in for `brax.envs.training.wrap`: fresh starts, and the pipe's own truncations.
+
+        `action_repeat` repeats the whole pipe, so a stack in it holds consecutive steps.
+        """
+        pipe, limit = env._pipe, TimeLimit(episode_length)  # noqa: SLF001 (its own)
+        once = action_repeat == 1
+        pipe = with_reset(pipe, limit) if once else _repeating(pipe, limit, action_repeat)
         params, axes = randomization_fn(pipe.params) if randomization_fn else (None, None)
-        return BraxBatch(pipe, action_repeat, params, axes)
+        return BraxBatch(pipe, pipe.transforms.index(limit), action_repeat, params, axes)
 
 
 class BraxBatch(BraxExport):
     """Takes a batch of keys, and keeps the episode totals that brax's trainers read."""
 
-    def __init__(self, pipe: Pipe, action_repeat: int, params: PyTree, axes: PyTree) -> None:
+    def __init__(
+        self, pipe: Pipe, limit_index: int, action_repeat: int, params: PyTree, axes: PyTree
+    ) -> None:
         super().__init__(pipe)
+        self._limit_index = limit_index
         self._action_repeat, self._params, self._axes = action_repeat, params, axes
 
     def _one(self, params: PyTree) -> BraxExport:
@@ -113,20 +192,28 @@ class BraxBatch(BraxExport):
         def reset_one(params: PyTree, rng: chex.PRNGKey) -> Any:
             state = self._one(params).reset(rng)
             totals = {**state.metrics, "sum_reward": state.reward, "length": state.done}
-            return _with_totals(state, zeros_like(jax.tree.map(for_summing, totals)))
+            return _with_totals(state, zeros_like(jax.tree.map(for_summing, totals)), state.done)
 
         return jax.vmap(reset_one, (self._axes, 0))(self._params, rng)
 
     def step(self, state: Any, action: jax.Array) -> Any:
         def step_one(params: PyTree, state: Any, action: jax.Array) -> Any:
-            so_far = zero_where(state.info["episode_done"] > 0, state.info["episode_metrics"])
-            state = self._one(params).step(state, action)
+            counts = state.info["episode_metrics"], state.info["steps"]
+            so_far, steps = zero_where(state.info["episode_done"] > 0, counts)
+            state = self._one(params).step(self._after_steps(state, steps), action)
             added = {**state.metrics, "sum_reward": state.reward, "length": self._action_repeat}
-            return _with_totals(state, {name: so_far[name] + added[name] for name in so_far})
+            totals = {name: so_far[name] + added[name] for name in so_far}
+            return _with_totals(state, totals, steps + self._action_repeat)
 
         return jax.vmap(step_one, (self._axes, 0, 0))(self._params, state, action)
 
+    def _after_steps(self, state: Any, steps: jax.Array) -> Any:
+        """Sets the time limit's count. Trainers write `info["steps"]` to stagger their episodes."""
+        own = list(state.pipeline_state.transforms)
+        own[self._limit_index] = steps.astype(jnp.int32)
+        return state.replace(pipeline_state=state.pipeline_state._replace(transforms=tuple(own)))
 
-def _with_totals(state: Any, totals: dict[str, jax.Array]) -> Any:
-    entries = {"episode_metrics": totals, "episode_done": state.done, "steps": totals["length"]}
+
+def _with_totals(state: Any, totals: dict[str, jax.Array], steps: jax.Array) -> Any:
+    entries = {"episode_metrics": totals, "episode_done": state.done, "steps": steps}
     return state.replace(info=state.info | entries)

@@ -1,33 +1,62 @@
 """Pipes out, as gymnax envs."""
 
+import copy
 from typing import Any, Literal, NamedTuple
 
 import chex
+import jax.numpy as jnp
 import numpy as np
 
+from jaxframes.adapters.foreign import NO_LIMIT
+from jaxframes.adapters.gymnax import GymnaxEnv
 from jaxframes.base import checks
-from jaxframes.base.trees import PyTree
-from jaxframes.core.env import Env, env_label
+from jaxframes.base.trees import PyTree, is_key
+from jaxframes.core import host
+from jaxframes.core.env import Env, batch_shape, env_label
+from jaxframes.core.layer import start_shapes
 from jaxframes.core.pipe import Pipe, PipeState
-from jaxframes.core.specs import Discrete, Spec
+from jaxframes.core.specs import Discrete, Spec, numpy_for
+from jaxframes.export.episode_log import EpisodeLog, finished_episode
 from jaxframes.export.shared import exportable, with_base_params, with_reset
-from jaxframes.transforms.episode import TimeLimit
+from jaxframes.transforms.episode import EpisodeStats, TimeLimit
+from jaxframes.transforms.substeps import most_substeps
 
 
-def to_gymnax(env: Env, *, step_values: Literal[5, 6] = 6) -> "GymnaxExport":
+def to_gymnax(
+    env: Env,
+    *,
+    step_values: Literal[5, 6] = 6,
+    final_observation: bool = True,
+    log_episodes: bool | None = None,
+) -> "GymnaxExport":
     """A pipe with gymnax's interface, which resets in the same step.
 
+    `info` has both end flags, and any mask as "action_mask".
+
     Args:
-        env: A single env. `AutoReset()` is added if it has none.
+        env: `AutoReset()` is added if it has none. A vectorised one stands in for purejaxrl's
+            `VecEnv`: it takes a batch of keys or one key, and pools its running statistics.
         step_values: 6 for gymnax 1.x, where `step` returns `terminated` and `truncated`. 5 for
-            rejax, purejaxrl and gymnax 0.0.9, where it returns `done`. Either way `info` has both
-            flags and `final_observation`.
+            rejax, purejaxrl and gymnax 0.0.9, where it returns `done`.
+        final_observation: False leaves it out of `info`, for a trainer that keeps every `info`.
+        log_episodes: Add the entries of purejaxrl's `LogWrapper`, from the pipe's `EpisodeStats`
+            or else the env's own rewards. This is the default for a vectorised env. Without it,
+            a pipe's `EpisodeStats` still fills them where "returned_episode" is true.
 
     >>> env = jf.to_gymnax(jf.from_gymnax("CartPole-v1").pipe(jf.FrameStack(2)), step_values=5)
     >>> observation, state = env.reset(key, env.default_params)
     >>> observation, state, reward, done, info = env.step(key, state, 1, env.default_params)
     """
-    return GymnaxExport(exportable(env), checks.choice("step_values", step_values, (5, 6)))
+    pipe = exportable(env)
+    if isinstance(pipe.env, host.HostEnv):
+        host.refuse("it lacks the time limit and parameters of gymnax", "Use rollout on it")
+    logs = pipe.num_envs is not None if log_episodes is None else log_episodes
+    return GymnaxExport(
+        pipe,
+        checks.choice("step_values", step_values, (5, 6)),
+        checks.flag("final_observation", final_observation),
+        checks.flag("log_episodes", logs),
+    )
 
 
 class ExportParams(NamedTuple):
@@ -43,14 +72,19 @@ class ExportParams(NamedTuple):
 class GymnaxExport:
     """It has no `step_env`, so a wrapper cannot go around the pipe by forwarding that."""
 
-    def __init__(self, pipe: Pipe, step_values: int) -> None:
+    _keeps_final, _logs = True, False
+
+    def __init__(self, pipe: Pipe, step_values: int, keeps_final: bool, logs: bool) -> None:
+        if logs and "episode_return" not in start_shapes(pipe.layers[-1])[1].info:
+            pipe = pipe._replace(transforms=(EpisodeStats(), *pipe.transforms))
         self._pipe, self._step_values = pipe, step_values
+        self._keeps_final, self._logs = keeps_final, logs
         self.name = env_label(pipe.env)
-        self.default_params = ExportParams(pipe.time_limit or 2**31 - 1, pipe.params)
+        self.default_params = ExportParams(pipe.time_limit or NO_LIMIT, pipe.params)
 
     def __deepcopy__(self, memo: Any) -> "GymnaxExport":
-        # rejax copies its env. This one never changes, and a backend may not survive a copy.
-        return self
+        # The pipe never changes, and its backend may not survive a copy.
+        return copy.copy(self)
 
     def _env(self, params: ExportParams | None) -> Pipe:
         params = self.default_params if params is None else params
@@ -59,15 +93,25 @@ class GymnaxExport:
                 f"params is a {type(params).__name__}, not this export's record. Pass "
                 "default_params, or default_params.replace(env=params)."
             )
-        return with_reset(
-            with_base_params(self._pipe, params.env), TimeLimit(params.max_steps_in_episode)
-        )
+        asked, usual = params.max_steps_in_episode, self.default_params.max_steps_in_episode
+        pipe = _with_longer_limits(with_base_params(self._pipe, params.env), asked, usual)
+        # Left as it was, it must not cut short an env whose own limit was raised.
+        pipe = with_reset(pipe, TimeLimit(numpy_for(asked).where(asked == usual, NO_LIMIT, asked)))
+        return pipe._replace(transforms=(*pipe.transforms, EpisodeLog())) if self._logs else pipe
+
+    def _one_key(self, key: Any) -> chex.PRNGKey:
+        batch = np.shape(key) if is_key(key) else np.shape(key)[:-1]
+        return key[0] if batch == (self._pipe.num_envs,) else key
 
     def reset(
         self, key: chex.PRNGKey, params: ExportParams | None = None
     ) -> tuple[PyTree, PipeState]:
-        state, timestep = self._env(params).init(key)
+        state, timestep = self._env(params).init(self._one_key(key))
         return timestep.observation, state
+
+    def first_action_mask(self, key: chex.PRNGKey, params: ExportParams | None = None) -> PyTree:
+        """The mask for the observation of `reset(key, params)`, which has no `info` to hold it."""
+        return self._env(params).init(self._one_key(key))[1].action_mask
 
     def step(
         self,
@@ -76,9 +120,16 @@ class GymnaxExport:
         action: PyTree,
         params: ExportParams | None = None,
     ) -> tuple[Any, ...]:
-        state, timestep = self._env(params).step(key, state, action)
-        names = ("terminated", "truncated", "final_observation")
+        spec, batch = self._pipe.action_spec, batch_shape(self._pipe)
+        if isinstance(spec, Spec) and spec.shape == (1,) and np.shape(action) == batch:
+            action = jnp.asarray(action)[..., None]  # gymnax's own envs take it so.
+        state, timestep = self._env(params).step(self._one_key(key), state, action)
+        names = ["terminated", "truncated"]
+        names += ["final_observation"] * self._keeps_final
+        names += ["action_mask"] * (timestep.action_mask is not None)
         info = timestep.info | {name: getattr(timestep, name) for name in names}
+        if {"episode_return", "episode_length"} <= set(info):
+            info = finished_episode(timestep) | info
         six = self._step_values == 6
         flags = (timestep.terminated, timestep.truncated) if six else (timestep.done,)
         return timestep.observation, state, timestep.reward, *flags, info
@@ -92,7 +143,36 @@ class GymnaxExport:
     @property
     def num_actions(self) -> int:
         spec = self._pipe.action_spec
-        return spec.n if isinstance(spec, Discrete) else int(np.prod(spec.shape))
+        return spec.max_n if isinstance(spec, Discrete) else int(np.prod(spec.shape))
+
+
+def _with_longer_limits(pipe: Pipe, asked: Any, usual: int) -> Pipe:
+    """The pipe with its own time limits raised, if more steps than `usual` are `asked` for."""
+    if usual == NO_LIMIT or (not checks.is_traced(asked) and asked <= usual):
+        return pipe
+    substeps = most_substeps(pipe.transforms)
+
+    def raised(limit: Any) -> Any:
+        xp = numpy_for(asked, limit)
+        needed = xp.minimum(asked, NO_LIMIT // substeps) * substeps
+        new = xp.where(asked > usual, xp.maximum(limit, needed), limit)
+        return new if xp is jnp else int(new)
+
+    env = pipe.env
+    if isinstance(env, GymnaxEnv) and env.limit_parameter:
+        limit = {env.limit_parameter: raised(getattr(env.params, env.limit_parameter))}
+        env = env._replace(params=env.params.replace(**limit))
+    elif (
+        env.time_limit and not checks.is_traced(asked) and raised(0) > env.time_limit + substeps - 1
+    ):
+        raise ValueError(
+            f"max_steps_in_episode={asked}, but the env itself stops after {env.time_limit} steps. "
+            "Raise its limit where you make it."
+        )
+    transforms = [
+        TimeLimit(raised(x.num_steps)) if type(x) is TimeLimit else x for x in pipe.transforms
+    ]
+    return pipe._replace(env=env, transforms=tuple(transforms))
 
 
 def _space(spec: PyTree) -> Any:

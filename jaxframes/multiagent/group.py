@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxframes.base.trees import PyTree
 from jaxframes.core.env import Env
@@ -158,5 +159,5 @@ def _as_groups(group_map: Mapping[str, Sequence[str]]) -> Groups:
 
 
 def _form(spec: PyTree) -> str:
-    choices = [leaf.n for leaf in jax.tree.leaves(spec) if isinstance(leaf, Discrete)]
+    choices = [np.asarray(x.n).tolist() for x in jax.tree.leaves(spec) if isinstance(x, Discrete)]
     return describe(spec) + (f" with {choices} choices" if choices else "")

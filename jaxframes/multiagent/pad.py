@@ -26,7 +26,11 @@ def _pad(xp: Any, x: Any, shape: tuple[int, ...]) -> Any:
 
 
 def _mask_shape(spec: Spec) -> tuple[int, ...]:
-    return (*spec.shape, spec.n) if isinstance(spec, Discrete) else spec.shape
+    return (*spec.shape, spec.max_n) if isinstance(spec, Discrete) else spec.shape
+
+
+def _unmasked(spec: Spec) -> jax.Array:
+    return jnp.ones(_mask_shape(spec), bool)
 
 
 def _common(name: str, specs: dict[str, PyTree]) -> PyTree:
@@ -38,7 +42,7 @@ def _common(name: str, specs: dict[str, PyTree]) -> PyTree:
     def largest(*leaves: Any) -> Spec:
         shape = tuple(map(max, zip(*(leaf.shape for leaf in leaves), strict=True)))
         if isinstance(leaves[0], Discrete):
-            return discrete_like(leaves[0], max(leaf.n for leaf in leaves), shape)
+            return discrete_like(leaves[0], max(leaf.max_n for leaf in leaves), shape)
         return Box(shape=shape, dtype=leaves[0].dtype)
 
     kinds = [jax.tree.map(kind, spec) for spec in specs.values()]
@@ -111,21 +115,23 @@ class PadAgents(StepTransform):
         specs = by_agent(env, env.action_spec)
         common = _common("actions", specs)
         if timestep.action_mask is None:
-            masks = jax.tree.map(lambda spec: jnp.ones(_mask_shape(spec), bool), specs)
+            masks = jax.tree.map(_unmasked, specs)
         else:
             masks = by_agent(env, timestep.action_mask)
 
-        def pad_mask(spec: Spec, mask: jax.Array) -> jax.Array:
+        def pad_mask(spec: Spec, own: Spec, mask: jax.Array) -> jax.Array:
+            if isinstance(own, Discrete) and np.ndim(own.n):
+                mask = jnp.broadcast_to(mask, own.choices.shape) & own.choices
             return _pad(jnp, mask, _mask_shape(spec)[-mask.ndim :] if mask.ndim else ())
 
-        masks = {agent: jax.tree.map(pad_mask, common, mask) for agent, mask in masks.items()}
+        masks = {a: jax.tree.map(pad_mask, common, specs[a], mask) for a, mask in masks.items()}
         timestep = timestep._replace(action_mask=from_agents(env, masks))
         return None, map_observations(lambda x: self._padded(env, x), timestep)
 
     def on_action(self, env: Env, state: None, action: PyTree, key: Key) -> tuple[None, PyTree]:
         def unpad(spec: Spec, x: jax.Array) -> jax.Array:
             x = x[tuple(map(slice, spec.shape))]
-            return jnp.where(x < spec.n, x, 0) if isinstance(spec, Discrete) else x
+            return jnp.where(x <= spec.high, x, 0) if isinstance(spec, Discrete) else x
 
         specs = by_agent(env, env.action_spec)
         return None, map_agents(env, lambda a, x: jax.tree.map(unpad, specs[a], x), action)

@@ -25,6 +25,14 @@ def _image_axes(axes: tuple[int, int], shape: tuple[int, ...]) -> tuple[int, int
     return rows, columns
 
 
+def _area_shares(old: int, new: int) -> np.ndarray:
+    """`[old, new]`: the share of each new pixel that each old one covers."""
+    # In units of 1 / (old * new) all edges are whole, so pixels that only touch share exactly 0.
+    starts, new_starts = np.arange(old)[:, None] * new, np.arange(new)[None] * old
+    overlap = np.minimum(starts + new, new_starts + old) - np.maximum(starts, new_starts)
+    return np.maximum(overlap, 0) / old
+
+
 class _Blend(Stateless):
     """Makes each output a weighted mean of inputs, in their dtype and within their bounds."""
 
@@ -81,13 +89,14 @@ class Grayscale(_Blend):
 
 
 class Resize(_Blend):
-    """Resizes with `jax.image.resize`, in the same dtype. Integers are rounded.
+    """Resizes an image, in the same dtype. Integers are rounded.
 
     An infinity or a NaN, as in a depth image, reaches only the outputs that cover it.
 
     Args:
         size: `(height, width)`, or one number for both.
-        method: "linear", which averages over the area when it shrinks, or "nearest".
+        method: "linear" or "nearest", as in `jax.image.resize`. "area" gives the mean of what each
+            output pixel covers, as Gymnasium does when it shrinks an image.
         axes: Those of height and width.
 
     >>> jf.Resize((2, 3))(jnp.zeros((8, 8, 3), jnp.uint8)).shape
@@ -98,12 +107,12 @@ class Resize(_Blend):
         self,
         size: int | Sequence[int],
         *,
-        method: Literal["linear", "nearest"] = "linear",
+        method: Literal["linear", "nearest", "area"] = "linear",
         axes: Sequence[int] = (0, 1),
     ) -> None:
         sides = _pair("size", size if np.ndim(size) else (size, size))
         self.size = tuple(checks.count("size", side) for side in sides)
-        self.method = checks.choice("method", method, ("linear", "nearest"))
+        self.method = checks.choice("method", method, ("linear", "nearest", "area"))
         self.axes = _pair("axes", axes)
 
     def _apply(self, x: jax.Array) -> jax.Array:
@@ -111,7 +120,14 @@ class Resize(_Blend):
         shape = [sizes.get(axis, size) for axis, size in enumerate(x.shape)]
 
         def resize(image: jax.Array) -> jax.Array:
-            return jax.image.resize(self._widened(image), shape, self.method)
+            image = self._widened(image)
+            if self.method != "area":
+                return jax.image.resize(image, shape, self.method)
+            for axis, size in sizes.items():
+                shares = _area_shares(image.shape[axis], size).astype(image.dtype)
+                averaged = jnp.tensordot(image, shares, (axis, 0), precision="highest")
+                image = jnp.moveaxis(averaged, -1, axis)
+            return image
 
         if self.method == "nearest" or not jnp.issubdtype(x.dtype, jnp.floating):
             return self._narrowed(resize(x), x.dtype)

@@ -83,7 +83,7 @@ def _check_structures(env: Env, key: chex.PRNGKey) -> None:
     for name, mask in named_leaves("timestep.action_mask", start.action_mask).items():
         expect(name in specs and mask.dtype == bool, f"{name} is not a bool mask of an action.")
         if isinstance(spec := specs[name], Discrete):
-            expect(mask.shape[-1:] == (spec.n,), f"{name} has no axis of {spec.n} choices.")
+            expect(mask.shape[-1:] == (spec.max_n,), f"{name} has no axis of {spec.max_n} choices.")
 
 
 def _check_purity(env: Env, key: chex.PRNGKey) -> None:

@@ -12,6 +12,7 @@ from jaxframes.core.env import Env
 from jaxframes.core.specs import Box, Discrete, Spec, rearranged
 from jaxframes.core.timestep import TimeStep
 from jaxframes.core.transform import Key, StepTransform
+from jaxframes.transforms.one_hot import one_hot, one_hot_spec
 
 
 def _is_continuous(spec: Spec) -> bool:
@@ -99,7 +100,8 @@ class RescaleAction(StepTransform):
 class PreviousAction(StepTransform):
     """Puts the last action into the observation, so that a stack after it has action history.
 
-    Discrete actions become one-hot. An episode starts with zeros. Each agent sees its own.
+    Discrete actions become one-hot, as in `OneHot`. An episode starts with zeros. Each agent
+    sees its own.
 
     Args:
         entry: The name that a dict observation gains. Any other becomes a dict of
@@ -148,7 +150,7 @@ class PreviousAction(StepTransform):
     def _encoded_spec(env: Env) -> PyTree:
         def encode(spec: Spec) -> Spec:
             if isinstance(spec, Discrete):
-                return Box(0, 1, (*spec.shape, spec.n))
+                return one_hot_spec(spec)
             # Policies do act outside their bounds, so promise none.
             return Box(shape=spec.shape, dtype=spec.dtype)
 
@@ -165,7 +167,7 @@ class PreviousAction(StepTransform):
         self, env: Env, state: PyTree, timestep: TimeStep, action: PyTree, key: Key
     ) -> tuple[PyTree, TimeStep]:
         def encode(spec: Spec, x: jax.Array) -> jax.Array:
-            return jax.nn.one_hot(x, spec.n, dtype=jnp.float32) if isinstance(spec, Discrete) else x
+            return one_hot(spec, x) if isinstance(spec, Discrete) else x
 
         taken = zero_where(~timestep.valid, jax.tree.map(encode, env.action_spec, action))
         return None, timestep._replace(

@@ -21,17 +21,17 @@ def atari_preprocessing(
 ) -> list[AnyTransform]:
     """The transforms of Mnih et al. (2015), for an env that shows RGB frames.
 
-    They are idle starts (none if `max_noops` is 0), a skip that pools two frames, grayscale,
+    They are grayscale, idle starts (none if `max_noops` is 0) and a skip that each pool two frames,
     resizing and a stack. `clip_rewards` replaces each reward by its sign. Add `AutoReset` after.
 
-    >>> jf.atari_preprocessing()
-    [NoopReset(), FrameSkip(4, max_pool=2), Grayscale(), Resize((84, 84)), FrameStack(4)]
+    >>> jf.atari_preprocessing()[1:4]
+    [NoopReset(max_pool=2), FrameSkip(4, max_pool=2), Resize((84, 84), method='area')]
     """
     return [
-        *([NoopReset(max_noops)] if max_noops != 0 else []),
+        Grayscale(weights=(0.2989, 0.587, 0.114)),  # The emulator's own.
+        *([NoopReset(max_noops, max_pool=2)] if max_noops != 0 else []),
         FrameSkip(skip, max_pool=2),
-        Grayscale(),
-        Resize(size),
+        Resize(size, method="area"),
         FrameStack(num_frames),
         *([OnReward(Map(jnp.sign))] if clip_rewards else []),
     ]

@@ -1,5 +1,6 @@
 """Random starts for deterministic games."""
 
+import functools
 from typing import Any
 
 import chex
@@ -12,9 +13,10 @@ from jaxframes.base.tracing import scan, without_side_effects
 from jaxframes.base.trees import PyTree, select
 from jaxframes.core.env import Env
 from jaxframes.core.specs import neutral
-from jaxframes.core.timestep import TimeStep, decision_fields
+from jaxframes.core.timestep import TimeStep, decision_fields, map_observations
 from jaxframes.core.transform import Pair, Transform
 from jaxframes.transforms.masks import warn_if_masked
+from jaxframes.transforms.pooling import Entries, checked_entries, with_pool
 
 
 class NoopReset(Transform):
@@ -26,6 +28,8 @@ class NoopReset(Transform):
     Args:
         max_steps: The most idle steps.
         action: The idle action. By default, the legal one nearest to zero.
+        max_pool: Start with the maximum of this many last frames, as a skip that pools would.
+        pool_entries: The entries of the observation to pool. The rest are the last frame's.
 
     >>> state, _ = jf.from_gymnax("Pendulum-v1").pipe(jf.NoopReset(5)).init(key)
     >>> 1 <= int(state.env.time) <= 5
@@ -34,16 +38,28 @@ class NoopReset(Transform):
 
     stage = "timing"
     leaf_fields = ("action",)
+    max_pool: int = 1
+    pool_entries: Entries = None
 
-    def __init__(self, max_steps: int = 30, *, action: PyTree = None) -> None:
+    def __init__(
+        self,
+        max_steps: int = 30,
+        *,
+        action: PyTree = None,
+        max_pool: int = 1,
+        pool_entries: Any = None,
+    ) -> None:
         self.max_steps = checks.count("max_steps", max_steps, high=checks.MAX_WINDOW)
         self.action = action
+        self.max_pool = checks.count("max_pool", max_pool, high=checks.MAX_WINDOW)
+        self.pool_entries = checked_entries(pool_entries, self.max_pool)
 
     def attributes(self, env: Env) -> dict[str, Any]:
         return {"draws_each_episode": True}
 
     def check(self, env: Env) -> None:
         self._idle_action(env)
+        with_pool(self.pool_entries, env.observation_spec, env.observation_spec)
         if self.action is None:
             warn_if_masked(env, self)
 
@@ -63,18 +79,26 @@ class NoopReset(Transform):
             return state, decision_fields(timestep._replace(first=start.first)), timestep.done
 
         attempt = without_side_effects(step, "NoopReset tries steps that it then takes back")
-        # The last step is replayed for its observation, so that the scan renders nothing.
-        replays = draws_repeat((key, state))
+        # The last steps are replayed for their observations, so that the scan renders nothing.
+        replays, opening = draws_repeat((key, state)), decision_fields(start)
 
         def idle(carry: Any, index: jax.Array) -> tuple[Any, None]:
-            old, state, taken = carry
+            latest, state, taken = carry
             new, fields, done = attempt(state, index)
-            going = (state if replays else fields, new, taken + 1)
-            held = old, rekeyed(state, jax.random.fold_in(length_key, index)), taken
+            going = [state if replays else fields, *latest[:-1]], new, taken + 1
+            held = latest, rekeyed(state, jax.random.fold_in(length_key, index)), taken
             return select(~done & (index < length) & (taken == index), going, held), None
 
-        carry = state if replays else decision_fields(start), state, jnp.zeros((), jnp.int32)
-        (kept, state, taken), _ = scan(idle, carry, jnp.arange(self.max_steps, dtype=jnp.int32))
-        last = attempt(kept, jnp.maximum(taken - 1, 0))[1] if replays else kept
-        fields = select(taken > 0, last, decision_fields(start))
-        return (state, None), start._replace(final_observation=fields["observation"], **fields)
+        latest = [state if replays else opening] * min(self.max_pool, self.max_steps + 1)
+        carry = latest, state, jnp.zeros((), jnp.int32)
+        (latest, state, taken), _ = scan(idle, carry, jnp.arange(self.max_steps, dtype=jnp.int32))
+
+        def shown(lag: int, kept: PyTree) -> dict[str, Any]:
+            fields = attempt(kept, jnp.maximum(taken - 1 - lag, 0))[1] if replays else kept
+            return select(taken > lag, fields, opening)
+
+        frames = [shown(lag, kept) for lag, kept in enumerate(latest)]
+        observations = [fields["observation"] for fields in frames]
+        pool = jax.tree.map(lambda *xs: functools.reduce(jnp.maximum, xs), *observations)
+        observation = with_pool(self.pool_entries, observations[0], pool)
+        return (state, None), map_observations(lambda _: observation, start._replace(**frames[0]))

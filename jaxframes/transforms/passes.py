@@ -12,6 +12,7 @@ from jaxframes.base.keys import draws_repeat, rekeyed
 from jaxframes.base.tracing import without_side_effects
 from jaxframes.base.trees import PyTree, repeated, select, zeros_like
 from jaxframes.core.timestep import TimeStep, map_observations
+from jaxframes.transforms.pooling import Entries, with_pool
 from jaxframes.transforms.unroll import scan
 
 
@@ -50,6 +51,7 @@ class Passes:
     num_pooled: int
     recorded: bool
     key: chex.PRNGKey
+    pool_entries: Entries
 
     def run(self, state: PyTree) -> Result:
         # Either way the env is traced once, however many loops run it.
@@ -69,6 +71,9 @@ class Passes:
         given, weight, sums = progress
         sums = jax.tree.map(jnp.add, sums, self.terms(timestep, weight))
         return Progress(Input(state, given.number + 1), weight * self.discount, sums)
+
+    def _pooled(self, last: TimeStep, pool: PyTree) -> TimeStep:
+        return map_observations(lambda x: with_pool(self.pool_entries, x, pool), last)
 
     def _goes_on(self, number: jax.Array, timestep: TimeStep) -> jax.Array:
         return ~timestep.done & (number < self.length - 1)
@@ -115,7 +120,7 @@ class Passes:
             pooled_pass, pooling, earlier, self.num_pooled - 1, program
         )
         passes = jax.tree.map(lambda *parts: jnp.concatenate(parts), passes, more)
-        return progress, map_observations(lambda _: pool, last), passes
+        return progress, self._pooled(last, pool), passes
 
     def _by_keeping(self, progress: Progress, program: Any, blank: TimeStep) -> Result:
         """Carries each pass's result, for keys with which a replay would draw other numbers."""
@@ -140,4 +145,4 @@ class Passes:
             one_pass, carry, spare_keys, self.num_passes, program
         )
         pool = jax.tree.map(lambda x: x.max(axis=0), frames)
-        return progress, map_observations(lambda _: pool, last), passes
+        return progress, self._pooled(last, pool), passes

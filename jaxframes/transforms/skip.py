@@ -50,6 +50,7 @@ class FrameSkip(SubstepLoop):
         initial_action: Where an episode's first ramp starts. By default that action is held.
         entries: The entries of the action to interpolate. The rest are held.
         sum_info: The entries of `info` to sum over the steps. A tuple names a nested one.
+        pool_entries: The entries of the observation to pool. The rest are the last frame's.
 
     A rollout of the actions 0, 2, without interpolation and with it:
 
@@ -75,10 +76,11 @@ class FrameSkip(SubstepLoop):
         initial_action: PyTree = None,
         entries: Any = None,
         sum_info: Any = (),
+        pool_entries: Any = None,
     ) -> None:
         self.num_steps = steps = checks.count_or_range("num_steps", num_steps, low=1)
         self._shortest, longest = (steps, steps) if isinstance(steps, int) else steps
-        super().__init__(longest, substeps, max_pool, discount, sum_info)
+        super().__init__(longest, substeps, max_pool, discount, sum_info, pool_entries)
         self.interpolation, self._ramp = interpolation, None
         if interpolation is not None:
             kind = check_curve("interpolation", interpolation)
@@ -148,9 +150,10 @@ class ActionChunk(SubstepLoop):
         max_pool: int = 1,
         discount: float = 1.0,
         sum_info: Any = (),
+        pool_entries: Any = None,
     ) -> None:
         self.num_steps = checks.count("num_steps", num_steps, high=checks.MAX_WINDOW)
-        super().__init__(self.num_steps, substeps, max_pool, discount, sum_info)
+        super().__init__(self.num_steps, substeps, max_pool, discount, sum_info, pool_entries)
 
     def attributes(self, env: Env) -> dict[str, Any]:
         return _shorter_limit(env, self.num_steps)

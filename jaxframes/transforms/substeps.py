@@ -1,6 +1,7 @@
 """What `FrameSkip` and `ActionChunk` share: several steps of an env as one."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import chex
@@ -23,19 +24,28 @@ from jaxframes.core.layer import start_shapes
 from jaxframes.core.timestep import TimeStep, map_nested, with_info
 from jaxframes.core.transform import Transform
 from jaxframes.transforms.passes import Passes
+from jaxframes.transforms.pooling import Entries, checked_entries, with_pool
 
 
 class SubstepLoop(Transform):
     """Runs sub-steps until the episode ends, sums their rewards, and can record them."""
 
     stage = "timing"
+    pool_entries: Entries = None
 
     def __init__(
-        self, longest: int, substeps: bool, max_pool: int, discount: float, sum_info: Any
+        self,
+        longest: int,
+        substeps: bool,
+        max_pool: int,
+        discount: float,
+        sum_info: Any,
+        pool_entries: Any,
     ) -> None:
         self._longest = longest
         self.substeps = checks.flag("substeps", substeps)
         self.max_pool = checks.count("max_pool", max_pool, high=checks.MAX_WINDOW)
+        self.pool_entries = checked_entries(pool_entries, self.max_pool)
         self.discount = checks.number("discount", discount, 0, 1)
         checks.broadcasts("discount", self.discount, ())
         self.sum_info = as_paths("sum_info", sum_info)
@@ -50,6 +60,7 @@ class SubstepLoop(Transform):
         return ("substeps", "substep_actions") if self.substeps else ()
 
     def check(self, env: Env) -> None:
+        with_pool(self.pool_entries, env.observation_spec, env.observation_spec)
         for path in self.sum_info:
             get_entry(start_shapes(env)[1].info, path)
 
@@ -95,7 +106,9 @@ class SubstepLoop(Transform):
 
         num_pooled = min(self.max_pool, self._longest)
         sizes = length, self._longest, num_pooled
-        passes = Passes(substep, self._terms, self.discount, *sizes, self.substeps, key)
+        passes = Passes(
+            substep, self._terms, self.discount, *sizes, self.substeps, key, self.pool_entries
+        )
         ((state, num_run), _, sums), last, recorded = passes.run(state)
         timestep = self._with_sums(last, sums)
         indices = jnp.arange(self._longest, dtype=jnp.int32)
@@ -105,6 +118,11 @@ class SubstepLoop(Transform):
         if self.substeps:
             timestep = with_info(timestep, substeps=blanked(recorded, indices >= num_run))
         return state, timestep
+
+
+def most_substeps(transforms: Sequence[Any]) -> int:
+    """The most steps of the backend that the skips and chunks among these run for one action."""
+    return math.prod(x.max_substeps for x in transforms if isinstance(x, SubstepLoop))
 
 
 def blanked(timestep: TimeStep, padding: jax.Array) -> TimeStep:

@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -91,3 +93,29 @@ def test_rbg_keys_go_in_and_out():
     assert env.step(key, env.init(key)[0], [1.0])[1].info["num_substeps"] == 2
     export = jf.to_brax(env)
     assert export.step(export.reset(key), jnp.ones(1)).obs[0] > 0
+
+
+def test_playgrounds_action_repeat_is_a_skip():
+    env = jf.from_playground("CartpoleBalance", episode_length=6, action_repeat=4)
+    assert repr(env.transforms) == "(TimeLimit(6), FrameSkip(4))" and env.time_limit == 2
+
+
+@pytest.mark.parametrize(
+    "bind", [lambda f, env: f.__get__(env), functools.partial, lambda f, env: lambda: f(env)]
+)
+def test_each_envs_parameters_reach_a_method_that_it_stored(bind):
+    from brax.envs.fast import Fast
+
+    class Geared(Fast):
+        def __init__(self):
+            super().__init__()
+            self.sys, self._get_reward = {"gain": 1.0}, bind(Geared._dense_reward, self)
+
+        def _dense_reward(self):
+            return jnp.float32(self.sys["gain"])
+
+        def step(self, state, action):
+            return super().step(state, action).replace(reward=self._get_reward())
+
+    env = jf.from_brax(Geared()).vectorize(2, params={"gain": jnp.array([2.0, 3.0])})
+    same(roll(env, 1)[1].reward, [[2, 3]])

@@ -80,3 +80,32 @@ def test_a_wrapped_env_and_an_unknown_name_are_refused():
         jf.from_jaxmarl(LogWrapper(jf.from_jaxmarl("MPE_simple_tag_v3").backend))
     with pytest.raises(ValueError, match=r"nearest names are \['MPE_simple_tag_v3'"):
         jf.from_jaxmarl("simple_tag_v3")
+
+
+def test_an_override_of_step_is_refused():
+    raw = jf.from_jaxmarl("switch_riddle").backend
+    with pytest.raises(TypeError, match="overrides step"):
+        jf.from_jaxmarl(type("Mine", (type(raw),), {"step": lambda *_: None})())
+
+
+def test_hanabi_has_masks():
+    _, start = jf.from_jaxmarl("hanabi").init(KEY)
+    assert {a: mask.shape for a, mask in start.action_mask.items()} == dict.fromkeys(
+        start.reward, (21,)
+    )
+
+
+def test_a_third_partys_ending_is_asked_for():
+    riddle = type(jf.from_jaxmarl("switch_riddle").backend)
+
+    class Mine(riddle):
+        max_steps = property(lambda self: 2, lambda self, value: None)
+
+        def step_env(self, key, state, actions):
+            return super().step_env(key, state, actions)
+
+    with pytest.warns(UserWarning, match="Pass terminated="):
+        jf.from_jaxmarl(Mine())
+    env = jf.from_jaxmarl(Mine(), terminated=lambda state: state.step < 2)
+    steps = roll(env, 2, policy=lambda *_: dict.fromkeys(env.agents, 0))[1]
+    same((steps.terminated, steps.truncated), ([0, 0], [0, 1]))

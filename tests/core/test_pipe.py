@@ -57,7 +57,7 @@ def test_a_step_lowers_for_accelerators(platform, strategy):
     env = main_pipe(strategy=strategy).pipe(jf.Normalize())
     exported = jax.export.export(jax.jit(env.step), platforms=[platform])(*arguments(env))
     assert exported.platforms == (platform,)
-    assert "callback" not in exported.mlir_module()
+    assert not re.search(r"@\w*callback|is_host_transfer", exported.mlir_module())
 
 
 @pytest.mark.parametrize("depth", [4, 16])

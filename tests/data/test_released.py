@@ -10,7 +10,7 @@ from flax import serialization
 
 import jaxframes as jf
 from tests import saved_objects
-from tests.envs import same
+from tests.envs import KEY, Clock, same
 
 
 @pytest.mark.third_party
@@ -32,6 +32,21 @@ def test_every_stored_form_gives_the_released_results(name):
     if name in saved_objects.PICKLED_ENVS:
         old_env = pickle.loads(saved["pickled env"])
         same(tuple(saved_objects.used(name, old_env, like)), tuple(saved["results"]), 1e-5)
+
+
+def test_the_released_atari_presets_states_go_on_in_todays():
+    saved = serialization.msgpack_restore((saved_objects.FOLDER / "atari.msgpack").read_bytes())
+    parts = jf.atari_preprocessing(max_noops=3, size=6)
+    env = Clock(30, saved_objects.colours).pipe(*parts, jf.AutoReset())
+    like = env.init(KEY)
+    pickled = pickle.loads(saved["pickle"])
+    same(jf.from_checkpoint(env, saved["checkpoint"], like=like), pickled)
+    same(serialization.from_bytes(like, saved["flax"]), pickled)
+    action = env.action_spec.sample(KEY)
+    same(env.step(KEY, pickled[0], action)[1].observation[:3], pickled[1].observation[1:])
+    other = env.env.pipe(*jf.atari_preprocessing(max_noops=3, skip=2, size=6), jf.AutoReset())
+    with pytest.raises(ValueError, match="another pipe"):
+        jf.from_checkpoint(other, saved["checkpoint"], like=like)
 
 
 def test_released_modules_still_hold_their_classes():

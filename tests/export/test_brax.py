@@ -1,3 +1,6 @@
+import functools
+import importlib
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,6 +13,7 @@ pytestmark = pytest.mark.integration
 LEGACY_KEY = jax.random.PRNGKey(0)
 
 
+@pytest.mark.filterwarnings("ignore:This export is inside")
 @pytest.mark.parametrize("own_wrapper", [True, False])
 def test_no_history_leaks_through_an_export(own_wrapper):
     from brax.envs import training
@@ -39,16 +43,119 @@ def test_the_wrapper_gives_fresh_starts_repeats_and_randomised_parameters():
     assert len({float(state.obs[1, 0]) for state in states}) == 3
 
 
-def test_brax_ppo_trains_on_an_export(monkeypatch):
-    from brax.training.agents.ppo import train
+def stepped(env, num_steps, state=None):
+    states = [env.reset(jax.random.split(LEGACY_KEY, 2)) if state is None else state]
+    for _ in range(num_steps):
+        states.append(env.step(states[-1], jnp.zeros((2, 1))))
+    return states[1:]
+
+
+def test_braxs_own_wrappers_cause_a_warning():
+    from brax.envs import training
+
+    with pytest.warns(UserWarning, match="Pass wrap_env_fn=env.wrap_env_fn"):
+        stepped(training.wrap(jf.to_brax(Clock())), 1)
+
+
+@pytest.mark.parametrize("reset", [[], [jf.AutoReset()]])
+def test_action_repeat_repeats_the_whole_pipe(reset):
+    export = jf.to_brax(Clock().pipe(*reset, jf.FrameStack(3)))
+    same(stepped(export.wrap_env_fn(export, action_repeat=4), 3)[-1].obs[0], [10, 11, 12])
+
+
+def test_writing_steps_staggers_the_episodes():
+    export = jf.to_brax(Clock())
+    env = export.wrap_env_fn(export, episode_length=3)
+    state = env.reset(jax.random.split(LEGACY_KEY, 2))
+    state.info["steps"] = jnp.array([0.0, 2.0])
+    same(tuple(one.done for one in stepped(env, 4, state)), ([0, 1], [0, 0], [1, 0], [0, 1]))
+
+
+def test_metrics_are_summed_over_a_skip_and_an_envs_own_time_out_is_kept():
+    def report(timestep, t, action):
+        info = {"metrics": {"reward_alive": timestep.reward}, "time_out": timestep.terminated}
+        return timestep._replace(info=info)
+
+    export = jf.to_brax(Clock(6).pipe(jf.Rewrite(report), jf.FrameSkip(2)))
+    first, last = stepped(export.wrap_env_fn(export, action_repeat=2), 2)
+    same((first.metrics["reward_alive"], last.metrics["reward_alive"]), ([4, 4], [2, 2]))
+    same((first.info["time_out"], last.info["time_out"]), ([0, 0], [1, 1]))
+
+
+def test_dt_and_rendering_are_the_envs(monkeypatch):
+    bare = jf.from_brax("inverted_pendulum", backend="spring")
+    env = jf.to_brax(bare.pipe(jf.FrameSkip(3), jf.FrameStack(2)))
+    assert env.dt == 3 * bare.backend.dt and env.sys is bare.backend.sys
+    assert not any(hasattr(jf.to_brax(Clock()), name) for name in ("dt", "sys", "render"))
+    # Drawing needs OpenGL, so look at what would be drawn.
+    monkeypatch.setattr("brax.io.image.render_array", lambda sys, states, *size: (states, size))
+    state = env.reset(LEGACY_KEY)
+    shown, size = env.render([state, state.pipeline_state], height=8, width=9)
+    same(tuple(one.q for one in shown), (state.obs[:2],) * 2)
+    assert size[:2] == (8, 9)
+
+
+@pytest.fixture
+def old_jax_function(monkeypatch):
+    """brax's trainers still call this, which jax 0.10 removed."""
 
     def replicated(tree, devices):
         mesh = jax.sharding.Mesh(np.array(devices), ("i",))
         sharding = jax.NamedSharding(mesh, jax.P("i"))
         return jax.tree.map(lambda x: jax.device_put(jnp.stack([x] * len(devices)), sharding), tree)
 
-    # brax still calls this, which JAX has removed.
-    monkeypatch.setitem(vars(jax), "device_put_replicated", replicated)
+    if jax.__version_info__ >= (0, 10):
+        monkeypatch.setitem(vars(jax), "device_put_replicated", replicated)
+
+
+TRAINERS = {
+    "ppo": {"num_timesteps": 64, "num_envs": 4, "batch_size": 4, "num_minibatches": 1},
+    "sac": {"num_timesteps": 64, "num_envs": 4, "batch_size": 4, "min_replay_size": 8},
+    "apg": {"policy_updates": 2, "num_envs": 4, "horizon_length": 4},
+    "ars": {"num_timesteps": 128, "number_of_directions": 4, "top_directions": 2},
+    "es": {"num_timesteps": 128, "population_size": 4},
+}
+
+
+def small_export(*more):
+    return jf.to_brax(jf.from_brax("fast").pipe(jf.FrameSkip(2), jf.FrameStack(2), *more))
+
+
+@pytest.mark.parametrize("name", TRAINERS)
+def test_each_of_braxs_trainers_takes_real_steps(name, old_jax_function):
+    train = importlib.import_module(f"brax.training.agents.{name}.train").train
+    env, options = small_export(), TRAINERS[name]
+    _, params, metrics = train(
+        env,
+        wrap_env_fn=env.wrap_env_fn,
+        episode_length=8,
+        num_eval_envs=2,
+        max_devices_per_host=1,
+        **options,
+    )
+    assert env.action_size == 1 and metrics["eval/avg_episode_length"] == 8
+    assert any(name.startswith("training/") for name in metrics)
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(params))
+
+
+def test_braxs_behaviour_cloning_takes_real_steps():
+    from brax.training.agents.bc import networks, train
+
+    def teacher(observation, key):
+        action = jnp.ones((*observation["state"].shape[:-1], 1))
+        return action, {"loc": action, "scale": action}
+
+    export = small_export(jf.Map(lambda x: {"state": x}, leafwise=False))  # It needs a dict.
+    sizes = {"demo_length": 4, "num_envs": 4, "batch_size": 4, "epochs": 2, "dagger_steps": 2}
+    env = export.wrap_env_fn(export, episode_length=8)
+    sizes["network_factory"] = functools.partial(networks.make_bc_networks, policy_obs_key="state")
+    _, params, _ = train.train(teacher_inference_fn=teacher, env=env, scramble_time=4, **sizes)
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(params))
+
+
+def test_brax_ppo_trains_on_an_export(old_jax_function):
+    from brax.training.agents.ppo import train
+
     env, scores = jf.to_brax(jf.from_brax("fast").pipe(jf.FrameSkip(2), jf.FrameStack(3))), []
     train.train(
         env,

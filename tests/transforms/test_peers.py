@@ -187,15 +187,14 @@ class Console(Theirs):
         return 1
 
     def getScreenGrayscale(self, out):
-        out[:] = np.rint(self.frames[self.t] @ [0.2125, 0.7154, 0.0721])
+        out[:] = np.rint(self.frames[self.t] @ [0.2989, 0.587, 0.114])
 
     def step(self, action):
         return super().step([1, 0])
 
 
 def test_atari_preprocessing():
-    # Gray frames, since Gymnasium pools after the emulator's grayscale and we pool each colour.
-    frames = np.repeat(IMAGES[..., :1], 3, axis=-1)
+    frames = RNG.integers(0, 256, IMAGES.shape, np.uint8)
     peer = wrappers.AtariPreprocessing(Console(frames), 0, 3, screen_size=(8, 6))
     peer = wrappers.FrameStackObservation(peer, 2)
     peer.reset()
@@ -204,7 +203,7 @@ def test_atari_preprocessing():
     ours = play(Ours(frames).pipe(parts), [[1, 0]] * 3)
     same(ours.reward, rewards)
     assert ours.observation.shape == stacks.shape
-    assert np.abs(ours.observation.astype(int) - stacks).max() <= 4  # As for Resize alone.
+    assert np.abs(ours.observation.astype(int) - stacks).max() <= 1
 
 
 @pytest.mark.parametrize(

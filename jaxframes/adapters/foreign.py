@@ -1,0 +1,94 @@
+"""Looks into other libraries' objects, and makes changed copies of them."""
+
+import functools
+import types
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxframes.base.trees import PyTree
+from jaxframes.core.specs import Box, Discrete
+
+NO_LIMIT = 2**31 - 1
+
+
+def as_flag(value: Any) -> jax.Array:
+    return jnp.asarray(value, bool).reshape(())
+
+
+def defined_in(backend: Any, method: str) -> str | None:
+    """The top-level package of the class that gives `backend` this method."""
+    owner = next((base for base in type(backend).__mro__ if method in vars(base)), None)
+    return None if owner is None else owner.__module__.partition(".")[0]
+
+
+def refuse_override(backend: Any, method: str, libraries: tuple[str, ...]) -> None:
+    if defined_in(backend, method) not in (None, *libraries):
+        raise TypeError(
+            f"name_or_env={backend!r} overrides {method}, which would be bypassed. Move that "
+            f"code into {method}_env."
+        )
+
+
+def refuse_wrappers(backend: Any) -> None:
+    """Raises if the env, or one that it holds as `_env`, batches or resets by itself."""
+    while backend is not None:
+        kinds = [kind.__name__ for kind in type(backend).__mro__]
+        if any("AutoReset" in kind or "Vmap" in kind for kind in kinds):
+            raise ValueError(
+                f"name_or_env is wrapped in {kinds[0]}, which batches or resets. Pass the env "
+                "without it, and use vectorize or AutoReset."
+            )
+        backend = vars(backend).get("_env")
+
+
+def copied(backend: Any, **changes: Any) -> Any:
+    """A shallow copy with some attributes changed. Those that refer to it refer to the copy."""
+    clone = object.__new__(type(backend))
+
+    def rebound(value: Any) -> Any:
+        if isinstance(value, types.MethodType) and value.__self__ is backend:
+            return types.MethodType(value.__func__, clone)
+        if isinstance(value, functools.partial):
+            return functools.partial(rebound(value.func), *rebound(value.args), **value.keywords)
+        if type(value) in (list, tuple):
+            return type(value)(map(rebound, value))
+        if type(value) is dict:
+            return {name: rebound(entry) for name, entry in value.items()}
+        if isinstance(value, types.FunctionType) and value.__closure__:
+            return _with_cells(value, backend, clone)
+        return clone if value is backend else value
+
+    vars(clone).update(rebound(vars(backend)), **changes)
+    return clone
+
+
+def _with_cells(function: Any, old: Any, new: Any) -> Any:
+    """A closure such as `lambda x: self.f(x)`, with another `self`."""
+    holds = [
+        cell != types.CellType() and cell.cell_contents is old for cell in function.__closure__
+    ]
+    if not any(holds):
+        return function
+    pairs = zip(holds, function.__closure__, strict=True)
+    cells = tuple(types.CellType(new) if held else cell for held, cell in pairs)
+    parts = function.__code__, function.__globals__, function.__name__, function.__defaults__
+    copy = types.FunctionType(*parts, cells)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
+
+
+def spec_of_space(space: Any) -> PyTree:
+    """A spec from a space. Each library has its own classes, so go by their attributes."""
+    parts = getattr(space, "spaces", space)
+    if isinstance(parts, tuple | list):
+        return tuple(map(spec_of_space, parts))
+    if isinstance(parts, Mapping):
+        return {name: spec_of_space(part) for name, part in parts.items()}
+    for counts in ("n", "num_categories"):
+        if hasattr(space, counts):
+            return Discrete(getattr(space, counts), dtype=getattr(space, "dtype", np.int32))
+    return Box(space.low, space.high, space.shape, space.dtype)

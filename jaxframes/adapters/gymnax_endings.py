@@ -1,0 +1,140 @@
+"""Tells a termination from a time limit in a gymnax env, whose step gives one flag."""
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+
+from jaxframes.adapters.foreign import NO_LIMIT, as_flag, copied, defined_in
+from jaxframes.base.tracing import depends_on
+from jaxframes.base.trees import PyTree
+
+LIBRARIES = ("gymnax", "craftax")
+LIMIT_NAMES = ("max_timesteps", "max_steps_in_episode", "max_episode_length")
+CLOCK_NAMES = ("time", "timestep")
+Terminated = Callable[[PyTree, PyTree], Any]
+
+
+class Limit(NamedTuple):
+    """A time limit, and its name in the parameters or on the env itself."""
+
+    steps: Any = None
+    parameter: str | None = None
+    attribute: str | None = None
+
+
+def _is_third_party(env: Any) -> bool:
+    hooks = "step_env", "is_terminal", "is_terminated"
+    return any(defined_in(env, name) not in (None, *LIBRARIES) for name in hooks)
+
+
+def find_limit(env: Any, params: PyTree) -> Limit:
+    for name in filter(functools.partial(hasattr, params), LIMIT_NAMES):
+        owner = next((x for x in type(params).__mro__ if name in vars(x)), type(params))
+        # gymnax's base record has a limit of 1, which an env with a limit elsewhere inherits.
+        inherited = owner.__module__ == "gymnax.environments.environment"
+        if not (inherited and getattr(env.default_params, name) == 1):
+            return Limit(getattr(params, name), parameter=name)
+    own = next((name for name in LIMIT_NAMES if name in vars(env)), None)
+    return Limit(vars(env)[own], attribute=own) if own else Limit()
+
+
+def _clock_name(state: PyTree) -> str | None:
+    return next((name for name in CLOCK_NAMES if hasattr(state, name)), None)
+
+
+class Step(NamedTuple):
+    """One call of `step_env`."""
+
+    env: Any
+    params: PyTree
+    inputs: tuple[Any, PyTree, PyTree]  # The key, the state and the action.
+    new: PyTree
+    done: jax.Array
+    info: dict[str, Any]
+
+    def at_limit(self) -> jax.Array:
+        limit, clock = find_limit(self.env, self.params), _clock_name(self.new)
+        if hasattr(self.env, "is_truncated") and defined_in(self.env, "is_truncated") != "gymnax":
+            return as_flag(self.env.is_truncated(self.new, self.params))
+        if limit.steps is None or clock is None:
+            return as_flag(False)
+        reached = as_flag(getattr(self.new, clock) >= limit.steps)
+        # gymnax 1.x ends an episode there by itself. Before that, only `done` did.
+        is_enforced = limit.parameter and hasattr(self.env, "is_truncated")
+        return reached if is_enforced else reached & self.done
+
+    def ends_without_limit(self) -> jax.Array:
+        """What `done` would have been. XLA merges this with the real step."""
+        env, params, limit = self.env, self.params, find_limit(self.env, self.params)
+        if limit.parameter:
+            params = params.replace(**{limit.parameter: NO_LIMIT})
+        elif limit.attribute:
+            env = copied(env, **{limit.attribute: NO_LIMIT})
+        return as_flag(env.step_env(*self.inputs, params)[3])
+
+    def done_reads(self) -> tuple[bool, bool]:
+        """Whether `done` depends on the limit in the parameters, and on the state's clock."""
+        (key, state, action), limit = self.inputs, find_limit(self.env, self.params)
+        clock = _clock_name(state)
+
+        def done(steps: Any, time: Any) -> Any:
+            params = (
+                self.params.replace(**{limit.parameter: steps}) if limit.parameter else self.params
+            )
+            timed = state.replace(**{clock: time}) if clock else state
+            return self.env.step_env(key, timed, action, params)[3]
+
+        time = getattr(state, clock) if clock else 0
+        steps = limit.steps if limit.parameter else 0
+        return depends_on(done, steps, time), depends_on(lambda t, s: done(s, t), time, steps)
+
+    @property
+    def has_own_flags(self) -> bool:
+        return _is_third_party(self.env) and {"terminated", "truncated"} <= set(self.info)
+
+    @property
+    def may_hide_limit(self) -> bool:
+        """Whether `done` may hold a time limit that we cannot lift."""
+        if not _is_third_party(self.env) or self.has_own_flags:
+            return False
+        limit = find_limit(self.env, self.params)
+        if limit.steps is None or _clock_name(self.new) is None:
+            return True
+        return bool(limit.parameter) and self.done_reads() == (False, True)
+
+
+def end_flags(step: Step, is_terminated: Terminated | None) -> tuple[jax.Array, jax.Array]:
+    """`(terminated, truncated)`."""
+    done = step.done
+    if is_terminated is not None:
+        terminated = done & as_flag(is_terminated(step.new, step.params))
+        return terminated, step.at_limit() | (done & ~terminated)
+    if step.has_own_flags:
+        said, truncated = as_flag(step.info["terminated"]), as_flag(step.info["truncated"])
+        # Some count their limit as a termination too.
+        return (said | done) & ~truncated | said & step.ends_without_limit(), truncated
+    truncated = step.at_limit()
+    if hasattr(step.env, "is_truncated") and not _is_third_party(step.env):
+        return done, truncated  # gymnax 1.x keeps the limit out of `done`.
+    if step.may_hide_limit:
+        return done & ~truncated, truncated
+    return done & (~truncated | step.ends_without_limit()), truncated
+
+
+def warn_if_unknown(env: Any, params: PyTree, action: PyTree) -> None:
+    def look(key: Any) -> None:
+        _, state = env.reset_env(key, params)
+        _, new, _, done, info = env.step_env(key, state, action, params)
+        if Step(env, params, (key, state, action), new, done, info).may_hide_limit:
+            warnings.warn(
+                f"{type(env).__name__} gives one flag, which may hide a time limit. An ending at "
+                "the limit in its parameters counts as a truncation, and any other as a "
+                "termination. To say which is which, pass terminated=fn(state, params).",
+                stacklevel=2,
+            )
+
+    if _is_third_party(env):
+        jax.eval_shape(look, jax.random.key(0))

@@ -1,0 +1,27 @@
+"""Pipes out, as Gymnasium vector envs."""
+
+from typing import Any
+
+from jaxframes.core.env import Env, require_env
+from jaxframes.export.shared import require_one_agent, with_reset
+
+
+def to_gymnasium(env: Env) -> Any:
+    """A vectorised pipe as a `gymnasium.vector.VectorEnv` of NumPy arrays.
+
+    It keeps the pipe's reset mode. A pipe with no `AutoReset` gets next-step resets, which
+    Gymnasium's own vector wrappers expect. A mask is in `info["action_mask"]`, and the pipe's
+    state is the attribute `state`.
+
+    >>> env = jf.to_gymnasium(jf.from_gymnax("CartPole-v1").pipe(jf.FrameStack(2)).vectorize(4))
+    >>> observation, info = env.reset(seed=0)
+    >>> env.step(env.action_space.sample())[0].shape
+    (4, 2, 4)
+    """
+    from jaxframes.export.vector_env import PipeVectorEnv  # Importing Gymnasium takes a while.
+
+    require_env(env)
+    require_one_agent(env)
+    if env.num_envs is None:
+        raise ValueError("env is a single env. Pass env.vectorize(num_envs), even for one.")
+    return PipeVectorEnv(with_reset(env.pipe(), mode="next_step"))

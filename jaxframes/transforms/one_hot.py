@@ -1,0 +1,47 @@
+"""Turns categories into vectors."""
+
+import jax
+import jax.numpy as jnp
+
+from jaxframes.base.trees import PyTree
+from jaxframes.core.env import Env
+from jaxframes.core.specs import Box, Discrete, Spec
+from jaxframes.core.timestep import TimeStep, map_observations
+from jaxframes.core.transform import Key, StepTransform
+
+
+def one_hot(spec: Discrete, x: jax.Array) -> jax.Array:
+    return jax.nn.one_hot(x, spec.max_n, dtype=jnp.float32)
+
+
+def one_hot_spec(spec: Discrete) -> Box:
+    return Box(0, 1, (*spec.shape, spec.max_n))
+
+
+class OneHot(StepTransform):
+    """Makes each `Discrete` array of the observation one-hot, in float32. The rest pass.
+
+    The new axis is the last, and as long as the array's largest count.
+
+    >>> counter = jf.Map(lambda x: (x > 0).astype("int32"), spec=jf.Discrete(2, (4,)))
+    >>> jf.from_gymnax("CartPole-v1").pipe(counter, jf.OneHot()).observation_spec
+    Box(0.0, 1.0, (4, 2), float32)
+    """
+
+    def observation_spec(self, env: Env) -> PyTree:
+        def encode(spec: Spec) -> Spec:
+            return one_hot_spec(spec) if isinstance(spec, Discrete) else spec
+
+        return jax.tree.map(encode, env.observation_spec)
+
+    def start(self, env: Env, timestep: TimeStep, key: Key) -> tuple[PyTree, TimeStep]:
+        def encode(spec: Spec, x: jax.Array) -> jax.Array:
+            return one_hot(spec, x) if isinstance(spec, Discrete) else x
+
+        specs = env.observation_spec
+        return None, map_observations(lambda x: jax.tree.map(encode, specs, x), timestep)
+
+    def on_timestep(
+        self, env: Env, state: PyTree, timestep: TimeStep, action: PyTree, key: Key
+    ) -> tuple[PyTree, TimeStep]:
+        return self.start(env, timestep, key)
