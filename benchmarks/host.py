@@ -8,20 +8,20 @@ from benchmarks.harness import Case, Side, identical
 from benchmarks.tasks import KEY
 from jaxframes.base.trees import PyTree
 
-NUM_ENVS, NUM_STEPS = 32, 50
+NUM_STEPS = 25
 
 
-def against_ale() -> Case:
+def against_ale(num_envs: int) -> Case:
     """ALE stacks for itself in a Python loop, or gives single frames to a jitted scan of ours.
 
     Both go on from run to run with the same actions, so they play the same games.
     """
     from ale_py.vector_env import AtariVectorEnv
 
-    actions = np.random.default_rng(0).integers(4, size=(NUM_STEPS, NUM_ENVS), dtype=np.int32)
-    env = jf.from_gymnasium(AtariVectorEnv("breakout", NUM_ENVS, stack_num=1))
+    actions = np.random.default_rng(0).integers(4, size=(NUM_STEPS, num_envs), dtype=np.int32)
+    env = jf.from_gymnasium(AtariVectorEnv("breakout", num_envs, stack_num=1))
     env = env.pipe(jf.FrameStack(4, concatenate=True, padding="zeros"))
-    alone = AtariVectorEnv("breakout", NUM_ENVS)
+    alone = AtariVectorEnv("breakout", num_envs)
     alone.reset()
     alone.reset(seed=int(jax.random.randint(KEY, (), 0, 2**30)))
     state, start = env.init(KEY)
@@ -49,4 +49,4 @@ def against_ale() -> Case:
     return Case(sides, {("ours", "ALE alone"): 1 / 1.1})
 
 
-CASES = {"ale": against_ale}
+CASES = {"ale-32": lambda: against_ale(32), "ale-128": lambda: against_ale(128)}

@@ -6,13 +6,12 @@ from typing import Any
 import chex
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.experimental import io_callback
 
 from jaxframes.adapters.vector_driver import VectorDriver
-from jaxframes.base.trees import PyTree, zeros_like
+from jaxframes.base.trees import PyTree, zero_where, zeros_like
 from jaxframes.core.batch import Batch
-from jaxframes.core.host import HostEnv, Sent
+from jaxframes.core.host import HostEnv
 from jaxframes.core.pipe import Pipe
 from jaxframes.core.timestep import TimeStep
 
@@ -55,19 +54,18 @@ class GymnasiumEnv(HostEnv):
         return zeros_like(self._driver.shapes)
 
     def _call(self, fn: Any, *args: PyTree) -> tuple[jax.Array, TimeStep]:
-        size, shapes = self._driver.num_envs, self._driver.shapes
-        if self.reset_mode == "next_step":  # It is the observation, so it is not sent twice.
-            shapes = shapes._replace(final_observation=None)
-        result = jax.ShapeDtypeStruct((), np.int32), shapes
-        result = jax.tree.map(lambda x: jax.ShapeDtypeStruct((size, *x.shape), x.dtype), result)
-        tickets, timestep = io_callback(fn, result, *args, ordered=True)
-        if self.reset_mode == "next_step":
-            timestep = timestep._replace(final_observation=timestep.observation)
-        return tickets, timestep
+        result = io_callback(fn, self._driver.result_shapes, *args, ordered=True)
+        tickets, (first, valid, terminated, truncated) = result.numbers[0], result.numbers[1:] > 0
+        structure = jax.tree.structure(self.observation_spec)
+        observation, final = map(structure.unflatten, (result.shown, result.final or result.shown))
+        reward, info = zero_where(~valid, (result.reward, result.info))
+        return tickets, TimeStep(
+            observation, first, result.mask, valid, reward, terminated, truncated, final, info
+        )
 
     def reset_all(self, key: chex.PRNGKey) -> tuple[jax.Array, TimeStep]:
         # Env i takes the seed plus i, which must fit 32 bits.
         return self._call(self._driver.reset, jax.random.randint(key, (), 0, 2**30, jnp.int32))
 
-    def step_all(self, tickets: jax.Array, sent: Sent) -> tuple[jax.Array, TimeStep]:
-        return self._call(self._driver.step, tickets, sent)
+    def step_all(self, tickets: jax.Array, action: PyTree) -> tuple[jax.Array, TimeStep]:
+        return self._call(self._driver.step, tickets, action)

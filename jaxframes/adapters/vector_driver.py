@@ -1,9 +1,9 @@
-"""The host's side of `from_gymnasium`: NumPy in, and a batch of timesteps out."""
+"""The host's side of `from_gymnasium`: it steps the vector env, in NumPy."""
 
 import functools
 import operator
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -11,11 +11,21 @@ import numpy as np
 from jaxframes.adapters.gymnasium_spaces import space_tree, to_spec
 from jaxframes.base.trees import PyTree, as_arrays, entry_path
 from jaxframes.core.env import ResetMode
-from jaxframes.core.host import Sent
 from jaxframes.core.specs import Discrete, shapes_of
 from jaxframes.core.timestep import TimeStep
 
 MODES: dict[str, ResetMode] = {"NextStep": "next_step", "SameStep": "same_step"}
+
+
+class Result(NamedTuple):
+    """What one host call returns. Each array costs time to pass, so there are few."""
+
+    numbers: Any  # `[5, envs]`: the ticket, then first, valid, terminated and truncated.
+    reward: Any
+    shown: list[Any]  # The arrays of the observation.
+    final: list[Any]  # Those of the final one. None are sent in next-step mode.
+    mask: Any
+    info: dict[str, Any]
 
 
 class VectorDriver:
@@ -36,86 +46,88 @@ class VectorDriver:
         self.shapes = jax.eval_shape(
             lambda x, info: TimeStep.start(x, action_mask=mask, info=info), observation, examples
         )
+        self._paths = [entry_path(path) for path, _ in jax.tree.leaves_with_path(observation)]
+        self.result_shapes = self._result_shapes()
 
     def __hash__(self) -> int:
         return id(self)  # Programs are compiled for this driver, whatever state it is in.
 
-    def reset(self, seed: Any) -> tuple[np.ndarray, TimeStep]:
+    def _result_shapes(self) -> Result:
+        size = self.num_envs
+        step = jax.tree.map(lambda x: jax.ShapeDtypeStruct((size, *x.shape), x.dtype), self.shapes)
+        shown, numbers = (
+            jax.tree.leaves(step.observation),
+            jax.ShapeDtypeStruct((5, size), np.int32),
+        )
+        final = shown if self.reset_mode == "same_step" else []
+        return Result(numbers, step.reward, shown, final, step.action_mask, step.info)
+
+    def reset(self, seed: Any) -> Result:
         # envpool takes its seed when it is made, and warns of any other.
         is_pool = any(x.__module__.startswith("envpool") for x in type(self.env.unwrapped).__mro__)
         observation, info = self.env.reset(seed=None if is_pool else int(seed))
-        no: Any = np.zeros(self.num_envs, bool)
-        self._ended = no
-        step = TimeStep(observation, ~no, None, no, np.zeros(len(no)), no, no, observation, {})
-        return self._finished(step, info)
+        no = self._ended = np.zeros(self.num_envs, bool)
+        shown = self._leaves(observation)
+        return self._result((~no, no, no, no), no, shown, shown, info, {})
 
-    def step(self, tickets: Any, sent: Sent) -> tuple[np.ndarray, TimeStep]:
-        self._check(np.asarray(tickets), np.asarray(sent.number))
+    def step(self, tickets: Any, action: PyTree) -> Result:
+        self._check(np.asarray(tickets))
         self._ticket += 1  # If the step fails halfway, no state fits the env any more.
-        action = jax.tree.map(lambda s, x: np.array(x, s.dtype), self._action_spaces, sent.action)
+        action = jax.tree.map(lambda s, x: np.array(x, s.dtype), self._action_spaces, action)
         observation, reward, terminated, truncated, info = self.env.step(action)
-        done = np.logical_or(terminated, truncated)
-        first, valid, final, entries = done, np.ones_like(done), observation, info
+        done, shown = np.logical_or(terminated, truncated), self._leaves(observation)
+        first, valid, final, entries = done, np.ones_like(done), shown, info
         if self.reset_mode == "next_step":
             first, valid, self._ended = self._ended, ~self._ended, done
         elif done.any():
-            final = self._final_observation(observation, info, done)
+            final = self._final(shown, info, done)
             entries = _merged(info, info.get("final_info", {}), done)
-        reward = np.where(valid, reward, 0)
-        step = TimeStep(
-            observation, first, None, valid, reward, terminated, truncated, final, entries
-        )
-        return self._finished(step, info)
+        flags = first, valid, terminated, truncated
+        return self._result(flags, reward, shown, final, info, entries)
 
-    def _check(self, tickets: np.ndarray, counts: np.ndarray) -> None:
-        if (tickets < 0).any() or (counts != 1).any():
+    def _check(self, tickets: np.ndarray) -> None:
+        if (tickets == self._ticket).all():
+            return
+        if (tickets < 0).any():
             raise ValueError(
                 "A transform resets the host env, or steps it other than once for each step. Do "
                 "that inside the vector env."
             )
-        if (tickets != self._ticket).any():
-            raise ValueError(
-                "state is not the latest one, and an env on the host cannot go back to it. Pass "
-                "the state from its last step, or call init."
-            )
+        raise ValueError(
+            "state is not the latest one, and an env on the host cannot go back to it. Pass the "
+            "state from its last step, or call init."
+        )
 
-    def _final_observation(self, observation: PyTree, info: Any, done: np.ndarray) -> PyTree:
+    def _leaves(self, observation: Any) -> list[Any]:
+        """Its arrays in the order of the spec, whatever mappings and sequences hold them."""
+        return [functools.reduce(operator.getitem, path, observation) for path in self._paths]
+
+    def _final(self, shown: list[Any], info: Any, done: np.ndarray) -> list[Any]:
         if "final_obs" not in info:
             raise ValueError(
                 "vector_env ended an episode in same-step mode, but its info has no 'final_obs'. "
                 "Make it with autoreset_mode='NextStep'."
             )
-        structure = jax.tree.structure(self.observation_spec)
-        finals = [np.array(leaf) for leaf in _leaves(structure, observation)]
+        finals = [np.array(leaf) for leaf in shown]
         for i in np.flatnonzero(done):
-            for final, leaf in zip(finals, _leaves(structure, info["final_obs"][i]), strict=True):
+            for final, leaf in zip(finals, self._leaves(info["final_obs"][i]), strict=True):
                 final[i] = leaf
-        return structure.unflatten(finals)
+        return finals
 
-    def _finished(self, step: TimeStep, info: Any) -> tuple[np.ndarray, TimeStep]:
-        """A new ticket, and `step` in exactly the form that the compiled program expects."""
+    def _result(
+        self, flags: Any, reward: Any, shown: Any, final: Any, info: Any, entries: Any
+    ) -> Result:
+        """A new ticket and the rest, in exactly the form that the compiled program expects."""
         self._ticket += 1
-        structure, shapes = jax.tree.structure(self.observation_spec), self.shapes
-        observation, final = (
-            structure.unflatten(_leaves(structure, x))
-            for x in (step.observation, step.final_observation)
+        like = self.result_shapes
+        return Result(
+            np.array([np.full(self.num_envs, self._ticket), *flags], np.int32),
+            np.asarray(reward, like.reward.dtype),
+            [np.asarray(x, one.dtype) for x, one in zip(shown, like.shown, strict=True)],
+            [np.asarray(x, one.dtype) for x, one in zip(final, like.final, strict=False)],
+            None if like.mask is None else np.asarray(info["action_mask"], bool),
+            _picked(entries, like.info),
         )
-        step = step._replace(
-            observation=observation,
-            final_observation=final,
-            action_mask=None if shapes.action_mask is None else info["action_mask"],
-            info=_picked(step.info, shapes.info, step.valid),
-        )
-        if self.reset_mode == "next_step":
-            step, shapes = (x._replace(final_observation=None) for x in (step, shapes))
-        step = jax.tree.map(lambda like, x: np.asarray(x, like.dtype), shapes, step)
-        return np.full(self.num_envs, self._ticket, np.int32), step
-
-
-def _leaves(structure: Any, value: PyTree) -> list[Any]:
-    """The parts of an observation, which may use any mapping or sequence for its containers."""
-    paths = jax.tree.leaves_with_path(structure.unflatten(range(structure.num_leaves)))
-    return [functools.reduce(operator.getitem, entry_path(path), value) for path, _ in paths]
 
 
 def _batch_size(env: Any) -> int:
@@ -173,11 +185,14 @@ def _merged(info: Mapping[str, Any], final: Mapping[str, Any], done: np.ndarray)
     return merged
 
 
-def _picked(info: Mapping[str, Any], shapes: Mapping[str, Any], valid: Any) -> dict[str, Any]:
-    """The entries that `shapes` names, with zeros where one is missing or a step is not valid."""
-    return {
-        name: _picked(info.get(name, {}), like, valid)
-        if isinstance(like, Mapping)
-        else _rows(valid, info.get(name, 0), np.zeros((len(valid), *like.shape), like.dtype))
-        for name, like in shapes.items()
-    }
+def _picked(info: Mapping[str, Any], shapes: Mapping[str, Any]) -> dict[str, Any]:
+    """The entries that `shapes` names, with zeros for one that is missing."""
+    picked: dict[str, Any] = {}
+    for name, like in shapes.items():
+        if isinstance(like, Mapping):
+            picked[name] = _picked(info.get(name, {}), like)
+        elif name in info:
+            picked[name] = np.asarray(info[name], like.dtype)
+        else:
+            picked[name] = np.zeros(like.shape, like.dtype)
+    return picked

@@ -46,8 +46,8 @@ class HostEnv(Env):
         """Resets the host's batch, and returns a ticket for each env and their timesteps."""
 
     @abc.abstractmethod
-    def step_all(self, tickets: jax.Array, sent: Sent) -> tuple[jax.Array, TimeStep]:
-        """Steps it, or raises if the tickets are not the latest or `sent.number` is not 1."""
+    def step_all(self, tickets: jax.Array, action: PyTree) -> tuple[jax.Array, TimeStep]:
+        """Steps it, or raises if the tickets are not the latest. A negative one marks misuse."""
 
     @abc.abstractmethod
     def blank(self) -> TimeStep:
@@ -83,7 +83,8 @@ class HostEnv(Env):
         # With an ending, so that a transform that would reset the env gives itself away.
         ended = self.blank()._replace(terminated=jnp.asarray(True), valid=jnp.asarray(True))
         ended, unsent = repeated((ended, unsent), len(tickets))
-        tickets, shown = self.step_all(tickets, jax.lax.stop_gradient(run(ended, unsent)[0].env))
+        sent = jax.lax.stop_gradient(run(ended, unsent)[0].env)
+        tickets, shown = self.step_all(jnp.where(sent.number == 1, tickets, -1), sent.action)
         state, timestep = run(shown, unsent)
         return state._replace(env=tickets), timestep
 
