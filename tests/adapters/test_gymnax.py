@@ -130,6 +130,7 @@ def test_craftax():
             1e-6,
         )
     assert timestep.truncated and not timestep.terminated
+    assert env.observation_spec.contains(2 * timestep.observation)  # It declares [0, 1] untruly.
     dying = state.replace(player_health=0 * state.player_health, timestep=0 * state.timestep)
     timestep = env.step(KEY, dying, 0)[1]
     assert timestep.terminated and not timestep.truncated

@@ -1,11 +1,10 @@
-import copy
-
 import gymnax
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from gymnax.wrappers import FlattenObservationWrapper, LogWrapper
+from gymnax.wrappers.gym import GymnaxToVectorGymWrapper
 
 import jaxframes as jf
 from tests.adapters.test_gymnax import SIX_VALUES
@@ -66,8 +65,7 @@ def test_the_envs_own_limit_can_be_raised_or_the_attempt_is_refused():
 
 def test_a_wrapper_that_changes_its_copy_leaves_the_export_alone():
     env = jf.to_gymnax(jf.from_gymnax("CartPole-v1"))
-    copied = copy.deepcopy(env)
-    copied.reset = jax.vmap(copied.reset)
+    GymnaxToVectorGymWrapper(env, 2)
     assert env.reset(KEY)[0].shape == (4,)
 
 
