@@ -125,16 +125,19 @@ def end_flags(step: Step, is_terminated: Terminated | None) -> tuple[jax.Array, 
 
 
 def warn_if_unknown(env: Any, params: PyTree, action: PyTree) -> None:
+    answers = []
+
     def look(key: Any) -> None:
         _, state = env.reset_env(key, params)
         _, new, _, done, info = env.step_env(key, state, action, params)
-        if Step(env, params, (key, state, action), new, done, info).may_hide_limit:
-            warnings.warn(
-                f"{type(env).__name__} gives one flag, which may hide a time limit. An ending at "
-                "the limit in its parameters counts as a truncation, and any other as a "
-                "termination. To say which is which, pass terminated=fn(state, params).",
-                stacklevel=2,
-            )
+        answers.append(Step(env, params, (key, state, action), new, done, info).may_hide_limit)
 
     if _is_third_party(env):
         jax.eval_shape(look, jax.random.key(0))
+    if any(answers):
+        warnings.warn(
+            f"{type(env).__name__} gives one flag, which may hide a time limit. An ending at the "
+            "limit in its parameters counts as a truncation, and any other as a termination. To "
+            "say which is which, pass terminated=fn(state, params).",
+            stacklevel=3,
+        )

@@ -13,7 +13,7 @@ from jaxframes.base import checks
 from jaxframes.base.trees import PyTree, is_key, path_name
 from jaxframes.core.masked import reset_where
 from jaxframes.core.pipe import Pipe
-from jaxframes.core.statistics import is_learning
+from jaxframes.core.statistics import with_statistics
 from jaxframes.core.timestep import TimeStep
 
 
@@ -45,10 +45,10 @@ class PipeVectorEnv(VectorEnv):
         if options:
             last = self._started(), self._timestep
             self.state, self._timestep = reset_where(self.pipe, key, *last, options["reset_mask"])
-        elif self.state is not None and is_learning(self.pipe):  # A reset keeps the statistics.
-            self.state, self._timestep = reset_where(
-                self.pipe, key, self.state, self._timestep, np.ones(self.num_envs, bool)
-            )
+        elif self.state is not None:  # A reset keeps the running statistics.
+            statistics = self.state.statistics
+            state, self._timestep = with_statistics(self.pipe, statistics).init(key)
+            self.state = state._replace(statistics=statistics)
         else:
             self.state, self._timestep = self.pipe.init(key)
         everywhere = np.ones(self.num_envs, bool)

@@ -69,3 +69,12 @@ def test_structured_values_and_masks(mode):
         same(observation["b"], steps.observation["b"][t])
         same(info["action_mask"].argmax(-1), steps.action[t])
         observation, *_, info = export.step(info["action_mask"].argmax(-1))
+
+
+def test_a_host_pipe_goes_out_again_and_can_be_reset_twice():
+    pipe = jf.from_gymnasium(gymnasium.make_vec("CartPole-v1", 2)).pipe(jf.Normalize())
+    env = jf.to_gymnasium(pipe)
+    for _ in range(2):
+        env.reset()
+        assert env.step(np.zeros(2, int))[1].tolist() == [1, 1]
+    assert jf.get_statistics(env.state)[0].count == 6
