@@ -128,6 +128,7 @@ CHANGES_THE_STACK = ["frozen after", "stateless after"]
 
 
 @pytest.mark.parametrize("name", PIPES)
+@pytest.mark.slow
 def test_compact_rollouts_and_checkpoints(name):
     env = Dice((2,)).pipe(*PIPES[name]()).vectorize(3)
     carry, _ = roll(env, 3)
@@ -140,6 +141,7 @@ def test_compact_rollouts_and_checkpoints(name):
 
 @pytest.mark.third_party
 @pytest.mark.parametrize("name", PIPES)
+@pytest.mark.slow
 def test_replay(name):
     env = Dice((2,)).pipe(*PIPES[name]()).vectorize(3)
     options = {"discount": 0.5, "min_episode_length": 1, "keep_terminal": True}

@@ -48,7 +48,8 @@ def test_animation(steps, tmp_path):
     from PIL import Image
 
     plot.animation(steps, 1, stack_axis=0).save(tmp_path / "run.gif", writer="pillow")
-    assert Image.open(tmp_path / "run.gif").n_frames == 4
+    with Image.open(tmp_path / "run.gif") as animation:
+        assert animation.n_frames == 4
     with pytest.raises(ValueError, match="env_index=2"):
         plot.animation(steps, 2)
 

@@ -63,7 +63,8 @@ def at(tree, *index):
 
 
 @pytest.mark.third_party
-@pytest.mark.parametrize("loop", ["chunk", pytest.param("range", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("loop", ["chunk", "range"])
 @settings(max_examples=4)
 @given(
     longest=st.integers(2, 3),

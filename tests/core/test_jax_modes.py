@@ -57,6 +57,7 @@ class KeepsItsKey(Dice):
 
 @pytest.mark.parametrize("reset", [[], [jf.AutoReset()]])
 @pytest.mark.parametrize("kind", [Dice, KeepsItsKey])
+@pytest.mark.slow
 def test_with_rbg_keys_a_skip_reports_the_substeps_that_it_ran(kind, reset):
     env = kind().pipe(jf.FrameSkip(4, max_pool=2, substeps=True), *reset).vectorize(32)
     steps = jax.device_get(roll(env, 3, RBG)[1])
@@ -82,6 +83,7 @@ def test_with_rbg_keys_a_skip_reports_the_substeps_that_it_ran(kind, reset):
     ],
     ids=repr,
 )
+@pytest.mark.slow
 def test_with_rbg_keys_a_held_env_does_not_make_the_others_repeat_their_draws(parts):
     # The first env ends at every step, and the other never does.
     chances = {"terminate": jnp.array([1.0, 0.0]), "truncate": 0.0}

@@ -158,6 +158,7 @@ def test_ordinary_input_gives_what_clean_input_does():
         same(jf.step_where(rough, np.uint32([0, 0]), state, start, action, mask), expected)
 
 
+@pytest.mark.slow
 def test_64_bit_mode():
     with jax.enable_x64():
         env = Clock(5, lambda t: t.astype(float), action_spec=jf.Box(-1, 1, (), float)).pipe(

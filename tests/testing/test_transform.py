@@ -114,6 +114,7 @@ def test_an_env_transforms_fault_is_named(message):
     [Total(), jf.FrameStack(3, axis=-1), jf.Delay((0, 2)), jf.Sticky(0.5), jf.Normalize()],
     ids=repr,
 )
+@pytest.mark.slow
 def test_a_sound_stream_passes(stream):
     assert jf.testing.check_transform(stream, {"a": SPEC, "b": jf.Box()}) is None
 
