@@ -5,12 +5,23 @@ import json
 import pickle
 
 import jax
+import numpy as np
 import pytest
 from flax import serialization
 
 import jaxframes as jf
 from tests import saved_objects
 from tests.envs import KEY, Clock, same
+
+
+def same_results(actual, released):
+    for ours, theirs in zip(actual, released, strict=True):
+        if theirs.dtype == np.uint8:
+            # JAX's versions round a few resized pixels differently, with the release's code too.
+            errors = np.abs(ours.astype(int) - theirs)
+            assert ours.shape == theirs.shape and errors.max() <= 1 and errors.sum() <= 2
+        else:
+            same(ours, theirs, 1e-5)
 
 
 @pytest.mark.third_party
@@ -28,10 +39,10 @@ def test_every_stored_form_gives_the_released_results(name):
         assert list(map(jax.typeof, jax.tree.leaves(value))) == list(
             map(jax.typeof, jax.tree.leaves(like))
         )
-        same(tuple(saved_objects.used(name, env, value)), tuple(saved["results"]), 1e-5)
+        same_results(saved_objects.used(name, env, value), saved["results"])
     if name in saved_objects.PICKLED_ENVS:
         old_env = pickle.loads(saved["pickled env"])
-        same(tuple(saved_objects.used(name, old_env, like)), tuple(saved["results"]), 1e-5)
+        same_results(saved_objects.used(name, old_env, like), saved["results"])
 
 
 def test_the_released_atari_presets_states_go_on_in_todays():
