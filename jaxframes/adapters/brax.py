@@ -47,7 +47,7 @@ def from_brax(name_or_env: Any, *, randomize: Randomize | None = None, **kwargs:
 def from_playground(name_or_env: Any, *, randomize: Randomize | None = None, **kwargs: Any) -> Env:
     """Adapts a MuJoCo Playground env, in a pipe with its config's `TimeLimit`.
 
-    An `action_repeat` above 1 in the config adds a `FrameSkip`.
+    Each step runs the config's `action_repeat` steps, and stops at an ending as a skip does.
 
     `env.params` is the MJX model, and `info["metrics"]` holds the metrics.
 
@@ -71,9 +71,8 @@ def from_playground(name_or_env: Any, *, randomize: Randomize | None = None, **k
     env = PhysicsEnv(name, backend, "_mjx_model", randomize)
     config = backend.unwrapped._config  # noqa: SLF001 (no public way)
     limit, repeat = config.get("episode_length"), config.get("action_repeat", 1)
-    timing: list[Any] = [] if limit is None else [TimeLimit(limit)]
-    timing += [] if repeat == 1 else [FrameSkip(repeat)]
-    return env.pipe(*timing) if timing else env
+    env = env._replace(action_repeat=checks.count("action_repeat", repeat))
+    return env if limit is None else env.pipe(TimeLimit(-(-limit // repeat)))
 
 
 def _without_auto_reset(backend: Any) -> Any:
@@ -119,11 +118,25 @@ def end_flags(state: Any, limit: int | None) -> tuple[jax.Array, jax.Array]:
 
 
 class PhysicsEnv(Adapter):
+    action_repeat = 1
+
     def __init__(self, name: str, backend: Any, model: str, randomize: Randomize | None) -> None:
         self._model_attribute, self.time_limit = model, episode_length(backend)
         # Policies act in [-1, 1]; the env maps that onto its actuators' ranges.
         self.action_spec = Box(-1, 1, (backend.action_size,), float)
         super().__init__(name, backend, getattr(backend.unwrapped, model, None), randomize)
+
+    def step(self, key: chex.PRNGKey, state: PyTree, action: PyTree) -> tuple[PyTree, TimeStep]:
+        if self.action_repeat == 1:
+            return super().step(key, state, action)
+        # A skip in the pipe would add a layer to the states that users have stored.
+        skip = FrameSkip(self.action_repeat, sum_info="metrics")
+        once = self._replace(action_repeat=1)
+        (state, _), timestep = skip.step(once, checks.key(key), (state, None), action)
+        info = {name: timestep.info[name] for name in self._shapes["info"]}
+        like = self._shapes["info"]["metrics"]
+        info["metrics"] = jax.tree.map(lambda x, y: x.astype(y.dtype), info["metrics"], like)
+        return state, timestep._replace(info=info)
 
     def _env(self, params: PyTree) -> Any:
         if params is None:

@@ -107,7 +107,8 @@ class BraxExport:
         transforms = self._pipe.transforms
         if any(isinstance(x, FrameSkip) and isinstance(x.num_steps, tuple) for x in transforms):
             raise AttributeError("This env has no dt, since its skip draws its number of steps.")
-        return self._pipe.backend.dt * most_substeps(transforms)
+        repeat = getattr(self._pipe.env, "action_repeat", 1)
+        return self._pipe.backend.dt * repeat * most_substeps(transforms)
 
     @property
     def render(self) -> Callable[..., Any]:

@@ -95,9 +95,18 @@ def test_rbg_keys_go_in_and_out():
     assert export.step(export.reset(key), jnp.ones(1)).obs[0] > 0
 
 
-def test_playgrounds_action_repeat_is_a_skip():
-    env = jf.from_playground("CartpoleBalance", episode_length=6, action_repeat=4)
-    assert repr(env.transforms) == "(TimeLimit(6), FrameSkip(4))" and env.time_limit == 2
+def test_playgrounds_action_repeat_is_a_skip_with_the_same_stored_state():
+    once, env = (
+        jf.from_playground("PendulumSwingup", episode_length=6, action_repeat=n) for n in (1, 4)
+    )
+    start = once.init(KEY)
+    state, _ = jf.from_checkpoint(
+        env, jf.to_checkpoint(once, start), like=jax.eval_shape(env.init, KEY)
+    )
+    state, timestep = env.step(KEY, state, [0.5])
+    assert jax.tree.structure((state, timestep)) == jax.tree.structure(start)
+    same((state.env.data.time, jf.to_brax(env).dt), (4 * env.backend.dt,) * 2, 1e-5)
+    assert env.time_limit == 2
 
 
 @pytest.mark.parametrize(
