@@ -75,20 +75,15 @@ class Step(NamedTuple):
             env = copied(env, **{limit.attribute: NO_LIMIT})
         return as_flag(env.step_env(*self.inputs, params)[3])
 
-    def done_reads(self) -> tuple[bool, bool]:
-        """Whether `done` depends on the limit in the parameters, and on the state's clock."""
-        (key, state, action), limit = self.inputs, find_limit(self.env, self.params)
-        clock = _clock_name(state)
+    def done_reads(self, parameter: str, clock: str) -> tuple[bool, bool]:
+        """Whether `done` depends on this field of the parameters, and on this one of the state."""
+        key, state, action = self.inputs
 
         def done(steps: Any, time: Any) -> Any:
-            params = (
-                self.params.replace(**{limit.parameter: steps}) if limit.parameter else self.params
-            )
-            timed = state.replace(**{clock: time}) if clock else state
-            return self.env.step_env(key, timed, action, params)[3]
+            params = self.params.replace(**{parameter: steps})
+            return self.env.step_env(key, state.replace(**{clock: time}), action, params)[3]
 
-        time = getattr(state, clock) if clock else 0
-        steps = limit.steps if limit.parameter else 0
+        steps, time = getattr(self.params, parameter), getattr(state, clock)
         return depends_on(done, steps, time), depends_on(lambda t, s: done(s, t), time, steps)
 
     @property
@@ -100,10 +95,13 @@ class Step(NamedTuple):
         """Whether `done` may hold a time limit that we cannot lift."""
         if not _is_third_party(self.env) or self.has_own_flags:
             return False
-        limit = find_limit(self.env, self.params)
-        if limit.steps is None or _clock_name(self.new) is None:
+        limit, clock = find_limit(self.env, self.params), _clock_name(self.new)
+        if limit.steps is None or clock is None:
             return True
-        return bool(limit.parameter) and self.done_reads() == (False, True)
+        if limit.parameter is None:
+            return False
+        reads_limit, reads_clock = self.done_reads(limit.parameter, clock)
+        return reads_clock and not reads_limit
 
 
 def end_flags(step: Step, is_terminated: Terminated | None) -> tuple[jax.Array, jax.Array]:

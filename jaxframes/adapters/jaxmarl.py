@@ -105,6 +105,9 @@ class JaxMarlEnv(Adapter):
         specs, backend = self.action_spec, self.backend
         if not all(isinstance(spec, Discrete) for spec in specs.values()):
             return None
+        # JaxNav gives two ones, however many actions it has.
+        if type(backend).__name__.startswith("JaxNav"):
+            return None
         try:
             masks = backend.get_avail_actions(state)
         except NotImplementedError:
@@ -112,9 +115,6 @@ class JaxMarlEnv(Adapter):
                 return None
             masks = backend.get_legal_moves(state)
         masks = self._by_agent(masks)
-        # JaxNav gives two ones, however many actions it has.
-        if type(backend).__name__.startswith("JaxNav"):
-            return None
         return {agent: masks[agent] for agent in specs}
 
     def reset_backend(self, key: chex.PRNGKey, params: None) -> tuple[PyTree, PyTree, PyTree]:

@@ -62,7 +62,7 @@ def step_where(
 
 def _as_pipe(env: Env, state: PyTree, mask: Any) -> tuple[Pipe, PipeState, jax.Array]:
     require_env(env)
-    if isinstance(env.pipe().env, host.HostEnv):
+    if isinstance(env, Pipe) and isinstance(env.env, host.HostEnv):
         host.refuse("it cannot step or reset only some", "Use its step and its init")
     mask = checks.flags("mask", mask, batch_shape(env))
     if isinstance(env, Pipe):

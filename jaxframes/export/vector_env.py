@@ -31,6 +31,8 @@ class PipeVectorEnv(VectorEnv):
         mode = AutoresetMode.SAME_STEP if same_step else AutoresetMode.NEXT_STEP
         self.metadata = {"autoreset_mode": mode}
         self._action_structure = jax.tree.structure(pipe.action_spec)
+        self._space_structure = jax.tree.structure(space_tree(self.single_action_space))
+        self._observation_spaces = jax.tree.flatten(space_tree(self.observation_space))
         self._key = jax.random.key(self.np_random.integers(2**31))
 
     def reset(self, *, seed: Any = None, options: Any = None) -> tuple[PyTree, dict[str, Any]]:
@@ -51,13 +53,11 @@ class PipeVectorEnv(VectorEnv):
             self.state = state._replace(statistics=statistics)
         else:
             self.state, self._timestep = self.pipe.init(key)
-        everywhere = np.ones(self.num_envs, bool)
-        return self._observation(self._timestep.observation), _mask(self._timestep, everywhere)
+        return self._observation(self._timestep.observation), _mask(self._timestep)
 
     def step(self, actions: PyTree) -> tuple[PyTree, Any, Any, Any, dict[str, Any]]:
-        structure, spaces = self._action_structure, space_tree(self.single_action_space)
         self._key, key = jax.random.split(self._key)
-        action = structure.unflatten(jax.tree.structure(spaces).flatten_up_to(actions))
+        action = self._action_structure.unflatten(self._space_structure.flatten_up_to(actions))
         self.state, step = self.pipe.step(key, self._started(), action)
         self._timestep = step
         terminated, truncated, valid = map(np.array, (step.terminated, step.truncated, step.valid))
@@ -69,7 +69,7 @@ class PipeVectorEnv(VectorEnv):
             kept = (final if ended else None for final, ended in zip(finals, done, strict=True))
             info = _entries(step.info, ~done) | _entries({"final_info": step.info}, done)
             info |= {"final_obs": np.fromiter(kept, object), "_final_obs": done}
-        info |= _mask(step, np.ones_like(done))
+        info |= _mask(step)
         reward = np.array(step.reward, np.float64)
         return self._observation(step.observation), reward, terminated, truncated, info
 
@@ -79,15 +79,17 @@ class PipeVectorEnv(VectorEnv):
         return self.state
 
     def _observation(self, observation: PyTree) -> PyTree:
-        spaces, structure = jax.tree.flatten(space_tree(self.observation_space))
+        spaces, structure = self._observation_spaces
         pairs = zip(jax.tree.leaves(observation), spaces, strict=True)
         return structure.unflatten(np.array(x, space.dtype) for x, space in pairs)
 
 
-def _mask(timestep: TimeStep, present: np.ndarray) -> dict[str, Any]:
+def _mask(timestep: TimeStep) -> dict[str, Any]:
     # Gymnasium's spaces sample with masks of int8.
     mask = jax.tree.map(lambda x: np.array(x, np.int8), timestep.action_mask)
-    return {} if mask is None else _entries({"action_mask": mask}, present)
+    return (
+        {} if mask is None else _entries({"action_mask": mask}, np.ones(timestep.first.shape, bool))
+    )
 
 
 def _entries(info: dict[str, Any], present: np.ndarray) -> dict[str, Any]:

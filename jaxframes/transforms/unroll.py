@@ -6,8 +6,8 @@ from typing import Any
 
 import jax
 
+from jaxframes.base import tracing
 from jaxframes.base.platforms import by_platform
-from jaxframes.base.tracing import steady_carry
 from jaxframes.base.trees import PyTree, repeated, zeros_like
 
 # Copies of the body may add up to this many operations. CartPole's step has 85, Breakout's 250 and
@@ -41,10 +41,9 @@ def scan(
     On a GPU or TPU, each pass of a loop launches its own kernels, which unrolling fuses. The CPU
     keeps the loop: there XLA recomputes fused passes, and runs two to three times slower.
     """
-    loop = functools.partial(jax.lax.scan, body, length=length)
+    loop = functools.partial(tracing.scan, body, length=length)
     if length == 0:  # Under disable_jit, scan refuses an empty loop.
         return carry, repeated(zeros_like(jax.eval_shape(body, carry, xs)[1]), 0)
-    carry = steady_carry(lambda carry: body(carry, jax.tree.map(lambda x: x[0], xs))[0], carry)
     copies = num_copies(length, _num_operations(program))
     unrolled = functools.partial(loop, unroll=copies) if copies > 1 else loop
     return by_platform(carry, xs, cpu=loop, gpu=unrolled, tpu=unrolled)
