@@ -8,14 +8,14 @@ from pathlib import Path
 
 import jax
 
-from benchmarks import host, learner, loops, main_job, overhead, parts, peers, storage
+from benchmarks import host, learner, loops, main_job, overhead, parts, peers, robot, storage
 from benchmarks.harness import measure
 from benchmarks.profile import profile
 from benchmarks.report import chart, show
 
 CASES = {
     name: case
-    for module in (main_job, parts, learner, loops, storage, overhead, peers, host)
+    for module in (main_job, parts, learner, loops, storage, overhead, peers, host, robot)
     for name, case in module.CASES.items()
 }
 CORE = list(main_job.JOBS)

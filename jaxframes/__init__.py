@@ -13,6 +13,7 @@ from jaxframes.core.env import Env
 from jaxframes.core.freeze import freeze, get_statistics
 from jaxframes.core.masked import reset_where, step_where
 from jaxframes.core.pipe import Pipe, PipeState
+from jaxframes.core.sim_only import SimOnly
 from jaxframes.core.specs import Box, Discrete
 from jaxframes.core.statistics import Pooled
 from jaxframes.core.stream import StreamTransform
@@ -24,17 +25,20 @@ from jaxframes.data.rollout import PolicyOutput, rollout
 from jaxframes.data.substeps import flatten_substeps
 from jaxframes.data.trajectory import Trajectory, first_from_done, future_window
 from jaxframes.export.brax import to_brax
+from jaxframes.export.controller import Controller
 from jaxframes.export.gymnasium import to_gymnasium
 from jaxframes.export.gymnax import to_gymnax
+from jaxframes.export.onnx.file import to_onnx
 from jaxframes.multiagent.actors import from_actors, to_actors
 from jaxframes.multiagent.dead import ZeroDeadAgents
 from jaxframes.multiagent.group import GroupAgents, default_group_map, member_spec
 from jaxframes.multiagent.indicator import AgentIndicator
 from jaxframes.multiagent.pad import PadAgents
 from jaxframes.streams.delay import Delay
-from jaxframes.streams.filters import Noise, Smooth, Sticky
+from jaxframes.streams.filters import Hold, Smooth, Sticky
 from jaxframes.streams.interpolate import Interpolate, interpolate
 from jaxframes.streams.moments import Statistics
+from jaxframes.streams.noise import Noise
 from jaxframes.streams.normalize import Normalize, Normalizer
 from jaxframes.streams.pixels import Crop, Grayscale, MoveAxis, Resize
 from jaxframes.streams.stack import FrameStack
@@ -49,6 +53,7 @@ from jaxframes.transforms.lives import EpisodicLife
 from jaxframes.transforms.noop import NoopReset
 from jaxframes.transforms.normalize_reward import NormalizeReward
 from jaxframes.transforms.one_hot import OneHot
+from jaxframes.transforms.perturb import Perturb
 from jaxframes.transforms.rewrite import Rewrite
 from jaxframes.transforms.skip import ActionChunk, FrameSkip
 
@@ -64,6 +69,7 @@ __all__ = [
     "Chain",
     "Clip",
     "ClipAction",
+    "Controller",
     "Crop",
     "Delay",
     "Discrete",
@@ -75,6 +81,7 @@ __all__ = [
     "FrameStack",
     "Grayscale",
     "GroupAgents",
+    "Hold",
     "Interpolate",
     "Map",
     "MoveAxis",
@@ -88,6 +95,7 @@ __all__ = [
     "OnReward",
     "OneHot",
     "PadAgents",
+    "Perturb",
     "Pipe",
     "PipeState",
     "PolicyOutput",
@@ -98,6 +106,7 @@ __all__ = [
     "Resize",
     "Rewrite",
     "Scale",
+    "SimOnly",
     "Smooth",
     "Statistics",
     "StepTransform",
@@ -139,6 +148,7 @@ __all__ = [
     "to_checkpoint",
     "to_gymnasium",
     "to_gymnax",
+    "to_onnx",
 ]
 
 _moved.install()

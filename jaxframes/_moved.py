@@ -25,7 +25,7 @@ MOVED = {
     "stacked_leaves": ["data.frames"],
     "trajectory": ["data.trajectory", "data.substeps"],
     "transforms.delay": ["streams.delay"],
-    "transforms.filters": ["streams.filters"],
+    "transforms.filters": ["streams.filters", "streams.noise"],
     "transforms.interpolate": ["streams.interpolate"],
     "transforms.moments": ["streams.moments"],
     "transforms.normalize": ["streams.normalize", "transforms.normalize_reward", "core.freeze"],

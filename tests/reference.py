@@ -64,6 +64,11 @@ class Delay(OnObservations):
         return self.ago(self.num_steps)
 
 
+class Hold(OnObservations):
+    def output(self):
+        return self.ago((len(self.seen) - 1) % self.num_steps)
+
+
 class Clip(OnObservations):
     def output(self):
         return np.clip(self.seen[-1], self.low, self.high)
@@ -81,6 +86,16 @@ class RewardDelay(Wrapper):
         observation, reward, *flags = self.env.step(action)
         self.seen.append(reward)
         return observation, self.seen[max(0, len(self.seen) - 1 - self.num_steps)], *flags
+
+
+class Perturb(Wrapper):
+    def step(self, action):
+        self.seen.append(action)
+        walk = self.env
+        while isinstance(walk, Wrapper):
+            walk = walk.env
+        walk.x += 5 * (len(self.seen) % self.num_steps == 0)
+        return self.env.step(action)
 
 
 class TimeLimit(Wrapper):

@@ -56,6 +56,7 @@ def stack_options(draw, rank):
 def layers(draw, rank):
     """Pairs of a reference wrapper's name and its options, and where the reset goes."""
     names = ["FrameStack", "FrameSkip", "TimeLimit", "Delay", "ActionDelay", "RewardDelay", "Clip"]
+    names += ["Hold", "Perturb"]
     chosen = draw(st.permutations(names[:2] + draw(st.lists(st.sampled_from(names), max_size=3))))
     drawn, ramps = [], False
     for name in chosen:
@@ -73,7 +74,7 @@ def layers(draw, rank):
                 "discount": draw(st.sampled_from([1.0, 0.5])),
             }
         elif name == "Delay":
-            options["padding"] = draw(PADDINGS)
+            options |= {"padding": draw(PADDINGS), "capacity": draw(st.sampled_from([None, 6]))}
         elif name == "Clip":
             options = {"low": 10, "high": 90}
         drawn.append((name, options))
@@ -86,6 +87,8 @@ def ours(name, options):
         return jf.OnAction(jf.Delay(**options, padding="zeros"))
     if name == "RewardDelay":
         return jf.OnReward(jf.Delay(**options))
+    if name == "Perturb":
+        return jf.Perturb(lambda key, state: (state[0], state[1] + 5), options["num_steps"])
     return getattr(jf, name)(**options)
 
 
@@ -224,6 +227,7 @@ def on_entries():
 STREAMS = {
     "stack": lambda: jf.FrameStack(3, stride=2, padding=-1),
     "delay": lambda: jf.Delay(2),
+    "slow": lambda: jf.Chain(jf.Hold(2), jf.Delay(1, [0.5, 0.25, 0], capacity=3)),
     "interpolate": lambda: jf.Interpolate(3, "minimum_jerk"),
     "smooth": lambda: jf.Smooth(0.5, max_change=0.25, initial=0.5),
     "numbers": lambda: jf.Chain(

@@ -7,6 +7,7 @@ import jax
 
 from jaxframes.adapters.base import Adapter, Randomize, made_once
 from jaxframes.adapters.foreign import as_flag, copied
+from jaxframes.adapters.randomizers import for_one_env
 from jaxframes.base import checks
 from jaxframes.base.keys import legacy_key
 from jaxframes.base.optional import require
@@ -29,7 +30,8 @@ def from_brax(name_or_env: Any, *, randomize: Randomize | None = None, **kwargs:
 
     Args:
         name_or_env: A registered name, or an unbatched env.
-        randomize: `fn(key, sys) -> sys`, called at each episode's start.
+        randomize: `fn(key, sys) -> sys`, called at each episode's start. One written for brax's
+            trainers, `fn(sys, keys) -> (batched sys, in_axes)`, works too.
         **kwargs: For `brax.envs.get_environment`, such as `backend="spring"`.
 
     >>> jf.from_brax("fast").pipe(jf.TimeLimit(1000)).action_spec
@@ -53,7 +55,8 @@ def from_playground(name_or_env: Any, *, randomize: Randomize | None = None, **k
 
     Args:
         name_or_env: A registered name, or an unbatched env.
-        randomize: `fn(key, model) -> model`, called at each episode's start.
+        randomize: `fn(key, model) -> model`, called at each episode's start. One of Playground's
+            own, `fn(model, keys) -> (batched model, in_axes)`, works too.
         **kwargs: Overrides of its config, such as `episode_length=500`. `impl` is "jax".
 
     >>> jf.from_playground("CartpoleBalance").time_limit
@@ -124,7 +127,8 @@ class PhysicsEnv(Adapter):
         self._model_attribute, self.time_limit = model, episode_length(backend)
         # Policies act in [-1, 1]; the env maps that onto its actuators' ranges.
         self.action_spec = Box(-1, 1, (backend.action_size,), float)
-        super().__init__(name, backend, getattr(backend.unwrapped, model, None), randomize)
+        params = getattr(backend.unwrapped, model, None)
+        super().__init__(name, backend, params, randomize and for_one_env(randomize, params))
 
     def step(self, key: chex.PRNGKey, state: PyTree, action: PyTree) -> tuple[PyTree, TimeStep]:
         if self.action_repeat == 1:

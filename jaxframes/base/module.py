@@ -53,6 +53,7 @@ class Module(metaclass=_SealAfterInit):
     leaf_fields: ClassVar[tuple[str, ...]] = ()
     static_fields: ClassVar[tuple[str, ...]] = ()
     _layout: tuple[tuple[str, ...], Static]
+    _sim_only = False
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -91,6 +92,10 @@ class Module(metaclass=_SealAfterInit):
         super().__setattr__(name, value)
 
     def __repr__(self) -> str:
+        return f"SimOnly({self._as_call()})" if self._sim_only else self._as_call()
+
+    def _as_call(self) -> str:
+        """The call that would build it."""
         shown: list[str] = []
         for name, parameter in inspect.signature(type(self).__init__).parameters.items():
             if not hasattr(self, name):

@@ -1,6 +1,7 @@
 """Learns what a function does by tracing it, so that its author need not declare it."""
 
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -18,6 +19,36 @@ def depends_on(fn: Callable[..., PyTree], tested: PyTree, *others: PyTree) -> bo
     program = jax.make_jaxpr(fn)(tested, *others).jaxpr
     _, used = dce_jaxpr(program, [True] * len(program.outvars))
     return any(used[: len(jax.tree.leaves(tested))])
+
+
+def same_leaves(a: PyTree, b: PyTree) -> bool:
+    """Whether these hold the very same traced values."""
+    (ours, structure), (theirs, other) = jax.tree.flatten(a), jax.tree.flatten(b)
+    return structure == other and all(map(operator.is_, ours, theirs))
+
+
+def inputs_needed(program: Any, wanted: Sequence[bool], num_carried: int) -> list[bool]:
+    """Which inputs of a jaxpr the `wanted` outputs need, now or in any later call.
+
+    Its first `num_carried` outputs are the next call's first inputs.
+    """
+    wanted = list(wanted)
+    while True:
+        _, used = dce_jaxpr(program.jaxpr, wanted)
+        carried = list(map(operator.or_, wanted[:num_carried], used))
+        if carried == wanted[:num_carried]:
+            return used
+        wanted[:num_carried] = carried
+
+
+def constant_result(fn: Callable[..., jax.Array], *shapes: PyTree) -> int | None:
+    """The integer that `fn` returns whatever its arguments, or None if it depends on them."""
+    program = jax.make_jaxpr(fn)(*shapes)
+    needed, used = dce_jaxpr(program.jaxpr, [True])
+    if any(used):
+        return None
+    with jax.core.eval_context():  # Also while a caller is being traced.
+        return int(jax.core.eval_jaxpr(needed, program.consts)[0])
 
 
 def without_side_effects(fn: Callable[..., Any], reason: str) -> Callable[..., Any]:

@@ -30,7 +30,17 @@ def freeze(env: Freezable, statistics: PyTree) -> Freezable:
         env: A pipe or a transform.
         statistics: What `get_statistics` gave. For a lone normaliser, its entry will do. A
             built-in one also takes `(mean, variance)`, or a dict or object with a `mean` and a
-            `variance`, `var` or `std`.
+            `variance`, `var` or `std`, such as brax's.
+
+    Returns:
+        A frozen copy of `env`.
+
+    Raises:
+        ValueError: If the statistics do not fit its normalisers.
+
+    Warns:
+        UserWarning: If an element of the observation never varied, so that any offset in it would
+            be magnified.
 
     >>> pipe = jf.from_gymnax("CartPole-v1").pipe(jf.AutoReset(), jf.Normalize())
     >>> state, _ = pipe.vectorize(8).init(key)
@@ -51,6 +61,8 @@ def freeze(env: Freezable, statistics: PyTree) -> Freezable:
     frozen = with_statistics(env, new_buffers(entries))
     if isinstance(frozen, Env):
         start_shapes(frozen.pipe().layers[-1])  # So that statistics of another shape fail now.
+    for pooled in nodes(frozen, Pooled):
+        pooled._warn_of_statistics()  # noqa: SLF001 (no name for users to rely on)
     return frozen
 
 

@@ -119,7 +119,7 @@ def innermost(env: Env, state: PyTree) -> tuple[Env, PyTree]:
 class _Answer(Transform):
     leaf_fields = ("result",)
 
-    def __init__(self, result: tuple[Pair, TimeStep], on_step: Callable[[Pair], Any]) -> None:
+    def __init__(self, result: tuple[Pair, TimeStep], on_step: Callable[..., Any]) -> None:
         self.result, self.on_step = result, on_step
 
     def init(self, env: Env, key: chex.PRNGKey) -> tuple[Pair, TimeStep]:
@@ -128,15 +128,15 @@ class _Answer(Transform):
     def step(
         self, env: Env, key: chex.PRNGKey, state: Pair, action: PyTree
     ) -> tuple[Pair, TimeStep]:
-        self.on_step(state)
+        self.on_step(state, action)
         return self.result
 
 
 def stand_in(
-    env: Env, state: PyTree, timestep: TimeStep, on_step: Callable[[Pair], Any] = id
+    env: Env, state: PyTree, timestep: TimeStep, on_step: Callable[..., Any] = lambda *_: None
 ) -> Layer:
     """Looks like `env`, but `init` and `step` only return `((state, None), timestep)`.
 
-    It lets one transform be traced alone. `on_step` is called with each state that is stepped.
+    It lets one transform be traced alone. `on_step` is called with each step's state and action.
     """
     return Layer(env, _Answer(((state, None), timestep), on_step))

@@ -17,6 +17,7 @@ from jaxframes.core.attach import AnyTransform, attached
 from jaxframes.core.batch import Batch, split_params
 from jaxframes.core.env import Env, batch_shape, env_label
 from jaxframes.core.layer import Layer
+from jaxframes.core.sim_only import require_same_on_robot
 from jaxframes.core.specs import conform, describe
 from jaxframes.core.statistics import pooling, put_shared, take_shared
 from jaxframes.core.timestep import TimeStep
@@ -87,15 +88,19 @@ class Pipe(Env):
         _check_order(self.transforms + transforms)
         if isinstance(self.env, host.HostEnv):
             host.check_transforms(transforms)
-        pipe = Pipe(self.env, self.transforms + transforms, self._batch)
-        if transforms:
-            layers = list(self.layers)
-            for entry in transforms:
-                transform = attached(entry, layers[-1])
-                transform.check(layers[-1])
-                layers.append(Layer(layers[-1], transform))
-                _ = layers[-1].observation_spec, layers[-1].action_spec  # A misfit fails now.
-            vars(pipe)["layers"] = tuple(layers)  # With their cached specs, for the next call.
+        if not transforms:
+            return Pipe(self.env, self.transforms, self._batch)
+        layers, entries = list(self.layers), list(self.transforms)
+        for entry in transforms:
+            attached(entry, layers[-1]).check(layers[-1])
+            if isinstance(entry, Transform):
+                entry = entry._fitted(layers[-1])  # noqa: SLF001 (no name for users to rely on)
+            entries.append(entry)
+            layers.append(Layer(layers[-1], attached(entry, layers[-1])))
+            _ = layers[-1].observation_spec, layers[-1].action_spec  # A misfit fails now.
+            require_same_on_robot(layers[-1], entry)
+        pipe = Pipe(self.env, tuple(entries), self._batch)
+        vars(pipe)["layers"] = tuple(layers)  # With their cached specs, for the next call.
         return pipe
 
     def vectorize(self, num_envs: int, *, params: PyTree = None, sharding: Any = None) -> "Pipe":
@@ -176,10 +181,10 @@ class Pipe(Env):
             key, states, inputs, counted, params = own
             transforms = pooling(self.transforms, batch.axis_names if batch else (), counted)
             outermost = _layers(_with_own_params(self.env, params), transforms)[-1]
-            nested = states and put_shared(_nest(*states), statistics)
+            nested = states and put_shared(nest(*states), statistics)
             nested, timestep = fn(outermost, key, nested, inputs)
             nested, statistics = take_shared(nested)
-            return statistics, (_unnest(nested, len(self.transforms)), timestep)
+            return statistics, (unnest(nested, len(self.transforms)), timestep)
 
         states, statistics = (None, ()) if state is None else (state[:2], state.statistics)
         if batch is None:
@@ -277,11 +282,12 @@ def _with_own_params(env: Env, per_env: Sequence[Any]) -> Env:
     return env._replace(params=structure.unflatten(leaves))
 
 
-def _nest(env_state: PyTree, own_states: Sequence[PyTree]) -> PyTree:
+def nest(env_state: PyTree, own_states: Sequence[PyTree]) -> PyTree:
+    """The state of the outermost layer, from the parts that a `PipeState` keeps."""
     return functools.reduce(lambda inner, own: (inner, own), own_states, (env_state, None))
 
 
-def _unnest(state: PyTree, depth: int) -> tuple[PyTree, tuple[PyTree, ...]]:
+def unnest(state: PyTree, depth: int) -> tuple[PyTree, tuple[PyTree, ...]]:
     own_states = []
     for _ in range(depth):
         state, own = state

@@ -136,8 +136,11 @@ class Pooled(Module):
     def _counting(self, counted: Any) -> Self:
         return self._replace(_counted=self._counted & counted)
 
-    def __repr__(self) -> str:
-        return super().__repr__() if self.statistics is None else f"frozen {super().__repr__()}"
+    def _warn_of_statistics(self) -> None:
+        """Called when a user freezes it."""
+
+    def _as_call(self) -> str:
+        return super()._as_call() if self.statistics is None else f"frozen {super()._as_call()}"
 
 
 def pooling(tree: PyTree, axis_names: tuple[Any, ...], counted: Any) -> PyTree:

@@ -1,6 +1,6 @@
 """Transforms of an env: the general kind, and the kind that steps it once."""
 
-from typing import Any, ClassVar, Literal, TypeAlias
+from typing import Any, ClassVar, Literal, Self, TypeAlias
 
 import chex
 import jax
@@ -75,6 +75,10 @@ class Transform(Module):
 
     def check(self, env: Env) -> None:
         """Raises or warns if this does not suit `env`. Runs once, when the pipe is built."""
+
+    def _fitted(self, env: Env) -> Self:
+        """What the pipe keeps, for a transform that must note something of `env` when built."""
+        return self
 
 
 class StepTransform(Transform):

@@ -1,10 +1,10 @@
 """Finds out, by tracing a transform of an env, which parts of the observation it leaves alone."""
 
-import operator
 from collections.abc import Iterable
 
 import jax
 
+from jaxframes.base.tracing import same_leaves
 from jaxframes.base.trees import Path, PyTree, get_entry
 from jaxframes.core.env import Env
 from jaxframes.core.layer import Layer, stand_in, start_shapes
@@ -25,7 +25,7 @@ def untouched_entries(layer: Layer, paths: Iterable[Path]) -> set[Path]:
         if inner.reset_mode != "same_step":
             given = given._replace(final_observation=given.observation)
         stepped: list[PyTree] = []
-        env = stand_in(inner, state, given, stepped.append)
+        env = stand_in(inner, state, given, lambda state, _: stepped.append(state))
         started, opening = transform.init(env, jax.random.key(0))
         steps_in_init = len(stepped)
         after, shown = transform.step(env, jax.random.key(0), started, action)
@@ -34,8 +34,8 @@ def untouched_entries(layer: Layer, paths: Iterable[Path]) -> set[Path]:
         states = started[0], *stepped, after[0]
         is_plain = (
             (steps_in_init, len(stepped)) == (0, 1)
-            and all(_same(own, _transforms_states(env, one)) for one in states)
-            and _same((given.first, given.valid), (shown.first, shown.valid))
+            and all(same_leaves(own, _transforms_states(env, one)) for one in states)
+            and same_leaves((given.first, given.valid), (shown.first, shown.valid))
         )
         pairs = [
             (given.observation, opening.observation),
@@ -43,7 +43,9 @@ def untouched_entries(layer: Layer, paths: Iterable[Path]) -> set[Path]:
             (given.final_observation, shown.final_observation),
         ]
         for path in list(kept):
-            if not is_plain or not all(_same(_entry(a, path), _entry(b, path)) for a, b in pairs):
+            if not is_plain or not all(
+                same_leaves(_entry(a, path), _entry(b, path)) for a, b in pairs
+            ):
                 kept.remove(path)
 
     jax.eval_shape(probe, *start_shapes(inner), shapes_of(layer.action_spec))
@@ -60,9 +62,3 @@ def _entry(observation: PyTree, path: Path) -> PyTree:
         return get_entry(observation, path)
     except ValueError:
         return None
-
-
-def _same(a: PyTree, b: PyTree) -> bool:
-    """Whether these hold the very same traced values."""
-    (ours, structure), (theirs, other) = jax.tree.flatten(a), jax.tree.flatten(b)
-    return structure == other and all(map(operator.is_, ours, theirs))

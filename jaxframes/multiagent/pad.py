@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxframes.base import checks
-from jaxframes.base.trees import PyTree
+from jaxframes.base.trees import PyTree, zero_where
 from jaxframes.core.env import Env
 from jaxframes.core.specs import Box, Discrete, Spec, describe, discrete_like, rearranged
-from jaxframes.core.timestep import TimeStep, map_observations
+from jaxframes.core.timestep import TimeStep, map_observations, with_info
 from jaxframes.core.transform import Key, StepTransform
 from jaxframes.multiagent.members import (
     agents_of,
@@ -18,6 +18,7 @@ from jaxframes.multiagent.members import (
     from_agents,
     map_agents,
 )
+from jaxframes.transforms.auto_reset import FINAL_MASK
 
 
 def _pad(xp: Any, x: Any, shape: tuple[int, ...]) -> Any:
@@ -111,13 +112,12 @@ class PadAgents(StepTransform):
             env, lambda _, own: jax.tree.map(_padded_spec, common, own), env.action_spec
         )
 
-    def start(self, env: Env, timestep: TimeStep, key: Key) -> tuple[PyTree, TimeStep]:
+    def _padded_mask(self, env: Env, action_mask: PyTree) -> PyTree:
         specs = by_agent(env, env.action_spec)
         common = _common("actions", specs)
-        if timestep.action_mask is None:
-            masks = jax.tree.map(_unmasked, specs)
-        else:
-            masks = by_agent(env, timestep.action_mask)
+        masks = (
+            jax.tree.map(_unmasked, specs) if action_mask is None else by_agent(env, action_mask)
+        )
 
         def pad_mask(spec: Spec, own: Spec, mask: jax.Array) -> jax.Array:
             if isinstance(own, Discrete) and np.ndim(own.n):
@@ -125,7 +125,13 @@ class PadAgents(StepTransform):
             return _pad(jnp, mask, _mask_shape(spec)[-mask.ndim :] if mask.ndim else ())
 
         masks = {a: jax.tree.map(pad_mask, common, specs[a], mask) for a, mask in masks.items()}
-        timestep = timestep._replace(action_mask=from_agents(env, masks))
+        return from_agents(env, masks)
+
+    def start(self, env: Env, timestep: TimeStep, key: Key) -> tuple[PyTree, TimeStep]:
+        timestep = timestep._replace(action_mask=self._padded_mask(env, timestep.action_mask))
+        if FINAL_MASK in timestep.info:
+            final = zero_where(~timestep.valid, self._padded_mask(env, timestep.info[FINAL_MASK]))
+            timestep = with_info(timestep, **{FINAL_MASK: final})
         return None, map_observations(lambda x: self._padded(env, x), timestep)
 
     def on_action(self, env: Env, state: None, action: PyTree, key: Key) -> tuple[None, PyTree]:

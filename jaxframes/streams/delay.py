@@ -1,6 +1,8 @@
 """Latency."""
 
-from typing import Any, NamedTuple
+import functools
+import warnings
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +10,7 @@ import numpy as np
 
 from jaxframes.base import checks
 from jaxframes.base.trees import PyTree
-from jaxframes.core.stream import require_key
+from jaxframes.core.stream import StreamTransform, require_key
 from jaxframes.core.transform import Key
 from jaxframes.streams.ring import Ring
 from jaxframes.streams.window import Padding, Window, padded_spec
@@ -25,32 +27,63 @@ class Delay(Window):
     Before a `FrameSkip` in the pipe it counts sub-steps; after one, policy steps.
 
     Args:
-        num_steps: The delay, or an inclusive `(shortest, longest)` to draw from at each start.
-        padding: What comes out until the first value is due: "repeat" (that value), "zeros" or
-            a number.
+        num_steps: The delay, or an inclusive `(shortest, longest)` to draw from.
+        padding: What comes out until the first value is due: "repeat" (that value), "zeros", a
+            number, or an array such as a default pose.
+        resample: When a range is drawn from. "episode" gives a steady latency. "step" gives
+            jitter, in which values can repeat, be skipped or come out of order.
+        capacity: The longest delay that it has room for. `num_steps` is then a leaf and may be
+            traced, so a curriculum compiles once.
+
+    Raises:
+        ValueError: If `num_steps` is beyond `capacity`. A traced one is clipped, with a warning.
 
     >>> jf.Delay(2, padding=0).offline([1, 2, 3, 4, 7], first=[1, 0, 0, 0, 1]).tolist()
     [0, 0, 1, 2, 0]
     """
 
-    def __init__(self, num_steps: int | tuple[int, int], padding: Padding = "repeat") -> None:
+    resample = "episode"
+    capacity: int | None = None
+
+    def __init__(
+        self,
+        num_steps: int | tuple[int, int],
+        padding: Padding = "repeat",
+        *,
+        resample: Literal["episode", "step"] = "episode",
+        capacity: int | None = None,
+    ) -> None:
         self.padding = padding
-        self.num_steps = checks.count_or_range("num_steps", num_steps, low=0)
-        self.stochastic = self.draws_each_episode = isinstance(self.num_steps, tuple)
+        self.resample = checks.choice("resample", resample, ("episode", "step"))
+        if capacity is None:
+            if checks.is_traced(num_steps):
+                raise TypeError(
+                    f"num_steps={num_steps} is traced, but it decides a shape. Pass capacity= too, "
+                    "with the longest delay that you will use."
+                )
+            self.num_steps: Any = checks.count_or_range("num_steps", num_steps, low=0)
+        else:
+            self.capacity = checks.count("capacity", capacity, low=0, high=checks.MAX_WINDOW)
+            self.num_steps = _within(num_steps, self.capacity)
+        self.stochastic = np.ndim(self.num_steps) == 1
+        self.draws_each_episode = self.stochastic and resample == "episode"
 
     @property
     def lags(self) -> Any:  # type: ignore[override]
-        return np.max(self.num_steps, keepdims=True).reshape(1)
+        return np.array([np.max(self.num_steps) if self.capacity is None else self.capacity])
 
     def combine(self, window: jax.Array) -> jax.Array:
         return window.squeeze(0)
 
-    # These two also hold for this class's state. A delayed value is stored as any other is.
+    # This also holds for this class's state. A delayed value is stored as any other is.
     step_with_final = Window.step_with_final
-    run_offline = Window.run_offline
+
+    def run_offline(self, xs: PyTree, first: jax.Array, next_xs: PyTree, time_axis: int) -> PyTree:
+        run = Window.run_offline if self.capacity is None else StreamTransform.run_offline
+        return run(self, xs, first, next_xs, time_axis)
 
     def _draw(self, key: Key) -> jax.Array:
-        if isinstance(self.num_steps, int):
+        if not self.stochastic:
             return jnp.asarray(self.num_steps, jnp.int32)
         shortest, longest = self.num_steps
         return jax.random.randint(require_key(self, key), (), shortest, longest + 1, jnp.int32)
@@ -62,9 +95,44 @@ class Delay(Window):
 
     def _advance(self, state: Any, x: Any, final_x: Any, first: Any, key: Key) -> Any:
         self._require_state(state, DelayState)
-        delay = jnp.where(first, self._draw(key), state.delay)
-        ring, y, final = self._push(state.ring, x, final_x, first, state.delay[None], delay[None])
+        drawn = self._draw(key)
+        going_on = state.delay if self.draws_each_episode else drawn
+        delay = jnp.where(first, drawn, going_on)
+        ring, y, final = self._push(state.ring, x, final_x, first, going_on[None], delay[None])
         return DelayState(ring, delay), y, final
 
     def output_spec(self, spec: PyTree) -> PyTree:
         return jax.tree.map(lambda leaf: padded_spec(self, leaf), spec)
+
+
+def _within(num_steps: Any, capacity: int) -> Any:
+    """A delay or its two bounds as an array, whose form does not depend on their values."""
+    if not checks.is_traced(num_steps):
+        given = num_steps.tolist() if hasattr(num_steps, "tolist") else num_steps
+        checked = checks.count_or_range("num_steps", given, low=0)
+        if np.max(checked) > capacity:
+            raise ValueError(
+                f"num_steps={given!r} is beyond capacity={capacity}. Pass a capacity of at least "
+                f"{np.max(checked)}."
+            )
+        return np.full((2,) * np.ndim(given), checked, np.int32)
+    bounds = jnp.asarray(num_steps)
+    if bounds.shape not in ((), (2,)) or not jnp.issubdtype(bounds.dtype, jnp.integer):
+        raise ValueError(
+            f"num_steps is {bounds.dtype}{list(bounds.shape)}. Pass an integer, or a pair of them."
+        )
+    bounds = bounds.astype(jnp.int32)
+    clipped = jnp.clip(bounds, 0, capacity)
+    clipped = jnp.minimum(clipped, clipped.ravel()[-1])
+    warn = functools.partial(jax.debug.callback, functools.partial(_warn, capacity))
+    jax.lax.cond((clipped != bounds).any(), warn, lambda *_: None, bounds, clipped)
+    return clipped
+
+
+def _warn(capacity: int, bounds: np.ndarray, clipped: np.ndarray) -> None:
+    if np.any(bounds != clipped):  # Under vmap, this is called for every element.
+        warnings.warn(
+            f"num_steps={bounds} does not fit capacity={capacity}, and runs as {clipped}. Pass "
+            "(shortest, longest) from 0 to the capacity, or raise that.",
+            stacklevel=1,
+        )

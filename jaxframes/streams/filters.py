@@ -1,15 +1,13 @@
-"""Imperfect signals: values that stick, lag behind, or carry noise."""
+"""Imperfect signals: values that stick, lag behind, or arrive seldom."""
 
-from typing import Any, Literal
+from typing import Any, NamedTuple
 
-import chex
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxframes.base import checks
 from jaxframes.base.trees import PyTree, as_arrays, new_buffers, select
-from jaxframes.core.specs import Box, Spec, numpy_for, widened_all
+from jaxframes.core.specs import widened_all
 from jaxframes.core.stream import StreamTransform, require_key, same_form
 from jaxframes.core.transform import Key
 from jaxframes.streams.stateless import broadcast_like
@@ -103,51 +101,36 @@ class Smooth(_FromPrevious):
         return widened_all(spec, "initial", self.initial)
 
 
-class Noise(StreamTransform):
-    """Adds independent noise to each element at each step.
+class HoldState(NamedTuple):
+    held: PyTree
+    age: jax.Array  # Steps since it was taken.
+
+
+class Hold(StreamTransform):
+    """A slow sensor: takes an episode's first value and every n-th after it, and holds each.
 
     Args:
-        scale: The standard deviation, or the half-width of uniform noise. It may be an array.
-        distribution: "normal" or "uniform".
+        num_steps: How many steps each value is shown for.
 
-    >>> _, y = jf.Noise(0.1, distribution="uniform").init(jnp.zeros(3), key=key)
-    >>> bool(jnp.all(abs(y) <= 0.1))
-    True
+    >>> jf.Hold(2).offline([1, 2, 3, 4, 5], first=[1, 0, 0, 1, 0]).tolist()
+    [1, 1, 3, 4, 4]
     """
 
-    stochastic = True
+    takes_pytrees = True
 
-    def __init__(
-        self, scale: Any, *, distribution: Literal["normal", "uniform"] = "normal"
-    ) -> None:
-        self.scale = checks.number("scale", scale, 0)
-        self.distribution = checks.choice("distribution", distribution, ("normal", "uniform"))
+    def __init__(self, num_steps: int) -> None:
+        self.num_steps = checks.count("num_steps", num_steps)
 
-    def init(self, x: PyTree, *, key: Key = None) -> tuple[None, PyTree]:
-        return self.step(None, x, key=key)
+    def init(self, x: PyTree, *, key: Key = None) -> tuple[HoldState, PyTree]:
+        x = as_arrays(x)
+        return HoldState(new_buffers(x), jnp.zeros((), jnp.int32)), x
 
     def step(
-        self, state: None, x: PyTree, first: Any = False, *, key: Key = None
-    ) -> tuple[None, PyTree]:
-        leaves, structure = jax.tree.flatten(as_arrays(x))
-        keys = jax.random.split(require_key(self, key), len(leaves))
-        return None, structure.unflatten(map(self._noisy, leaves, keys))
-
-    def _noisy(self, x: jax.Array, key: chex.PRNGKey) -> jax.Array:
-        checks.floating(self, x.dtype)
-        if self.distribution == "normal":
-            unit = jax.random.normal(key, x.shape, x.dtype)
-        else:
-            unit = jax.random.uniform(key, x.shape, x.dtype, -1, 1)
-        return x + broadcast_like("scale", self.scale, x) * unit
+        self, state: HoldState, x: PyTree, first: Any = False, *, key: Key = None
+    ) -> tuple[HoldState, PyTree]:
+        takes = checks.flags("first", first, ()) | (state.age >= self.num_steps - 1)
+        y = select(takes, same_form(x, state.held), state.held)
+        return HoldState(new_buffers(y), jnp.where(takes, 0, state.age + 1)), y
 
     def output_spec(self, spec: PyTree) -> PyTree:
-        def wider(leaf: Spec) -> Spec:
-            xp = numpy_for(leaf.low, leaf.high, self.scale)
-            reach = xp.broadcast_to(self.scale, leaf.shape).astype(leaf.dtype)
-            if self.distribution == "normal":
-                reach = xp.where(reach > 0, np.inf, reach)
-            return Box(leaf.low - reach, leaf.high + reach, leaf.shape, leaf.dtype)
-
-        super().output_spec(spec)  # Raises now for what `step` would refuse.
-        return jax.tree.map(wider, spec)
+        return spec

@@ -1,12 +1,15 @@
 """Normalisation of observations, by statistics that a whole batch shares."""
 
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jaxframes.base.trees import Path, PyTree, as_arrays, get_entry
+from jaxframes.base import checks
+from jaxframes.base.trees import Path, PyTree, as_arrays, get_entry, leaf_name
 from jaxframes.core.specs import Box, Spec
 from jaxframes.core.statistics import Pooled, Shared, with_sample_axes
 from jaxframes.core.stream import Part, StreamTransform
@@ -86,6 +89,23 @@ class Normalize(ByMoments, Normalizer):
 
     def apply(self, statistics: Statistics, x: jax.Array) -> jax.Array:
         return self._scaled(x, statistics.mean, statistics.variance, statistics.count > 0)
+
+    def _warn_of_statistics(self) -> None:
+        if checks.is_traced(self.statistics, self.epsilon):
+            return
+        arrays = jax.tree.leaves_with_path(self.statistics, lambda x: isinstance(x, Statistics))
+        for path, (mean, variance, count, _) in jax.device_get(arrays):
+            # Rounding leaves a little variance, and brax raises a deviation of 0 to 1e-6.
+            is_steady = np.sqrt(variance) <= 2e-6 * np.maximum(np.abs(mean), 1)
+            spread = np.sqrt(variance + np.maximum(self.epsilon, 1e-30))
+            if count > 0 and (at := np.argwhere(np.atleast_1d(is_steady & (spread < 0.01)))).size:
+                warnings.warn(
+                    f"{leaf_name('observation', path)} never varied at {at[:8].tolist()} while "
+                    f"these statistics were gathered, so an offset of 0.01 there becomes "
+                    f"{0.01 / spread.min():.0f}. Vary it in training, as with Noise, leave it out, "
+                    "or use Normalize(epsilon=1e-2).",
+                    stacklevel=3,
+                )
 
     def output_spec(self, spec: PyTree) -> PyTree:
         def standardized(leaf: Spec) -> Spec:

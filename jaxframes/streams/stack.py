@@ -23,7 +23,7 @@ class FrameStack(Window):
         num_frames: How many frames.
         axis: Where they go, counted within one env's frame.
         concatenate: Join along an existing axis, instead of making a new one.
-        padding: "repeat" (the episode's first frame), "zeros" or a number.
+        padding: "repeat" (the episode's first frame), "zeros", a number or an array.
         stride: Take every `stride`-th past frame.
         newest_first: Reverse the order, which is oldest first.
 

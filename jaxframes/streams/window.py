@@ -7,10 +7,11 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from jaxframes.base import checks
 from jaxframes.base.module import honour_overrides
-from jaxframes.base.trees import PyTree, align, as_arrays, repeated
+from jaxframes.base.trees import PyTree, align, as_arrays, is_number_list, repeated
 from jaxframes.core.specs import Spec, widened
 from jaxframes.core.stream import Part, StreamTransform, same_form
 from jaxframes.core.transform import Key
@@ -18,7 +19,7 @@ from jaxframes.streams import slots
 from jaxframes.streams.ring import Ring
 from jaxframes.streams.stored import episode_age, take_along_time
 
-Padding = Literal["repeat", "zeros"] | float
+Padding = Literal["repeat", "zeros"] | ArrayLike | Sequence[float]
 
 
 class Window(StreamTransform):
@@ -29,7 +30,8 @@ class Window(StreamTransform):
 
     Attributes:
         lags: How many steps back each slot lies. 0 is the present value.
-        padding: "repeat" (the episode's first value), "zeros" or a number.
+        padding: "repeat" (the episode's first value), "zeros", a number, or an array that
+            broadcasts to a value.
 
     >>> class WithChange(jf.Window):
     ...     lags = (0, 1)
@@ -213,7 +215,11 @@ def _outputs(window: Window, frames: PyTree, is_padding: jax.Array) -> PyTree:
 def _padded(window: Window, frames: jax.Array, is_padding: jax.Array, axis: int) -> jax.Array:
     if (value := padding_value(window.padding)) is None:
         return frames
-    fill = checks.fill("padding", value, frames.dtype)
+    fill, lead = checks.fill("padding", value, frames.dtype), is_padding.ndim - 1
+    if fill.ndim:
+        shape = frames.shape[lead:axis] + frames.shape[axis + 1 :]
+        checks.broadcasts("padding", fill, shape)
+        fill = jnp.expand_dims(jnp.broadcast_to(fill, shape), (*range(lead), axis))
     return jnp.where(slots.along(is_padding, axis, frames.ndim), fill, frames)
 
 
@@ -223,10 +229,18 @@ def padded_spec(window: Window, spec: Spec) -> Spec:
 
 
 def padding_value(padding: Any) -> Any:
-    """The number to pad with, or None to repeat a frame."""
+    """The number or the array to pad with, or None to repeat a frame."""
     if isinstance(padding, str) and padding in ("repeat", "zeros"):
         return None if padding == "repeat" else 0
-    is_array = isinstance(padding, int | float | np.number | np.ndarray | jax.Array)
-    if is_array and not jnp.ndim(padding):
-        return padding if checks.is_traced(padding) else np.asarray(padding).item()
-    raise ValueError(f"padding={padding!r} is unknown. Pass 'repeat', 'zeros' or a number.")
+    listed = list(padding) if isinstance(padding, tuple) else padding
+    if isinstance(padding, jax.core.Tracer):
+        return padding
+    if is_number_list(listed) or isinstance(
+        padding, int | float | np.number | np.ndarray | jax.Array
+    ):
+        array = np.array(padding)
+        return array if array.ndim else array.item()
+    raise ValueError(
+        f"padding={padding!r} is unknown. Pass 'repeat', 'zeros', a number or an array. For an "
+        "array in each entry, use OnEntry."
+    )

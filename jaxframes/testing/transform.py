@@ -12,11 +12,11 @@ from jaxframes.base.trees import PyTree
 from jaxframes.core.attach import AnyTransform, observation_stream
 from jaxframes.core.containers import on_pytrees
 from jaxframes.core.env import Env
-from jaxframes.core.freeze import freeze, get_statistics
+from jaxframes.core.freeze import get_statistics
 from jaxframes.core.layer import Layer, stand_in, start_shapes
 from jaxframes.core.pipe import Pipe
 from jaxframes.core.specs import Spec
-from jaxframes.core.statistics import is_learning
+from jaxframes.core.statistics import is_learning, with_statistics
 from jaxframes.core.stream import StreamTransform
 from jaxframes.core.timestep import TimeStep, decision_fields
 from jaxframes.core.transform import Pair, Transform
@@ -85,7 +85,7 @@ def _draws_at_start(layer: Layer) -> bool:
 def _check_episodes(pipe: Pipe, transform: Any, key: chex.PRNGKey, same_starts: bool) -> None:
     """Episodes have one start and one key for all steps, so equal actions must repeat them."""
     if is_learning(pipe):
-        pipe = freeze(pipe, get_statistics(rollout(pipe, None, key, MAX_STEPS)[0]))
+        pipe = with_statistics(pipe, get_statistics(rollout(pipe, None, key, MAX_STEPS)[0]))
     elif transform.stage == "statistics":
         return
     policy = jax.jit(random_policy(pipe))

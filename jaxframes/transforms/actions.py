@@ -7,7 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxframes.base import checks
-from jaxframes.base.trees import PyTree, leaf_name, zero_where, zeros_like
+from jaxframes.base.trees import (
+    PyTree,
+    as_path,
+    get_entry,
+    leaf_name,
+    set_entry,
+    zero_where,
+    zeros_like,
+)
 from jaxframes.core.env import Env
 from jaxframes.core.specs import Box, Discrete, Spec, rearranged
 from jaxframes.core.timestep import TimeStep
@@ -104,9 +112,10 @@ class PreviousAction(StepTransform):
     sees its own.
 
     Args:
-        entry: The name that a dict observation gains. Any other becomes a dict of
-            "observation" and this.
-        concatenate: Append the flattened action to a vector observation instead.
+        entry: The name that a dict observation gains, or a tuple of names for a nested entry.
+            Any other observation becomes a dict of "observation" and this.
+        concatenate: Append the flattened action to a vector instead: the observation, or if that
+            has entries, the one that `entry` names.
 
     >>> env = jf.from_gymnax("CartPole-v1").pipe(jf.PreviousAction(concatenate=True))
     >>> state, _ = env.init(key)
@@ -114,7 +123,8 @@ class PreviousAction(StepTransform):
     [0.0, 1.0]
     """
 
-    def __init__(self, entry: str = "previous_action", *, concatenate: bool = False) -> None:
+    def __init__(self, entry: Any = "previous_action", *, concatenate: bool = False) -> None:
+        as_path("entry", entry)
         self.entry = entry
         self.concatenate = checks.flag("concatenate", concatenate)
 
@@ -127,11 +137,27 @@ class PreviousAction(StepTransform):
         return {**observation, **joined}
 
     def _join(self, observation: PyTree, action: PyTree, lead: int) -> PyTree:
+        *parents, name = path = as_path("entry", self.entry)
         if not self.concatenate:
             entries = observation if isinstance(observation, dict) else {"observation": observation}
-            if self.entry in entries:
-                raise ValueError(f"entry={self.entry!r} is taken. Pass another name.")
-            return {**entries, self.entry: action}
+            if name in get_entry(entries, tuple(parents)):
+                raise ValueError(
+                    f"entry={self.entry!r} is taken. Pass another name, or concatenate=True to "
+                    "append to it."
+                )
+            return set_entry(entries, path, action)
+        if hasattr(observation, "shape"):
+            return self._appended(observation, action, lead)
+        if self.entry == "previous_action":
+            raise ValueError(
+                f"concatenate=True needs a vector of floats, but the observation is {observation}. "
+                "Name the entry to append to, put Flatten() first, or use concatenate=False."
+            )
+        vector = get_entry(observation, path)
+        return set_entry(observation, path, self._appended(vector, action, lead))
+
+    @staticmethod
+    def _appended(observation: PyTree, action: PyTree, lead: int) -> PyTree:
         if len(getattr(observation, "shape", ())) != lead + 1 or not _is_continuous(observation):
             raise ValueError(
                 f"concatenate=True needs a vector of floats, but the observation is {observation}. "

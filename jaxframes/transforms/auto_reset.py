@@ -3,11 +3,12 @@
 import functools
 import warnings
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxframes.base import checks
 from jaxframes.base.keys import draws_repeat, rekeyed
@@ -16,14 +17,23 @@ from jaxframes.base.platforms import by_platform
 from jaxframes.base.tracing import steady_carry, without_side_effects
 from jaxframes.base.trees import PyTree, repeated, select, zeros_like
 from jaxframes.core.env import Env, ResetMode
+from jaxframes.core.layer import start_shapes
 from jaxframes.core.specs import neutral
-from jaxframes.core.timestep import TimeStep, decision_fields
+from jaxframes.core.timestep import TimeStep, decision_fields, with_info
 from jaxframes.core.transform import Pair, Transform
+
+FINAL_MASK = "final_action_mask"
 
 
 class AutoResetState(NamedTuple):
     ended: jax.Array | None  # In "next_step" mode: the next step is a reset.
     start: PyTree  # With the "cached" strategy: the first start, to be replayed.
+
+
+class StaggeredState(NamedTuple):
+    ended: jax.Array | None
+    start: PyTree
+    steps_left: jax.Array  # Until the first episode is cut short, or 0 after that episode.
 
 
 class AutoReset(Transform):
@@ -37,6 +47,14 @@ class AutoReset(Transform):
         strategy: "masked" starts every env afresh and selects. "lazy" gives the same results,
             but only the ended envs pay, and it has no reverse-mode gradient. "cached" replays
             each env's first start, which is fast but changes the task.
+        stagger: Truncate each env's first episode after a uniform 1 to `time_limit` steps, so
+            that the envs of a batch do not all reach their limit together.
+        final_mask: Add `info["final_action_mask"]`, the mask of `final_observation`, which a
+            same-step reset replaces. Replay with masks needs it.
+
+    Raises:
+        ValueError: When the pipe is built, for a stagger with no known limit, a final mask of an
+            env without masks, or cached starts of an env that draws anew each episode.
 
     >>> env = jf.from_gymnax("CartPole-v1").pipe(jf.TimeLimit(1), jf.AutoReset())
     >>> state, _ = env.init(key)
@@ -47,15 +65,21 @@ class AutoReset(Transform):
 
     stage = "reset"
     keeps_observations = True  # It replaces an observation only with one that starts afresh.
+    stagger = final_mask = False
+    _limit: Any = None
 
     def __init__(
         self,
         *,
         mode: ResetMode = "same_step",
         strategy: Literal["masked", "lazy", "cached"] = "masked",
+        stagger: bool = False,
+        final_mask: bool = False,
     ) -> None:
         self.mode = checks.choice("mode", mode, ("same_step", "next_step"))
         self.strategy = checks.choice("strategy", strategy, ("masked", "lazy", "cached"))
+        self.stagger = checks.flag("stagger", stagger)
+        self.final_mask = checks.flag("final_mask", final_mask)
 
     def attributes(self, env: Env) -> dict[str, Any]:
         return {"reset_mode": self.mode}
@@ -66,14 +90,42 @@ class AutoReset(Transform):
                 "strategy='cached' replays one start, but the env or a transform before AutoReset "
                 "draws anew each episode. Use 'lazy' or 'masked', or move that transform after it."
             )
+        if self.stagger and not (self._limit is not None or env.time_limit):
+            raise ValueError(
+                "stagger=True draws from 1 to the episode's limit, but env.time_limit is None. Put "
+                "TimeLimit(n) before AutoReset, with an n that is not traced."
+            )
+        if self.final_mask and start_shapes(env)[1].action_mask is None:
+            raise ValueError("final_mask=True, but the env has no action masks. Leave it out.")
+
+    def _fitted(self, env: Env) -> Self:
+        # Once the pipe is an argument of a jitted function, its limit is traced and unknown.
+        knows = self.stagger and env.time_limit
+        return self._replace(_limit=np.array(env.time_limit, np.int32)) if knows else self
 
     def init(self, env: Env, key: chex.PRNGKey) -> tuple[Pair, TimeStep]:
         inner, timestep = env.init(key)
-        own = AutoResetState(
+        own: Any = AutoResetState(
             ended=jnp.asarray(False) if self.mode == "next_step" else None,
             start=(inner, decision_fields(timestep)) if self.strategy == "cached" else None,
         )
-        return (inner, own), timestep
+        if self.stagger:
+            limit: Any = env.time_limit if self._limit is None else self._limit
+            own_key = jax.random.fold_in(key, 2**31 - 2)  # Apart from any split of it.
+            steps_left = 1 + jax.random.randint(own_key, (), 0, limit, jnp.int32)
+            own = StaggeredState(own.ended, own.start, steps_left)
+        return (inner, own), self._with_final_mask(timestep, zeros_like(timestep.action_mask))
+
+    def _with_final_mask(self, timestep: TimeStep, mask: PyTree) -> TimeStep:
+        return with_info(timestep, **{FINAL_MASK: mask}) if self.final_mask else timestep
+
+    def _stepped(self, own: Any, timestep: TimeStep) -> tuple[Any, TimeStep]:
+        """The env's timestep with the options applied, before any reset."""
+        if self.stagger:
+            timestep = timestep._replace(truncated=timestep.truncated | (own.steps_left == 1))
+            steps_left = jnp.where(timestep.done, 0, jnp.maximum(own.steps_left - 1, 0))
+            own = own._replace(steps_left=steps_left)
+        return own, self._with_final_mask(timestep, timestep.action_mask)
 
     def step(
         self, env: Env, key: chex.PRNGKey, state: Pair, action: PyTree
@@ -99,6 +151,7 @@ class AutoReset(Transform):
 
         if self.mode == "same_step":
             inner, timestep = env.step(step_key, inner, action)
+            own, timestep = self._stepped(own, timestep)
             inner, fields = restart(timestep.done, (inner, decision_fields(timestep)))
             return (inner, own), timestep._replace(**fields)
 
@@ -109,9 +162,10 @@ class AutoReset(Transform):
         step = without_side_effects(
             functools.partial(env.step), "a next-step AutoReset throws steps away"
         )
-        stepped = step(step_key, select(own.ended, rekeyed(inner, key), inner), action)
-        start = zeros_like(stepped[1])._replace(final_observation=fields["observation"], **fields)
-        inner, timestep = select(own.ended, (inner, start), stepped)
+        stepped, timestep = step(step_key, select(own.ended, rekeyed(inner, key), inner), action)
+        own, timestep = self._stepped(own, timestep)
+        start = zeros_like(timestep)._replace(final_observation=fields["observation"], **fields)
+        inner, timestep = select(own.ended, (inner, start), (stepped, timestep))
         return (inner, own._replace(ended=timestep.done)), timestep
 
 

@@ -128,3 +128,44 @@ def test_each_envs_parameters_reach_a_method_that_it_stored(bind):
 
     env = jf.from_brax(Geared()).vectorize(2, params={"gain": jnp.array([2.0, 3.0])})
     same(roll(env, 1)[1].reward, [[2, 3]])
+
+
+def test_playgrounds_own_randomiser_draws_for_each_env_and_episode():
+    """Go1's model is a download, so its randomiser is given one with the same numbering."""
+    import mujoco
+    from mujoco import mjx
+    from mujoco_playground._src.locomotion.go1.randomize import domain_randomize
+
+    legs = "".join(f'<body pos="{i} 0 0"><joint/><geom size=".1"/></body>' for i in range(12))
+    xml = f'<mujoco><worldbody><body><freejoint/><geom size="1"/>{legs}</body></worldbody></mujoco>'
+
+    class Robot(type(jf.from_playground("CartpoleBalance").backend)):
+        def __init__(self):
+            super().__init__(swing_up=False, sparse=False, config_overrides={"impl": "jax"})
+            self._mjx_model = mjx.put_model(mujoco.MjModel.from_xml_string(xml), impl="jax")
+
+        action_size = 1
+
+        def reset(self, rng):
+            from mujoco_playground import State
+
+            return State(None, self.mjx_model.geom_friction[0, :1], 0.0, 0.0, {}, {})
+
+        def step(self, state, action):
+            return self.reset(None)
+
+    env = jf.from_playground(Robot(), randomize=domain_randomize)
+    _, steps = roll(env.pipe(jf.TimeLimit(2), jf.AutoReset()).vectorize(8), 4)
+    friction = np.asarray(steps.observation[..., 0])
+    same(friction[::2], friction[1::2])
+    assert len(np.unique(friction)) == 16 and 0.4 <= friction.min() < friction.max() <= 1
+
+
+def test_freezing_with_braxs_own_statistics():
+    from brax.training.acme import running_statistics
+
+    batch = {"state": jax.random.normal(KEY, (50, 3)) * 3 + 1}
+    one = {"state": batch["state"][0]}
+    theirs = running_statistics.update(running_statistics.init_state(one), batch)
+    ours = jf.freeze(jf.Normalize(), theirs)
+    same(ours.init(one)[1], running_statistics.normalize(one, theirs), 1e-5)

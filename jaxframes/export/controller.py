@@ -1,0 +1,186 @@
+"""A training pipe and its policy, as the one function that a robot calls at each tick."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxframes.base import checks
+from jaxframes.base.trees import PyTree, entry_path, get_entry, leaf_name, zeros_like
+from jaxframes.core.env import Env, require_env
+from jaxframes.core.sim_only import sim_only_parts
+from jaxframes.core.specs import conform, describe, shapes_of
+from jaxframes.core.stream import StreamTransform
+from jaxframes.core.transform import Key
+from jaxframes.export.decisions import Decisions
+from jaxframes.export.packing import Packed, Packing
+from jaxframes.export.playback import Playback
+from jaxframes.export.roles import Role
+
+
+class Controller(StreamTransform):
+    """Maps a robot's readings to its commands, exactly as a pipe and a policy did in training.
+
+    Call it once for each step of the bare env. It runs the pipe's own layers, and asks the policy
+    every `period` calls. Where `first` is true everything restarts, the policy's state too.
+    `print` shows which layers it kept.
+
+    It leaves out what is marked `SimOnly`, and what concerns only rewards, endings and resets. A
+    `Rewrite` that changes the observation is the sensor: its output is the reading. Entries of a
+    reading on which no command depends, such as a critic's, may be left out.
+
+    Args:
+        env: The training pipe, with its normalisers frozen. Any batch size is ignored.
+        policy: `policy(key, timestep, policy_state)`, as `rollout` takes it, for one env. It is
+            given `key=None`.
+        policy_state: A recurrent policy's first state.
+
+    Attributes:
+        period: How many calls one decision lasts.
+        reading_spec: The spec of a whole reading.
+
+    Raises:
+        ValueError: For a random layer that is not marked, a live normaliser of observations, a
+            policy that uses its key, or a command that depends on what only a simulator has, such
+            as the reward.
+
+    >>> env = jf.from_gymnax("Pendulum-v1").pipe(
+    ...     jf.FrameSkip(2, interpolation="linear"), jf.SimOnly(jf.Noise(0.1)), jf.AutoReset()
+    ... )
+    >>> controller = jf.Controller(env, lambda key, timestep, _: -timestep.observation[2:])
+    >>> readings = jnp.array([[1.0, 0.0, speed] for speed in (0, 0, 2, 2)])
+    >>> controller.offline(readings, first=[1, 0, 0, 0])[2:, 0].tolist()
+    [-1.0, -2.0]
+    """
+
+    takes_pytrees = True
+    static_fields = ("reading_spec",)
+
+    def __init__(
+        self, env: Env, policy: Callable[..., PyTree], *, policy_state: PyTree = None
+    ) -> None:
+        require_env(env)
+        playback = Playback(env.pipe())
+        decisions = Decisions(playback, checks.function("policy", policy), policy_state)
+        ticks = _Ticks(decisions)
+        self.period, self.reading_spec = decisions.period, playback.reading_spec
+        self._read, self._state = decisions.read, ticks.shapes
+        self._text = _description(decisions)
+        self._tick = jax.jit(lambda *inputs: ticks.tick(*inputs))
+
+    def init(self, x: PyTree, *, key: Key = None) -> tuple[Packed, PyTree]:
+        """Starts with the reading `x`, and returns `(state, command)`."""
+        return self.step(zeros_like(self._state), x, True)
+
+    def step(
+        self, state: Packed, x: PyTree, first: Any = False, *, key: Key = None
+    ) -> tuple[Packed, PyTree]:
+        """Takes the reading that followed the last command, and returns `(state, command)`.
+
+        The state is a dict of flat arrays. With `first` true, zeros will do.
+        """
+        state = conform("state", state, self._state)
+        return self._tick(state, self._needed(x), checks.flags("first", first, ()))
+
+    def _needed(self, reading: PyTree) -> list[jax.Array]:
+        """The checked arrays of `reading` that the commands depend on."""
+        arrays: list[Any] = []
+        for (path, spec), is_read in zip(
+            jax.tree.leaves_with_path(self.reading_spec), self._read, strict=True
+        ):
+            name = leaf_name("reading", path)
+            try:
+                given = get_entry(reading, entry_path(path))
+            except ValueError:
+                given = None
+            if given is None and is_read:
+                raise ValueError(f"{name} is missing. Pass {describe(self.reading_spec)}.")
+            array = None if given is None else conform(name, given, spec)
+            arrays += [array] * is_read
+        return arrays
+
+    def __repr__(self) -> str:
+        return self._text
+
+
+class _Ticks:
+    """Counts through a decision. Most ticks only take the next of the commands that it planned."""
+
+    def __init__(self, decisions: Decisions) -> None:
+        self.decisions, period = decisions, decisions.period
+        self.memory = Packing(decisions.memory, decisions.remembered)
+        planned = 0 if decisions.has_feedback else period - 1
+        plan = jax.tree.map(
+            lambda x: x.update(shape=(planned, *x.shape)),
+            shapes_of(decisions.playback.command_spec),
+        )
+        # The tick is one-hot, so that counting is one more move of elements and no arithmetic.
+        phase = jax.ShapeDtypeStruct((period if period > 1 else 0,), jnp.float32)
+        self.packing = Packing((phase, plan, self.memory.shapes))
+        tapes = [
+            x
+            for x, is_read in zip(jax.tree.leaves(decisions.tape), decisions.read, strict=True)
+            if is_read
+        ]
+        self.tapes = {f"readings_{i}": x for i, x in enumerate(tapes)} if period > 1 else {}
+        self.shapes = self.packing.shapes | self.tapes
+
+    def tick(self, state: Packed, read: list[jax.Array], first: jax.Array) -> tuple[Packed, PyTree]:
+        decisions, period = self.decisions, self.decisions.period
+        packed = {name: state[name] for name in self.packing.shapes}
+        phase = self.packing.unpack(packed)[0]
+        # The number of the command that this reading follows, within its decision.
+        number = phase.argmax() if period > 1 else 0
+        old_tapes = [state[name] for name in self.tapes] or [x[None] for x in read]
+        tapes = [rows.at[number].set(x) for rows, x in zip(old_tapes, read, strict=True)]
+
+        def decide() -> tuple[Packed, PyTree]:
+            unseen, tape = decisions.blanks(), self._whole(old_tapes, decisions.tape)
+            memory = self.memory.unpack(self.packing.unpack(packed)[2])
+            reading = self._whole(read, decisions.reading)
+            memory, _ = decisions.decide(unseen, memory, tape, reading, first)
+            commands = decisions.commands(unseen, memory, zeros_like(tape))
+            plan = jax.tree.map(lambda x: x[:0] if decisions.has_feedback else x[1:], commands)
+            new = jnp.arange(len(phase)) == 0, plan, self.memory.pack(memory)
+            return self.packing.pack(new), jax.tree.map(lambda x: x[0], commands)
+
+        def go_on() -> tuple[Packed, PyTree]:
+            _, plan, memory = self.packing.unpack(packed)
+            if decisions.has_feedback:
+                tape = self._whole(tapes, decisions.tape)
+                commands = decisions.commands(decisions.blanks(), self.memory.unpack(memory), tape)
+                command = jax.tree.map(lambda x: x[number + 1], commands)
+            else:
+                command = jax.tree.map(lambda x: x[0], plan)
+                plan = jax.tree.map(lambda x: jnp.roll(x, -1, 0), plan)
+            return self.packing.pack((jnp.roll(phase, 1), plan, memory)), command
+
+        if period == 1:
+            return decide()
+        new, command = jax.lax.cond(first | (phase[-1] > 0), decide, go_on)
+        return new | dict(zip(self.tapes, tapes, strict=True)), command
+
+    def _whole(self, arrays: list[jax.Array], like: PyTree) -> PyTree:
+        """A reading or a tape, with zeros for the entries that no command depends on."""
+        leaves, structure = jax.tree.flatten(zeros_like(like))
+        given = iter(arrays)
+        pairs = zip(leaves, self.decisions.read, strict=True)
+        return structure.unflatten(next(given) if is_read else zeros for zeros, is_read in pairs)
+
+
+def _description(decisions: Decisions) -> str:
+    playback = decisions.playback
+    remembered = jax.tree.structure(decisions.memory).unflatten(decisions.remembered).layers
+    rows = [("reading", describe(playback.reading_spec))]
+    paths = [path for path, _ in jax.tree.leaves_with_path(playback.reading_spec)]
+    if unread := [path for path, read in zip(paths, decisions.read, strict=True) if not read]:
+        rows.append(("not read", ", ".join(leaf_name("reading", path) for path in unread)))
+    for entry, role, own in zip(playback.pipe.transforms, playback.roles, remembered, strict=True):
+        role = Role.KEPT if any(jax.tree.leaves(own)) else role  # Another layer reads its `info`.
+        in_part = role is Role.KEPT and sim_only_parts(entry)
+        rows.append((repr(entry), role.value + (", without its SimOnly parts" if in_part else "")))
+    rows.append(("command", describe(playback.command_spec)))
+    width = max(len(label) for label, _ in rows)
+    lines = (f"  {label:{width}}  {text}" for label, text in rows)
+    return "\n".join([f"Controller(period={decisions.period})", *lines])

@@ -1,0 +1,173 @@
+"""One decision of a policy behind a pipe, and the proof that a robot has all that it needs."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxframes.base.tracing import constant_result, depends_on, inputs_needed
+from jaxframes.base.trees import PyTree, as_arrays, leaf_name, repeated, select, zeros_like
+from jaxframes.core.specs import conform, shapes_of
+from jaxframes.core.timestep import TimeStep
+from jaxframes.data.rollout import PolicyOutput
+from jaxframes.export.playback import SCOPE, Playback, Unseen
+
+
+class Memory(NamedTuple):
+    """All that is known when a decision starts."""
+
+    layers: list[PyTree]
+    action: PyTree
+    policy_state: PyTree
+
+
+class Decisions:
+    """The functions that a controller's ticks are made of.
+
+    `tape` has a row for the reading after each of a decision's commands.
+
+    Attributes:
+        period: The number of commands in a decision.
+        memory: The shapes of a `Memory`.
+        remembered: For each of its leaves, whether any command depends on it.
+        read: The same for each array of a reading.
+        has_feedback: Whether a command depends on a reading from within its own decision.
+    """
+
+    def __init__(
+        self, playback: Playback, policy: Callable[..., Any], policy_state: PyTree
+    ) -> None:
+        self.playback, self.policy, self.policy_state = playback, policy, as_arrays(policy_state)
+        self.reading, unseen = shapes_of(playback.reading_spec), playback.unseen
+        layers, timestep, _ = jax.eval_shape(playback.start, unseen, self.reading)
+        action = shapes_of(playback.pipe.action_spec)
+        self.memory = shapes_of(Memory(layers, action, self.policy_state))
+        self.period = self._period()
+        self.tape = jax.eval_shape(lambda x: repeated(x, self.period), self.reading)
+        self._require_no_key(timestep)
+        self.remembered, self.read = self._needs()
+        self.has_feedback = depends_on(
+            lambda tape, unseen, memory: self.commands(unseen, memory, tape),
+            self.tape,
+            unseen,
+            self.memory,
+        )
+
+    def commands(self, unseen: Unseen, memory: Memory, tape: PyTree) -> PyTree:
+        """A dry step. Each command depends only on the rows of `tape` before its own."""
+        step = self.playback.step(unseen, *memory[:2], lambda n: _row(tape, n - 1), self.period)
+        return step[2].commands
+
+    def decide(
+        self, unseen: Unseen, memory: Memory, tape: PyTree, reading: PyTree, first: jax.Array
+    ) -> tuple[Memory, PyTree]:
+        """Ends a decision with `reading`, or starts afresh. Also gives what the policy saw."""
+
+        def readings(count: jax.Array) -> PyTree:
+            # Where only the last is used, an export can then drop the tape.
+            return select(count == self.period, reading, _row(tape, count - 1))
+
+        def start() -> Any:
+            layers, timestep, _ = self.playback.start(unseen, reading)
+            return layers, self._for_policy(unseen, timestep), self.policy_state
+
+        def go_on() -> Any:
+            layers, timestep, _ = self.playback.step(unseen, *memory[:2], readings, self.period)
+            return layers, self._for_policy(unseen, timestep), memory.policy_state
+
+        layers, timestep, policy_state = jax.lax.cond(first, start, go_on)
+        with jax.named_scope(SCOPE + "the policy"):
+            output = self.policy(None, timestep, policy_state)
+        output = output if isinstance(output, PolicyOutput) else PolicyOutput(output)
+        action = conform("the policy's action", output.action, self.memory.action)
+        if output.policy_state is not None:
+            if self.policy_state is None:
+                raise ValueError(
+                    "policy_state=None, but the policy returns a state. Pass its first one."
+                )
+            policy_state = conform("the policy's state", output.policy_state, policy_state)
+        return Memory(layers, action, policy_state), timestep.observation
+
+    @staticmethod
+    def _for_policy(unseen: Unseen, timestep: TimeStep) -> TimeStep:
+        # Even where the layers compute these, at a start training showed the last episode's.
+        return timestep._replace(reward=unseen.timesteps[-1].reward, info=unseen.timesteps[-1].info)
+
+    def _period(self) -> int:
+        def count(unseen: Unseen, memory: Memory, reading: PyTree) -> jax.Array:
+            sent = self.playback.step(unseen, *memory[:2], lambda _: reading, 1)[2].length
+            return jnp.where(self.playback.start(unseen, reading)[2] == 0, sent, 0)
+
+        period = constant_result(count, self.playback.unseen, self.memory, self.reading)
+        if not period:
+            timing = [x for x in self.playback.pipe.transforms if x.stage == "timing"]
+            raise ValueError(
+                f"env has no fixed number of steps for each decision: among {timing}, it is "
+                "random, depends on the data, or a start takes steps. Build the controller from "
+                "a pipe with a fixed one, such as FrameSkip(4), or wrap that layer in SimOnly(...)."
+            )
+        return period
+
+    def _require_no_key(self, timestep: TimeStep) -> None:
+        def run(key: Any, timestep: TimeStep) -> None:
+            self.policy(key, timestep, self.policy_state)
+
+        jax.eval_shape(run, jax.random.key(0), timestep)  # Any other fault shows as it is.
+        try:
+            jax.eval_shape(run, None, timestep)
+        except (TypeError, ValueError, AttributeError) as error:
+            raise ValueError(
+                f"policy={self.policy!r} uses its key, but a controller gives it key=None. Pass "
+                "one that takes the mean or the most likely action."
+            ) from error
+
+    def _needs(self) -> tuple[list[bool], list[bool]]:
+        """Raises if a command depends on what a robot lacks."""
+
+        def cycle(memory: Memory, unseen: Unseen, tape: PyTree, first: jax.Array) -> Any:
+            new, seen = self.decide(unseen, memory, tape, _row(tape, -1), first)
+            return new, self.commands(unseen, memory, tape), seen
+
+        inputs = self.memory, self.playback.unseen, self.tape, jax.ShapeDtypeStruct((), bool)
+        program, outputs = jax.make_jaxpr(cycle, return_shape=True)(*inputs)
+        sizes = [len(jax.tree.leaves(part)) for part in outputs]
+
+        def needed(with_observation: bool) -> Any:
+            wanted = [False] * sizes[0] + [True] * sizes[1] + [with_observation] * sizes[2]
+            return jax.tree.structure(inputs).unflatten(inputs_needed(program, wanted, sizes[0]))
+
+        for label, is_random in zip(self.playback.labels, needed(True)[1].keys[1:], strict=True):
+            if is_random:
+                raise ValueError(
+                    f"env has {label}, which is random. Wrap the random transform in SimOnly(...), "
+                    "so that it acts in the simulator alone."
+                )
+        memory, unseen, tape, _ = needed(False)
+        _require_none_needed(unseen)
+        return jax.tree.leaves(memory), jax.tree.leaves(tape)
+
+    def blanks(self) -> Unseen:
+        return zeros_like(self.playback.unseen)
+
+
+def _row(tape: PyTree, index: Any) -> PyTree:
+    return jax.tree.map(lambda rows: rows[index], tape)
+
+
+def _require_none_needed(needed: Unseen) -> None:
+    names = [
+        leaf_name("timestep", path).replace(
+            "timestep.observation", "the observation beneath the sensor"
+        )
+        for timestep in needed.timesteps
+        for path, is_needed in jax.tree.leaves_with_path(timestep)
+        if is_needed
+    ]
+    names += ["the backend's state"] * any(jax.tree.leaves(needed.state))
+    if names:
+        raise ValueError(
+            f"The commands depend on {', '.join(dict.fromkeys(names))}, which a robot's reading "
+            "lacks. Put it into the observation with a Rewrite at the start of the pipe, or wrap "
+            "the layer that reads it in SimOnly(...)."
+        )
