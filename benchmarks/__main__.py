@@ -8,14 +8,25 @@ from pathlib import Path
 
 import jax
 
-from benchmarks import host, learner, loops, main_job, overhead, parts, peers, robot, storage
+from benchmarks import (
+    host,
+    learner,
+    loops,
+    main_job,
+    overhead,
+    parts,
+    peers,
+    replay,
+    robot,
+    storage,
+)
 from benchmarks.harness import measure
 from benchmarks.profile import profile
 from benchmarks.report import chart, show
 
 CASES = {
     name: case
-    for module in (main_job, parts, learner, loops, storage, overhead, peers, host, robot)
+    for module in (main_job, parts, learner, loops, storage, replay, overhead, peers, host, robot)
     for name, case in module.CASES.items()
 }
 CORE = list(main_job.JOBS)

@@ -19,8 +19,12 @@ from jaxframes.core.statistics import Pooled
 from jaxframes.core.stream import StreamTransform
 from jaxframes.core.timestep import TimeStep
 from jaxframes.core.transform import StepTransform, Transform
+from jaxframes.data.advantages import advantages
 from jaxframes.data.checkpoint import from_checkpoint, to_checkpoint
-from jaxframes.data.replay.buffer import Replay, Transitions
+from jaxframes.data.dataset import fit_statistics, offline_at
+from jaxframes.data.evaluate import evaluate
+from jaxframes.data.replay.buffer import Replay
+from jaxframes.data.replay.transitions import Transitions
 from jaxframes.data.rollout import PolicyOutput, rollout
 from jaxframes.data.substeps import flatten_substeps
 from jaxframes.data.trajectory import Trajectory, first_from_done, future_window
@@ -119,9 +123,12 @@ __all__ = [
     "Transitions",
     "Window",
     "ZeroDeadAgents",
+    "advantages",
     "atari_preprocessing",
     "default_group_map",
+    "evaluate",
     "first_from_done",
+    "fit_statistics",
     "flatten_substeps",
     "freeze",
     "from_actors",
@@ -138,6 +145,7 @@ __all__ = [
     "get_statistics",
     "interpolate",
     "member_spec",
+    "offline_at",
     "plot",
     "reset_where",
     "rollout",

@@ -20,7 +20,7 @@ MOVED = {
     "core.stream": ["core.statistics"],
     "core.transform": ["core.layer"],
     "core.trees": ["base.trees"],
-    "replay": ["data.replay.buffer", "data.replay.store"],
+    "replay": ["data.replay.buffer", "data.replay.store", "data.replay.transitions"],
     "rollout": ["data.rollout"],
     "stacked_leaves": ["data.frames"],
     "trajectory": ["data.trajectory", "data.substeps"],

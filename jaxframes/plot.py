@@ -74,7 +74,19 @@ def film_strip(
     num_steps: int = 10,
     axes: Any = None,
 ) -> Any:
-    """One env's stacks around its first reset: a column for each step, a row for each slot."""
+    """One env's stacks around its first reset: a column for each step, a row for each slot.
+
+    Args:
+        trajectory: A rollout's record.
+        env_index: Which env.
+        entry: The entry to show, if the observation has several.
+        stack_axis: The stack's axis, within one env's observation.
+        num_steps: How many steps to show.
+        axes: The matplotlib axes to draw on. By default, a new figure's.
+
+    Returns:
+        The figure.
+    """
     steps = _one_env(trajectory, env_index, "first", "observation")
     stacks, first = _array(steps.observation, entry), np.asarray(steps.first)
     stack_axis = checks.axis("stack_axis", stack_axis, stacks.ndim - 1, stacks.shape[1:])
@@ -103,7 +115,21 @@ def actions(
     element: int = 0,
     axes: Any = None,
 ) -> Any:
-    """One element of the commanded action, against what `FrameSkip` ran at each sub-step."""
+    """One element of the commanded action, against what `FrameSkip` ran at each sub-step.
+
+    Args:
+        trajectory: A rollout's record.
+        env_index: Which env.
+        entry: The entry to show, if the action has several.
+        element: The index into the flattened action.
+        axes: The matplotlib axes to draw on. By default, a new figure's.
+
+    Returns:
+        The figure.
+
+    Raises:
+        ValueError: If the skip lacks `substeps=True`.
+    """
     steps = _one_env(trajectory, env_index, "first", "action", "info")
     if "substep_actions" not in steps.info:
         raise ValueError("trajectory has no sub-step actions. Use FrameSkip(substeps=True).")
@@ -128,7 +154,16 @@ def actions(
 
 
 def episodes(trajectory: Trajectory, *, max_envs: int = 32, axes: Any = None) -> Any:
-    """Where each env's episodes end, and which steps or sub-steps are padding."""
+    """Where each env's episodes end, and which steps or sub-steps are padding.
+
+    Args:
+        trajectory: A rollout's record.
+        max_envs: The most envs to show.
+        axes: The matplotlib axes to draw on. By default, a new figure's.
+
+    Returns:
+        The figure.
+    """
     require_fields(trajectory, "This picture", "valid", "terminated", "truncated")
     steps = trajectory.batch_major()
     num_steps = steps.valid.shape[-1]
@@ -160,10 +195,17 @@ def animation(
     stack_axis: int | None = None,
     fps: float = 10,
 ) -> Any:
-    """A matplotlib animation of one env's `next_observation`, so each episode's end is shown.
+    """Animates one env's `next_observation`, so each episode's end is shown.
 
-    With `stack_axis`, it shows the last slot along that axis. Use `.save("run.gif")`, or
-    `.to_jshtml()` in a notebook.
+    Args:
+        trajectory: A rollout's record.
+        env_index: Which env.
+        entry: The entry to show, if the observation has several.
+        stack_axis: Show only the last slot along this axis.
+        fps: Frames a second.
+
+    Returns:
+        A matplotlib animation. Use `.save("run.gif")`, or `.to_jshtml()` in a notebook.
     """
     steps = _one_env(trajectory, env_index, "valid", "next_observation")
     frames = _array(steps.next_observation, entry)

@@ -148,6 +148,9 @@ def test_replay(name):
     if name in CHANGES_THE_STACK:
         with pytest.warns(UserWarning, match="frames for each step instead of 1. Move"):
             replay = jf.Replay(env, 60, **options)
+    elif name == "normaliser":
+        with pytest.warns(UserWarning, match="keep_raw=True"):
+            replay = jf.Replay(env, 60, **options)
     else:
         replay = jf.Replay(env, 60, **options)
     buffer, *history = fill(env, replay, 33)

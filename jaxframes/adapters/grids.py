@@ -17,9 +17,19 @@ from jaxframes.core.timestep import TimeStep
 
 
 def from_navix(name_or_env: Any, **kwargs: Any) -> Env:
-    """Adapts a NAVIX env, without its auto-reset. `kwargs` are for `navix.make`.
+    """Adapts a NAVIX env, without its auto-reset.
 
     The backend's state is NAVIX's own timestep, and `max_steps` is a truncation.
+
+    Args:
+        name_or_env: A registered name, or an env.
+        **kwargs: For `navix.make`.
+
+    Returns:
+        A single env.
+
+    Raises:
+        ValueError: For an unknown name.
 
     >>> jf.from_navix("Navix-Empty-5x5-v0").observation_spec.shape
     (5, 5, 3)
@@ -78,6 +88,12 @@ def from_xminigrid(
             each env its own.
         randomize: `fn(key, params) -> params`, called at each episode's start.
         **kwargs: For `xminigrid.make`.
+
+    Returns:
+        A single env.
+
+    Raises:
+        ValueError: For an unknown name, or a wrapper that would be bypassed.
 
     >>> jf.from_xminigrid("MiniGrid-Empty-5x5").pipe(jf.OneHot()).observation_spec.shape
     (7, 7, 2, 13)

@@ -29,6 +29,9 @@ def from_gymnasium(vector_env: Any, *, info: Mapping[str, Any] | None = None) ->
         info: The entries to keep, each with one env's example. By default, the numeric ones that
             a reset gives. An entry is zero in a step that lacks it.
 
+    Returns:
+        A vectorised pipe that resets by itself.
+
     >>> import gymnasium
     >>> env = jf.from_gymnasium(gymnasium.make_vec("CartPole-v1", 4)).pipe(jf.FrameStack(2))
     >>> jf.rollout(env, None, key, 10)[1].observation.shape

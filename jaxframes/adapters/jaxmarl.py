@@ -41,6 +41,12 @@ def from_jaxmarl(
             ending is a truncation. Without this, a third party's env warns if it lacks `max_steps`.
         **kwargs: For `jaxmarl.make`.
 
+    Returns:
+        A single env of several agents.
+
+    Raises:
+        ValueError: For an unknown name, or a wrapper that would be bypassed.
+
     >>> jf.from_jaxmarl("MPE_simple_spread_v3").agents
     ('agent_0', 'agent_1', 'agent_2')
     """

@@ -3,6 +3,7 @@
 import difflib
 import math
 import operator
+import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -191,3 +192,14 @@ def flag(name: str, value: Any) -> bool:
     if isinstance(value, int | np.integer | np.bool_) and value in (0, 1):
         return bool(value)
     raise ValueError(f"{name}={value!r} is not a flag. Pass True or False.")
+
+
+def warn_if(is_bad: jax.Array, message: str) -> None:
+    """Warns from inside a compiled program, which cannot raise. It is free until then."""
+
+    def warn(_: jax.Array) -> jax.Array:
+        jax.debug.callback(lambda: warnings.warn(message, stacklevel=1))
+        return jnp.zeros_like(is_bad)
+
+    # Not `cond`, which under vmap would call the host at every step.
+    jax.lax.while_loop(lambda is_bad: is_bad, warn, is_bad)

@@ -30,6 +30,10 @@ class Batch(Module):
         """The named axes that together span the batch."""
         return ENV_AXIS, *self.mesh_axes
 
+    @property
+    def sharding(self) -> NamedSharding | None:
+        return self.mesh and NamedSharding(self.mesh, PartitionSpec(self.mesh_axes))
+
     def map(self, fn: Callable[..., Any], shared: PyTree, per_env: PyTree) -> tuple[Any, Any]:
         """Maps `fn(shared, per_env)`, which returns such a pair too, over the envs."""
         mapped = jax.vmap(fn, (None, 0), (None, 0), axis_name=ENV_AXIS)

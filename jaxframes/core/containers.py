@@ -39,6 +39,12 @@ class Container(StreamTransform):
 class Chain(Container):
     """Stream transforms in sequence, left to right.
 
+    Args:
+        *transforms: The streams. With none, values pass unchanged.
+
+    Raises:
+        TypeError: If one is not a stream transform.
+
     >>> chain = jf.Chain(jf.Clip(0, 5), jf.FrameStack(2))
     >>> chain.offline([1, 9], first=[1, 0]).tolist()
     [[1, 1], [1, 5]]

@@ -64,16 +64,41 @@ class Env(Module):
 
     @abc.abstractmethod
     def init(self, key: chex.PRNGKey) -> tuple[PyTree, TimeStep]:
-        """Starts an episode."""
+        """Starts an episode.
+
+        Args:
+            key: A random key.
+
+        Returns:
+            The state and the first timestep.
+        """
 
     @abc.abstractmethod
     def step(self, key: chex.PRNGKey, state: PyTree, action: PyTree) -> tuple[PyTree, TimeStep]:
-        """Takes one step. Without `AutoReset`, do not call it again once `done` is true."""
+        """Takes one step. Without `AutoReset`, do not call it again once `done` is true.
+
+        Args:
+            key: A new random key for each step.
+            state: What `init` or the last `step` returned.
+            action: A value of `action_spec`, with a leading env axis if vectorised.
+
+        Returns:
+            The new state and timestep.
+        """
 
     def pipe(self, *transforms: "Transform | StreamTransform") -> "Pipe":
         """Adds transforms, listed from the env outward.
 
         Observations pass through them left to right, and actions right to left.
+
+        Args:
+            *transforms: Stream transforms, and transforms of an env.
+
+        Returns:
+            A new `Pipe`.
+
+        Raises:
+            ValueError: If they are in the wrong order, or one does not suit the env.
         """
         from jaxframes.core.pipe import Pipe  # A pipe is an env, so the two import each other.
 
@@ -87,6 +112,9 @@ class Env(Module):
             params: Shaped like `env.params`. A leaf with an extra leading axis of `num_envs`
                 gives each env its own value; any other is shared.
             sharding: A `NamedSharding` of the env axis, or a `Mesh` to split it over.
+
+        Returns:
+            A `Pipe` whose states, actions and timesteps have a leading env axis.
         """
         return self.pipe().vectorize(num_envs, params=params, sharding=sharding)
 

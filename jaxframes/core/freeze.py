@@ -6,16 +6,20 @@ from jaxframes.base.trees import PyTree, new_buffers, nodes
 from jaxframes.core.env import Env
 from jaxframes.core.layer import start_shapes
 from jaxframes.core.pipe import PipeState
-from jaxframes.core.statistics import Pooled, Shared, with_statistics
+from jaxframes.core.statistics import Pooled, Shared, one_for_each, with_statistics
 
 Freezable = TypeVar("Freezable")
 
 
 def get_statistics(state: PyTree) -> tuple[PyTree, ...]:
-    """The running statistics in a state or a rollout's carry: one entry for each normaliser.
+    """Takes the running statistics out of a state.
 
-    They are in the pipe's order. Each entry is shaped like the observation or reward that it
-    is of. For the built-in normalisers it holds a `Statistics` for each array.
+    Args:
+        state: A pipe's or a stream's state, or a rollout's carry.
+
+    Returns:
+        One entry for each normaliser, in the pipe's order. Each is shaped like the observation or
+        reward that it is of. For the built-in normalisers it holds a `Statistics` for each array.
     """
     pipes = nodes(state, PipeState)
     return pipes[0].statistics if pipes else tuple(one.value for one in nodes(state, Shared))
@@ -48,15 +52,7 @@ def freeze(env: Freezable, statistics: PyTree) -> Freezable:
     >>> on_robot = jf.freeze(jf.Normalize(), jf.get_statistics(state))
     """
     _refuse_unpooled(env)
-    needed = len(nodes(env, Pooled))
-    entries = tuple(statistics) if type(statistics) in (tuple, list) else (statistics,)
-    if needed == 1 and len(entries) > 1:  # One entry that is itself a tuple.
-        entries = (statistics,)
-    if len(entries) != needed:
-        raise ValueError(
-            f"statistics has {len(entries)} entries, and there are {needed} normalisers to "
-            "freeze. Pass what get_statistics gave, with one entry for each."
-        )
+    entries = one_for_each(statistics, len(nodes(env, Pooled)))
     # Copied, so that donating the state that they came from does not delete them.
     frozen = with_statistics(env, new_buffers(entries))
     if isinstance(frozen, Env):

@@ -17,7 +17,7 @@ from jaxframes.core.layer import Layer
 from jaxframes.core.pipe import Pipe, PipeState, checked_state, require_same_shapes, step_each
 from jaxframes.core.specs import conform, neutral
 from jaxframes.core.statistics import with_statistics
-from jaxframes.core.timestep import TimeStep, decision_fields
+from jaxframes.core.timestep import RAW, TimeStep, decision_fields, with_info
 
 
 def reset_where(
@@ -27,6 +27,16 @@ def reset_where(
 
     It replaces their state, `observation`, `first` and `action_mask`. The fields about the last
     transition stay, and running statistics are applied but not updated.
+
+    Args:
+        env: An env or a pipe.
+        key: A random key.
+        state: Its state.
+        timestep: Its latest timestep.
+        mask: A flag for each env.
+
+    Returns:
+        The new state and timestep.
 
     >>> env = jf.from_gymnax("CartPole-v1").pipe(jf.FrameStack(2)).vectorize(2)
     >>> state, timestep = env.init(key)
@@ -47,6 +57,17 @@ def step_where(
 
     An idle env keeps its state, observations, flags and `info`, with `valid` false and reward 0.
     So a loop with `mask=~timestep.done` runs each env to its end once.
+
+    Args:
+        env: An env or a pipe.
+        key: A random key.
+        state: Its state.
+        timestep: Its latest timestep.
+        action: An action for each env. An idle env's is ignored.
+        mask: A flag for each env.
+
+    Returns:
+        The new state and timestep.
 
     >>> env = jf.from_gymnax("CartPole-v1").vectorize(2)
     >>> state, timestep = env.init(key)
@@ -80,6 +101,8 @@ def _reset_where(
     states, fields = select(
         mask, (fresh[:2], decision_fields(start)), (state[:2], decision_fields(timestep))
     )
+    if RAW in timestep.info:
+        timestep = with_info(timestep, **{RAW: select(mask, start.info[RAW], timestep.info[RAW])})
     return PipeState(states[0], states[1], state.statistics), timestep._replace(**fields)
 
 

@@ -11,17 +11,24 @@ import jax.numpy as jnp
 from jaxframes.base import checks
 from jaxframes.base.module import compiled
 from jaxframes.base.tracing import jit_is_off
-from jaxframes.base.trees import PyTree, path_name
+from jaxframes.base.trees import PyTree, nodes, path_name
 from jaxframes.core import host
-from jaxframes.core.attach import AnyTransform, attached
+from jaxframes.core.attach import AnyTransform, attached, check_order
 from jaxframes.core.batch import Batch, split_params
 from jaxframes.core.env import Env, batch_shape, env_label
 from jaxframes.core.layer import Layer
 from jaxframes.core.sim_only import require_same_on_robot
 from jaxframes.core.specs import conform, describe
-from jaxframes.core.statistics import pooling, put_shared, take_shared
+from jaxframes.core.statistics import (
+    Pooled,
+    going_on_from,
+    one_for_each,
+    pooling,
+    put_shared,
+    take_shared,
+)
 from jaxframes.core.timestep import TimeStep
-from jaxframes.core.transform import STAGES, Transform
+from jaxframes.core.transform import Transform
 
 
 class PipeState(NamedTuple):
@@ -82,10 +89,15 @@ class Pipe(Env):
     def params(self) -> PyTree:
         return self.env.params
 
+    @property
+    def sharding(self) -> jax.NamedSharding | None:
+        """How the env axis is split over devices, or None."""
+        return self._batch.sharding if self._batch else None
+
     def pipe(self, *transforms: AnyTransform) -> "Pipe":
         if len(transforms) == 1 and isinstance(transforms[0], list | tuple):
             transforms = tuple(transforms[0])
-        _check_order(self.transforms + transforms)
+        check_order(self.transforms + transforms)
         if isinstance(self.env, host.HostEnv):
             host.check_transforms(transforms)
         if not transforms:
@@ -119,8 +131,21 @@ class Pipe(Env):
             env = env._replace(params=shared)
         return Pipe(env, self.transforms, Batch(size, per_env, sharding))
 
-    def init(self, key: chex.PRNGKey) -> tuple[PipeState, TimeStep]:
-        return self._init(checks.key(key))
+    def init(self, key: chex.PRNGKey, *, statistics: PyTree = None) -> tuple[PipeState, TimeStep]:
+        """Starts every env.
+
+        Args:
+            key: A random key.
+            statistics: What `get_statistics` gave, in a batch of any size. The normalisers apply
+                them from the first observation on, and go on learning.
+
+        Returns:
+            The state and the first timestep.
+        """
+        if statistics is None:
+            return self._init(checks.key(key))
+        entries = one_for_each(statistics, len(nodes(self.transforms, Pooled)))
+        return Pipe._init(going_on_from(self, entries), checks.key(key))
 
     def step(
         self, key: chex.PRNGKey, state: PipeState, action: PyTree
@@ -293,24 +318,3 @@ def unnest(state: PyTree, depth: int) -> tuple[PyTree, tuple[PyTree, ...]]:
         state, own = state
         own_states.append(own)
     return state[0], tuple(reversed(own_states))
-
-
-def _check_order(transforms: tuple[AnyTransform, ...]) -> None:
-    for transform in transforms:
-        if not isinstance(transform, AnyTransform):
-            raise TypeError(
-                f"transforms holds {transform!r}, which is not a transform. Pass instances, such "
-                "as AutoReset(), and wrap a function in Map(fn)."
-            )
-    staged = [transform for transform in transforms if transform.stage is not None]
-    ranks = [STAGES.index(checks.choice("stage", one.stage, STAGES)) for one in staged]
-    if ranks.count(STAGES.index("reset")) > 1:
-        raise ValueError(f"transforms={transforms!r} resets twice. Keep one AutoReset.")
-    if ranks != sorted(ranks):
-        ordered = iter(sorted(staged, key=lambda transform: STAGES.index(transform.stage)))
-        fixed = [one if one.stage is None else next(ordered) for one in transforms]
-        raise ValueError(
-            f"transforms={transforms!r} is in the wrong order. Those that decide when the env "
-            "steps come first, then AutoReset, then running statistics: use "
-            f"pipe({', '.join(map(repr, fixed))})."
-        )

@@ -47,7 +47,16 @@ class Spec:
 
 
 class Box(Spec):
-    """Arrays with inclusive bounds. `shape` defaults to that of the bounds.
+    """Arrays with inclusive bounds.
+
+    Args:
+        low: The lower bound: a number or an array.
+        high: The upper bound.
+        shape: By default, that of the bounds.
+        dtype: The arrays' dtype.
+
+    Raises:
+        ValueError: If the bounds are out of order or do not fit the shape.
 
     >>> jf.Box(-1.0, 1.0, (2,))
     Box(-1.0, 1.0, (2,), float32)
@@ -112,7 +121,12 @@ class Box(Spec):
 
 
 class Discrete(Spec):
-    """Integers from 0 to `n - 1`, or arrays of them. `n` may give each element its own count.
+    """Integers from 0 to `n - 1`, or arrays of them.
+
+    Args:
+        n: The number of choices, or a list with one for each element.
+        shape: The shape of one value.
+        dtype: An integer dtype.
 
     Attributes:
         n: An int, or an array of this shape if the counts differ.

@@ -62,10 +62,13 @@ class Pooled(Module):
 
     Attributes:
         statistics: Those that `freeze` gave it, or None while it learns.
+        keep_raw: Whether `info` also has the values from before it, for `Replay` to store.
     """
 
     stage: Any = "statistics"
     statistics: PyTree = None
+    keep_raw: bool = False
+    _saved: PyTree = None  # What it starts from, in place of empty statistics.
     # Set by the pipe: the named axes of the batch, and whether this env's samples count.
     _pool_axes: tuple[Any, ...] = ()
     _counted: Any = True
@@ -87,15 +90,16 @@ class Pooled(Module):
     def start_statistics(self, x: PyTree) -> Shared:
         """The first state, for values shaped like `x`."""
         empty = as_arrays(self._map(lambda lead, a: self.empty(a.shape[lead:], a.dtype), x))
-        if self.statistics is None:
+        given = self._saved if self.statistics is None else self.statistics
+        if given is None:
             return Shared(new_buffers(empty))
-        frozen = as_arrays(self.statistics)
-        if jax.tree.map(jnp.shape, frozen) != jax.tree.map(jnp.shape, empty):
+        given = as_arrays(given)
+        if jax.tree.map(jnp.shape, given) != jax.tree.map(jnp.shape, empty):
             raise ValueError(
-                f"statistics are {describe(frozen)}, but {self!r} is given {describe(x)}. "
-                "Freeze with the statistics of the same transforms."
+                f"statistics are {describe(given)}, but {self!r} is given {describe(x)}. "
+                "Pass the statistics of the same transforms."
             )
-        return Shared(new_buffers(frozen))
+        return Shared(new_buffers(given))
 
     def add_samples(self, state: Shared, values: Sequence[PyTree], real: Sequence[Any]) -> Shared:
         """The state after each of `values` whose flag in `real` is true. Frozen, it is kept."""
@@ -133,6 +137,9 @@ class Pooled(Module):
 
         return jax.tree.map_with_path(call, x, *others)
 
+    def _going_on_from(self, statistics: PyTree) -> Self:
+        return self._replace(_saved=self.frozen(statistics).statistics)
+
     def _counting(self, counted: Any) -> Self:
         return self._replace(_counted=self._counted & counted)
 
@@ -157,6 +164,25 @@ def with_statistics(tree: PyTree, statistics: Sequence[PyTree]) -> PyTree:
     """`tree` with its `Pooled` nodes frozen, in order."""
     remaining = iter(statistics)
     return map_nodes(lambda pooled: pooled.frozen(next(remaining)), tree, Pooled)
+
+
+def going_on_from(tree: PyTree, statistics: Sequence[PyTree]) -> PyTree:
+    """`tree` with its `Pooled` nodes starting from these, in order. A frozen one keeps its own."""
+    remaining = iter(statistics)
+    return map_nodes(lambda x: x._going_on_from(next(remaining)), tree, Pooled)  # noqa: SLF001
+
+
+def one_for_each(statistics: PyTree, needed: int) -> tuple[PyTree, ...]:
+    """What a user gave as `statistics`, as a tuple with an entry for each of `needed`."""
+    entries = tuple(statistics) if type(statistics) in (tuple, list) else (statistics,)
+    if needed == 1 and len(entries) > 1:  # One entry that is itself a tuple.
+        entries = (statistics,)
+    if len(entries) != needed:
+        raise ValueError(
+            f"statistics has {len(entries)} entries, and there are {needed} normalisers. Pass what "
+            "get_statistics gave, with one entry for each."
+        )
+    return entries
 
 
 def is_learning(tree: PyTree) -> bool:

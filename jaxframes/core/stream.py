@@ -51,6 +51,9 @@ class StreamTransform(Module):
         stochastic: True if it needs `key`. Otherwise it is given None.
         takes_pytrees: By default a pipe applies it to each array of a pytree apart. If True,
             it is given the whole pytree.
+        keep_raw: If True, a pipe puts the observations from before it into `info`, as
+            "raw_observation" and "raw_final_observation". `Replay` then stores those, and applies
+            this and the later streams to each draw.
 
     >>> class Difference(jf.StreamTransform):
     ...     def init(self, x, *, key=None):
@@ -65,6 +68,7 @@ class StreamTransform(Module):
     stage: Stage = None
     stochastic: bool = False
     draws_each_episode: bool = False
+    keep_raw: bool = False
     takes_pytrees: ClassVar[bool] = False
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -96,6 +100,12 @@ class StreamTransform(Module):
             xs: The values. Every leaf's shape begins with that of `first`.
             first: Where episodes start, with a time axis and any batch axes.
             time_axis: The axis of `first` that is time; 1 for batch-major data.
+
+        Returns:
+            The outputs, whose leaves begin with the shape of `first`.
+
+        Raises:
+            ValueError: If the transform is random or is still learning.
         """
         xs, first, time_axis = self._check_stored(xs, first, time_axis)
         return _compiled_offline(self, xs, first, None, Static(time_axis))
@@ -103,7 +113,17 @@ class StreamTransform(Module):
     def offline_next(
         self, xs: PyTree, first: Any, next_xs: PyTree, *, time_axis: int = 0
     ) -> PyTree:
-        """The output for each transition's successor `next_xs`, also at an episode's end."""
+        """The output for each transition's successor, also at an episode's end.
+
+        Args:
+            xs: The values, as for `offline`.
+            first: Where episodes start.
+            next_xs: The successor of each value.
+            time_axis: The axis of `first` that is time.
+
+        Returns:
+            The outputs, whose leaves begin with the shape of `first`.
+        """
         xs, first, time_axis = self._check_stored(xs, first, time_axis)
         next_xs = as_arrays(next_xs)
         if shapes_of(next_xs) != shapes_of(xs):

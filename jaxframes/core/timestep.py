@@ -8,6 +8,9 @@ import jax.numpy as jnp
 
 from jaxframes.base.trees import PyTree, as_array, as_arrays, new_buffers, zeros_like
 
+# The entries of `info` that `keep_raw=True` adds.
+RAW, RAW_FINAL, RAW_REWARD = "raw_observation", "raw_final_observation", "raw_reward"
+
 
 class TimeStep(NamedTuple):
     """The next decision, and the transition that led to it.

@@ -24,6 +24,9 @@ def to_checkpoint(env: Env, state: PyTree) -> dict[str, Any]:
         env: The pipe that made the state.
         state: Its state, or any pytree around it, such as a rollout's carry.
 
+    Returns:
+        A dict of a "header" and the "leaves".
+
     >>> from flax import serialization
     >>> env = jf.from_gymnax("CartPole-v1").pipe(jf.FrameStack(2))
     >>> state, _ = env.init(key)
@@ -42,14 +45,21 @@ def to_checkpoint(env: Env, state: PyTree) -> dict[str, Any]:
 
 
 def from_checkpoint(env: Env, checkpoint: dict[str, Any] | bytes, like: PyTree = None) -> PyTree:
-    """The state in `checkpoint`, or an error that says how its pipe differs from `env`.
+    """Restores what `to_checkpoint` saved.
 
-    Numbers that are leaves, such as a probability or a time limit, may differ.
+    Numbers that are leaves, such as a probability or a time limit, may differ from the saved
+    pipe's.
 
     Args:
         env: The pipe to go on with.
         checkpoint: What `to_checkpoint` gave, as a checkpointer read it back or as flax's bytes.
         like: If more than the env's state was saved, a pytree of the same shapes.
+
+    Returns:
+        The state, or a pytree shaped like `like`.
+
+    Raises:
+        ValueError: If another pipe or batch size saved it. The message says how they differ.
     """
     require_env(env)
     if isinstance(checkpoint, bytes):

@@ -49,7 +49,14 @@ class CompactObservations(Module):
         return self._replace(_swapped=not self._swapped)
 
     def take(self, indices: Any) -> PyTree:
-        """The observations at `indices` into the flattened time and env axes."""
+        """The observations at `indices` into the flattened time and env axes.
+
+        Args:
+            indices: Integers of any shape.
+
+        Returns:
+            Observations whose leaves begin with that shape.
+        """
         return self._rebuild(self._rows().ravel()[jnp.asarray(indices)])
 
     def __getitem__(self, index: Any) -> PyTree:

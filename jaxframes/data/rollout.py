@@ -18,6 +18,7 @@ from jaxframes.core.specs import Discrete, Spec, conform
 from jaxframes.core.timestep import TimeStep
 from jaxframes.data.compact import FrameRecorder
 from jaxframes.data.env_state import showing_state, split_info, with_state, without_state
+from jaxframes.data.progress import progress_bar
 from jaxframes.data.substeps import partial_records
 from jaxframes.data.trajectory import FIELDS, Trajectory
 
@@ -56,6 +57,7 @@ def rollout(
     policy_state: PyTree = None,
     record: Iterable[str] = DEFAULT_RECORD,
     compact: bool = False,
+    progress: bool = False,
 ) -> tuple[Carry, Trajectory]:
     """Runs `num_steps` steps in one `lax.scan`. Jit it, or the function that calls it.
 
@@ -75,6 +77,14 @@ def rollout(
         compact: Keep one frame a step instead of each stack. `observation` is then rebuilt by
             index, as `observation[t, env]` or `observation.take(flat)`. `next_observation` is
             left out unless `record` is given and names it.
+        progress: Show a tqdm bar, also under `jit`.
+
+    Returns:
+        Where it stopped, as `(state, timestep, policy_state)`, and the `Trajectory`.
+
+    Raises:
+        ValueError: If the policy's action does not fit the spec, or `compact` cannot rebuild the
+            observations exactly.
 
     >>> env = jf.from_gymnax("CartPole-v1").pipe(jf.AutoReset(), jf.FrameStack(4)).vectorize(8)
     >>> carry, trajectory = jf.rollout(env, None, key, 20)
@@ -102,8 +112,12 @@ def rollout(
         state = carry.state._replace(transforms=(None, *carry.state.transforms))
         carry = carry._replace(state=state, timestep=with_state(carry.timestep, state.env))
 
-    def step(carry: Carry, key: chex.PRNGKey) -> tuple[Carry, dict[str, Any]]:
+    show = progress_bar(num_steps) if checks.flag("progress", progress) else None
+
+    def step(carry: Carry, key: chex.PRNGKey, t: jax.Array) -> tuple[Carry, dict[str, Any]]:
         state, before, policy_state = carry
+        if show:
+            show(t + 1)
         policy_key, env_key = jax.random.split(key)
         output = act(policy_key, before, policy_state)
         if not isinstance(output, PolicyOutput):
@@ -171,7 +185,7 @@ def _scan_and_observe(
         )
 
     def body(loop: Any, inputs: Any) -> tuple[Any, PyTree]:
-        carry, fields = step(loop[0], inputs[0])
+        carry, fields = step(loop[0], inputs[0], inputs[2])
         return (carry, write(loop[1], observe(carry), inputs[1])), (fields, observe(loop[0]))
 
     def blank_rows(before: jax.Array, x: jax.Array) -> jax.Array:
@@ -181,8 +195,8 @@ def _scan_and_observe(
     opening = as_arrays(observe(start))
     rows = jax.tree.map(blank_rows, earlier, opening)
     # The last step's wraps around to the first row, which is then put right.
-    following = jnp.roll(jnp.arange(len(keys), dtype=jnp.uint32), -1)
-    (end, rows), (fields, carried) = scan(body, (start, rows), (keys, following))
+    times = jnp.arange(len(keys), dtype=jnp.uint32)
+    (end, rows), (fields, carried) = scan(body, (start, rows), (keys, jnp.roll(times, -1), times))
     carried = jax.tree.map(lambda *parts: jnp.concatenate(parts), earlier, carried)
     return end, fields, tpu_or(lambda: carried, lambda: write(rows, opening, 0))
 

@@ -8,8 +8,8 @@ from jaxframes.base.module import Module
 from jaxframes.core.pipe import Pipe
 from jaxframes.multiagent.group import default_group_map
 
-# A run may change the strategy, which leaves the state as it is. Groups are compared apart.
-UNCOMPARED = ("strategy", "group_map")
+# A run may change the first two, which leave the state as it is. Groups are compared apart.
+UNCOMPARED = ("strategy", "keep_raw", "group_map")
 ANY = "any"  # A float, an array or a function.
 
 

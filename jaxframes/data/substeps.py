@@ -18,6 +18,15 @@ def flatten_substeps(trajectory: Trajectory) -> Trajectory:
     before it is not recorded, so `observation` is None. With one loop inside another, record
     both and call this twice.
 
+    Args:
+        trajectory: A rollout's record, with its `info`.
+
+    Returns:
+        A `Trajectory` with one step for each sub-step.
+
+    Raises:
+        ValueError: If the sub-steps were not all recorded.
+
     >>> env = jf.from_gymnax("CartPole-v1").pipe(jf.FrameSkip(4, substeps=True), jf.AutoReset())
     >>> _, trajectory = jf.rollout(env.vectorize(2), None, key, 5)
     >>> jf.flatten_substeps(trajectory).reward.shape

@@ -34,9 +34,16 @@ class Trajectory(Module):
     """A rollout's record: a pytree whose leaves are `[time, envs, ...]`.
 
     Attributes:
-        observation, first, action_mask: From before each step.
-        action, extras: The policy's.
-        reward, terminated, truncated, valid, info: The step's, as in `TimeStep`.
+        observation: What the policy acted on.
+        first: Whether that started an episode.
+        action_mask: Its legal actions.
+        action: The policy's action.
+        extras: What else the policy recorded.
+        reward: The step's reward.
+        terminated: Whether the step ended its episode for good.
+        truncated: Whether the episode was cut short there.
+        valid: False for a next-step reset, and for an env that is held at its end.
+        info: The step's `info`.
         next_observation: The step's true successor, also where the episode ended.
         env_state: The backend's state after each step, before any reset.
         time_axis: 0, or 1 in the batch-major view.
@@ -108,6 +115,9 @@ def first_from_done(done: Any, *, time_axis: int = 0, mode: ResetMode = "same_st
         mode: "same_step" if the next stored observation is the new episode's first. "next_step"
             if the old episode's last comes between, as in Gymnasium's vector envs.
 
+    Returns:
+        Flags shaped like `done`, true for each episode's first observation.
+
     >>> jf.first_from_done([0, 1, 0, 0]).tolist()
     [True, False, True, False]
     """
@@ -123,8 +133,10 @@ def future_window(
     """Each stored value and the ones after it, as far as its episode and the data go.
 
     Args:
-        xs, first, time_axis: As for `StreamTransform.offline`.
+        xs: The values. Every leaf's shape begins with that of `first`.
+        first: Where episodes start, with a time axis and any batch axes.
         num_steps: The window's length, on a new axis after those of `first`.
+        time_axis: The axis of `first` that is time.
         padding: Past the end: "repeat" (the last value), "zeros" or a number.
 
     Returns:

@@ -1,11 +1,12 @@
-"""Finds out, by tracing a transform of an env, which parts of the observation it leaves alone."""
+"""Finds out, by tracing a transform of an env, which parts of a timestep it leaves alone."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import jax
 
 from jaxframes.base.tracing import same_leaves
 from jaxframes.base.trees import Path, PyTree, get_entry
+from jaxframes.core.attach import observation_stream
 from jaxframes.core.env import Env
 from jaxframes.core.layer import Layer, stand_in, start_shapes
 from jaxframes.core.specs import shapes_of
@@ -50,6 +51,22 @@ def untouched_entries(layer: Layer, paths: Iterable[Path]) -> set[Path]:
 
     jax.eval_shape(probe, *start_shapes(inner), shapes_of(layer.action_spec))
     return kept
+
+
+def passes_on(layer: Layer, part: Callable[[TimeStep], PyTree]) -> bool:
+    """Whether the layer leaves `part` of a timestep alone. It is no part of an observation."""
+    if observation_stream(layer) is not None:
+        return True
+    found = []
+
+    def probe(state: PyTree, given: TimeStep, action: PyTree) -> None:
+        env = stand_in(layer.inner, state, given)
+        started, _ = layer.transform.init(env, jax.random.key(0))
+        _, shown = layer.transform.step(env, jax.random.key(0), started, action)
+        found.append(same_leaves(part(given), part(shown)))
+
+    jax.eval_shape(probe, *start_shapes(layer.inner), shapes_of(layer.action_spec))
+    return found[0]
 
 
 def _transforms_states(env: Env, state: PyTree) -> list[PyTree]:

@@ -33,6 +33,12 @@ def to_brax(env: Env) -> "BraxExport":
     It has `dt`, `sys` and `render` where its env does. brax's own wrappers cause a warning: each
     episode would replay the first start, and the pipe's truncations would count as terminations.
 
+    Args:
+        env: A single env or pipe, which the trainer batches.
+
+    Returns:
+        A brax env.
+
     >>> env = jf.to_brax(jf.from_brax("fast").pipe(jf.FrameStack(3)))
     >>> batch = env.wrap_env_fn(env, episode_length=100)
     >>> batch.reset(jax.random.split(jax.random.PRNGKey(0), 4)).obs.shape

@@ -13,6 +13,12 @@ def to_gymnasium(env: Env) -> Any:
     Gymnasium's own vector wrappers expect. A mask is in `info["action_mask"]`, and the pipe's
     state is the attribute `state`.
 
+    Args:
+        env: A vectorised pipe.
+
+    Returns:
+        A Gymnasium vector env.
+
     >>> env = jf.to_gymnasium(jf.from_gymnax("CartPole-v1").pipe(jf.FrameStack(2)).vectorize(4))
     >>> observation, info = env.reset(seed=0)
     >>> env.step(env.action_space.sample())[0].shape

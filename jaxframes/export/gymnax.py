@@ -43,6 +43,9 @@ def to_gymnax(
             or else the env's own rewards. This is the default for a vectorised env. Without it,
             a pipe's `EpisodeStats` still fills them where "returned_episode" is true.
 
+    Returns:
+        A gymnax env, with `default_params`.
+
     >>> env = jf.to_gymnax(jf.from_gymnax("CartPole-v1").pipe(jf.FrameStack(2)), step_values=5)
     >>> observation, state = env.reset(key, env.default_params)
     >>> observation, state, reward, done, info = env.step(key, state, 1, env.default_params)

@@ -26,6 +26,9 @@ def to_actors(
             JaxMARL's baselines do. "env_major" lists every agent of the first env.
         per_env: No leaf has an agent axis, as with a world state: repeat them all.
 
+    Returns:
+        Values with leaves `[envs * agents, ...]`.
+
     >>> jf.to_actors([True, False], 3).tolist()
     [True, False, True, False, True, False]
     """
@@ -50,7 +53,16 @@ def to_actors(
 def from_actors(
     tree: PyTree, num_agents: int, *, order: Order = "agent_major", per_env: bool = False
 ) -> PyTree:
-    """The inverse of `to_actors`. With `per_env`, it gives one value for each env.
+    """The inverse of `to_actors`.
+
+    Args:
+        tree: Values with leaves `[actors, ...]`.
+        num_agents: The size of the group.
+        order: The one that `to_actors` was given.
+        per_env: Give one value for each env, with no agent axis.
+
+    Returns:
+        Values with leaves `[envs, agents, ...]`.
 
     >>> jf.from_actors([1, 2, 3, 4, 5, 6], 3).tolist()
     [[1, 3, 5], [2, 4, 6]]

@@ -24,6 +24,12 @@ def default_group_map(names: Iterable[str]) -> dict[str, list[str]]:
 
     If any name breaks that pattern, all go to one group, "agent".
 
+    Args:
+        names: The agents' names.
+
+    Returns:
+        Each group's members, for `GroupAgents`.
+
     >>> jf.default_group_map(["red_0", "blue_0", "red_1"])
     {'red': ['red_0', 'red_1'], 'blue': ['blue_0']}
     """
@@ -140,6 +146,16 @@ class GroupAgents(StepTransform):
 
 def member_spec(spec: PyTree, index: int = 0) -> PyTree:
     """The spec of one member of a group, to build its network from.
+
+    Args:
+        spec: A group's spec.
+        index: Which member.
+
+    Returns:
+        The spec without the agent axis.
+
+    Raises:
+        ValueError: If `spec` has no agent axis.
 
     >>> env = jf.from_jaxmarl("MPE_simple_tag_v3").pipe(jf.GroupAgents())
     >>> jf.member_spec(env.action_spec["adversary"])

@@ -1,7 +1,5 @@
 """Latency."""
 
-import functools
-import warnings
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -124,15 +122,9 @@ def _within(num_steps: Any, capacity: int) -> Any:
     bounds = bounds.astype(jnp.int32)
     clipped = jnp.clip(bounds, 0, capacity)
     clipped = jnp.minimum(clipped, clipped.ravel()[-1])
-    warn = functools.partial(jax.debug.callback, functools.partial(_warn, capacity))
-    jax.lax.cond((clipped != bounds).any(), warn, lambda *_: None, bounds, clipped)
+    checks.warn_if(
+        (clipped != bounds).any(),
+        f"A traced num_steps does not fit capacity={capacity}, and is clipped. Pass (shortest, "
+        "longest) from 0 to the capacity, or raise that.",
+    )
     return clipped
-
-
-def _warn(capacity: int, bounds: np.ndarray, clipped: np.ndarray) -> None:
-    if np.any(bounds != clipped):  # Under vmap, this is called for every element.
-        warnings.warn(
-            f"num_steps={bounds} does not fit capacity={capacity}, and runs as {clipped}. Pass "
-            "(shortest, longest) from 0 to the capacity, or raise that.",
-            stacklevel=1,
-        )

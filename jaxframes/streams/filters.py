@@ -30,8 +30,11 @@ class _FromPrevious(StreamTransform):
 class Sticky(_FromPrevious):
     """Repeats its last output with some probability (Machado et al., 2018).
 
-    Nothing sticks across a reset: an episode's first value passes, or sticks to `default` if
-    that is given.
+    Nothing sticks across a reset.
+
+    Args:
+        probability: The chance of a repeat, at each step.
+        default: What an episode's first value may stick to. Without it, that value passes.
 
     >>> sticky = jf.Sticky(1.0)
     >>> state, _ = sticky.init(1, key=key)

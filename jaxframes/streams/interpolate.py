@@ -52,7 +52,16 @@ def _ramp(start: jax.Array, end: jax.Array, steps: np.ndarray, length: Any, kind
 
 
 def interpolate(start: PyTree, end: PyTree, num_steps: int, include_start: bool = False) -> PyTree:
-    """A linear ramp on a new leading axis, whose last value is exactly `end`.
+    """A linear ramp from one value to another.
+
+    Args:
+        start: An array, or a pytree of them.
+        end: Likewise. The ramp's last value is exactly this.
+        num_steps: The number of steps to it.
+        include_start: Put `start` before them.
+
+    Returns:
+        The values, on a new leading axis.
 
     >>> jf.interpolate(1, 5, 4).tolist()
     [2.0, 3.0, 4.0, 5.0]

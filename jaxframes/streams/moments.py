@@ -17,10 +17,11 @@ class Statistics(NamedTuple):
     """The running statistics of one array.
 
     Attributes:
-        mean, variance: Over all samples so far, with the shape of one.
+        mean: Over all samples so far, with the shape of one.
+        variance: Likewise.
         count: The number of samples, as a float.
-        rounding: What rounding has dropped from each of those three. Without it a float32 mean
-            stops moving after about 2**24 samples.
+        rounding: What rounding has dropped from the mean, the variance and the count. Without it
+            a float32 mean stops moving after about 2**24 samples.
     """
 
     mean: jax.Array
@@ -32,7 +33,10 @@ class Statistics(NamedTuple):
 class ByMoments(Pooled):
     """What `Normalize` and `NormalizeReward` share."""
 
-    def __init__(self, epsilon: float, clip: float | None, max_magnitude: float) -> None:
+    def __init__(
+        self, epsilon: float, clip: float | None, max_magnitude: float, keep_raw: bool
+    ) -> None:
+        self.keep_raw = checks.flag("keep_raw", keep_raw)
         self.epsilon = checks.number("epsilon", epsilon, 0)
         self.clip = None if clip is None else checks.number("clip", clip, 0)
         self.max_magnitude = checks.number("max_magnitude", max_magnitude, 0, 1e15)
@@ -65,6 +69,9 @@ class ByMoments(Pooled):
     def frozen(self, statistics: PyTree) -> Self:
         return super().frozen(as_statistics(statistics))
 
+    def _going_on_from(self, statistics: PyTree) -> Self:
+        return self._replace(_saved=as_statistics(statistics, counted=True))
+
     def _scaled(self, x: jax.Array, centre: Any, variance: jax.Array, usable: Any) -> jax.Array:
         scale = jnp.where(usable, jax.lax.rsqrt(variance + self.epsilon), 1)
         y = x.astype(scale.dtype)
@@ -87,8 +94,11 @@ def _completed(mean: jax.Array, variance: jax.Array, count: Any) -> Statistics:
     return Statistics(*fields, rounding=tuple(map(jnp.zeros_like, fields)))
 
 
-def as_statistics(given: Any) -> PyTree:
-    """A pytree of `Statistics`, also from means and variances as other libraries keep them."""
+def as_statistics(given: Any, counted: bool = False) -> PyTree:
+    """A pytree of `Statistics`, also from means and variances as other libraries keep them.
+
+    If `counted`, they must say how many samples they are of.
+    """
     if isinstance(given, Statistics):
         return _from_moments(*given[:3]) if given.rounding is None else given
     is_array = hasattr(given, "shape") or (is_number_list(given) and len(given) != 2)
@@ -98,21 +108,34 @@ def as_statistics(given: Any) -> PyTree:
         if name and "mean" in fields:
             spread = jax.tree.map(lambda x: checks.number(name, x, 0), as_arrays(fields[name]))
             variance = jax.tree.map(lambda x: x**2, spread) if name == "std" else spread
-            return _from_moments(fields["mean"], variance)
+            return _from_moments(fields["mean"], variance, _count(fields) if counted else 1)
         # A pair of tuples could be two means and two variances, or two pairs of one of each.
         if type(given) in (tuple, list) and len(given) == 2 and type(given[0]) is not tuple:
-            return _from_moments(*given)
+            return _from_moments(given[0], given[1], _count({}) if counted else 1)
         is_array = not isinstance(given, Mapping)
     if is_array:
         raise ValueError(
             f"statistics={given!r} are not understood. Pass what get_statistics gave, or "
             "{'mean': ..., 'variance': ...}, each shaped like the observation."
         )
-    return jax.tree.map(as_statistics, given, is_leaf=lambda node: node is not given)
+    return jax.tree.map(
+        lambda x: as_statistics(x, counted), given, is_leaf=lambda node: node is not given
+    )
+
+
+def _count(fields: Mapping[str, Any]) -> Any:
+    if not isinstance(
+        count := fields.get("count"), int | float | np.number | np.ndarray | jax.Array
+    ):
+        raise ValueError(
+            f"statistics have count={count!r}, so the first new samples would replace them. Pass "
+            "what get_statistics gave, or jf.Statistics(mean, variance, count)."
+        )
+    return count
 
 
 def _attributes(record: Any) -> dict[str, Any]:
-    names = "mean", "variance", "var", "std"
+    names = "mean", "variance", "var", "std", "count"
     return {name: getattr(record, name) for name in names if hasattr(record, name)}
 
 

@@ -74,6 +74,8 @@ class Normalize(ByMoments, Normalizer):
         epsilon: Added to the variance.
         clip: Limit the output to `±clip`.
         max_magnitude: A sample beyond this, or with a NaN, is left out of the statistics.
+        keep_raw: Also put the unscaled observations into `info`. `Replay` then stores those, and
+            scales each draw by the statistics that `sample` is given.
 
     >>> env = jf.from_gymnax("CartPole-v1").pipe(jf.AutoReset(), jf.Normalize()).vectorize(8)
     >>> state, _ = env.init(key)
@@ -83,9 +85,14 @@ class Normalize(ByMoments, Normalizer):
     """
 
     def __init__(
-        self, *, epsilon: float = 1e-8, clip: float | None = None, max_magnitude: float = 1e9
+        self,
+        *,
+        epsilon: float = 1e-8,
+        clip: float | None = None,
+        max_magnitude: float = 1e9,
+        keep_raw: bool = False,
     ) -> None:
-        super().__init__(epsilon, clip, max_magnitude)
+        super().__init__(epsilon, clip, max_magnitude, keep_raw)
 
     def apply(self, statistics: Statistics, x: jax.Array) -> jax.Array:
         return self._scaled(x, statistics.mean, statistics.variance, statistics.count > 0)

@@ -139,7 +139,17 @@ class Resize(_Blend):
 
 
 class Crop(Stateless):
-    """Cuts out a rectangle. `axes` are those of height and width.
+    """Cuts a rectangle out of each image.
+
+    Args:
+        top: Its first row.
+        left: Its first column.
+        height: The number of rows.
+        width: The number of columns.
+        axes: The image's axes of height and width.
+
+    Raises:
+        ValueError: If the rectangle reaches outside the image.
 
     >>> jf.Crop(top=1, left=0, height=1, width=2)([[1, 2, 3], [4, 5, 6]]).tolist()
     [[4, 5]]
@@ -169,6 +179,10 @@ class Crop(Stateless):
 
 class MoveAxis(Stateless):
     """Moves an axis. The default turns channels last into channels first.
+
+    Args:
+        source: The axis to move, within one env's value.
+        destination: Where it goes.
 
     >>> jf.MoveAxis()(jnp.zeros((8, 8, 3))).shape
     (3, 8, 8)

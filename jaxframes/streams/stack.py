@@ -26,6 +26,11 @@ class FrameStack(Window):
         padding: "repeat" (the episode's first frame), "zeros", a number or an array.
         stride: Take every `stride`-th past frame.
         newest_first: Reverse the order, which is oldest first.
+        keep_raw: Also put the newest frame into `info`, so that `Replay` stores single frames
+            whatever stateless streams follow.
+
+    Raises:
+        ValueError: If `axis` or `padding` does not fit the frames.
 
     >>> stack = jf.FrameStack(3)
     >>> state, y = stack.init(5)
@@ -45,6 +50,7 @@ class FrameStack(Window):
         padding: Padding = "repeat",
         stride: int = 1,
         newest_first: bool = False,
+        keep_raw: bool = False,
     ) -> None:
         self.padding = padding
         self.num_frames = checks.count("num_frames", num_frames, high=checks.MAX_WINDOW)
@@ -52,6 +58,7 @@ class FrameStack(Window):
         self.concatenate = checks.flag("concatenate", concatenate)
         self.stride = checks.count("stride", stride, high=checks.MAX_WINDOW)
         self.newest_first = checks.flag("newest_first", newest_first)
+        self.keep_raw = checks.flag("keep_raw", keep_raw)
         if (size := (self.num_frames - 1) * self.stride + 1) > checks.MAX_WINDOW:
             raise ValueError(
                 f"num_frames={num_frames} with stride={stride} spans {size:,} steps. Lower "
@@ -87,7 +94,14 @@ class FrameStack(Window):
         return jax.tree.map(lambda leaf: rearranged(stack, padded_spec(self, leaf)), spec)
 
     def padding_mask(self, first: Any, *, time_axis: int = 0) -> jax.Array:
-        """Which slots of `offline`'s stacks are padding, as bools `[*first.shape, num_frames]`.
+        """Which slots of `offline`'s stacks are padding.
+
+        Args:
+            first: Where episodes start.
+            time_axis: The axis of `first` that is time.
+
+        Returns:
+            Bools `[*first.shape, num_frames]`.
 
         >>> jf.FrameStack(2).padding_mask([1, 0]).tolist()
         [[True, False], [False, False]]

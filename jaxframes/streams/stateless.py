@@ -89,7 +89,14 @@ class Map(Stateless):
 
 
 class Clip(Stateless):
-    """Limits values to `[low, high]`, in their own dtype. A bound may be an array or None.
+    """Limits values to `[low, high]`, in their own dtype.
+
+    Args:
+        low: A number, an array, or None for no bound.
+        high: Likewise.
+
+    Raises:
+        ValueError: If `low` is above `high`.
 
     >>> jf.Clip(0, 5)([-1, 3, 9]).tolist()
     [0, 3, 5]
@@ -130,6 +137,10 @@ def broadcast_like(name: str, value: Any, like: Any) -> jax.Array:
 class Scale(Stateless):
     """Gives `x * factor + offset`. Integers become float32.
 
+    Args:
+        factor: A number, or an array that broadcasts to the value.
+        offset: Likewise.
+
     >>> jf.Scale(0.5, offset=1)([0, 4]).tolist()
     [1.0, 3.0]
     """
@@ -160,6 +171,9 @@ class Scale(Stateless):
 
 class Cast(Stateless):
     """Changes the dtype, as `astype` does.
+
+    Args:
+        dtype: The new dtype.
 
     >>> jf.Cast(jnp.uint8)([1.0, 2.0]).dtype.name
     'uint8'

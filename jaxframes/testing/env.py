@@ -14,7 +14,7 @@ from jaxframes.base.trees import PyTree, leaf_name, select
 from jaxframes.core.env import Env, batch_shape, require_env
 from jaxframes.core.pipe import Pipe
 from jaxframes.core.specs import Discrete, Spec, neutral
-from jaxframes.core.timestep import TimeStep
+from jaxframes.core.timestep import RAW, RAW_FINAL, TimeStep, with_info
 from jaxframes.data.rollout import random_policy
 from jaxframes.testing.compare import expect, named_leaves, numbers, same_form
 from jaxframes.testing.stream import check_restart, streams_of
@@ -23,11 +23,19 @@ FLAGS = ("first", "valid", "terminated", "truncated")
 
 
 def check_env(env: Env, *, num_steps: int = 16, key: Any = None) -> None:
-    """Raises an `AssertionError` that names the leaf at fault, if `env` breaks the contract.
+    """Checks that an env or a pipe keeps the contract.
 
     It checks structures, specs and purity, the flags around resets, and that `jit`, `vmap` and
-    `scan` agree with a plain loop, over `num_steps` random steps. In a pipe, it also checks that
-    each stream transform forgets its past where `first` is true.
+    `scan` agree with a plain loop. In a pipe, it also checks that each stream transform forgets its
+    past where `first` is true.
+
+    Args:
+        env: An env or a pipe.
+        num_steps: How many random steps to take.
+        key: A random key.
+
+    Raises:
+        AssertionError: For the first fault. It names the leaf.
 
     >>> jf.testing.check_env(jf.from_gymnax("CartPole-v1").pipe(jf.AutoReset(), jf.FrameStack(2)))
     """
@@ -159,8 +167,9 @@ def _check_observations(env: Env, timestep: TimeStep, when: str) -> None:
 
 def _check_start(env: Env, start: TimeStep) -> None:
     expect(start.first, "timestep.first is false from init.")
+    about_a_step = with_info(start, **dict.fromkeys((RAW, RAW_FINAL)))
     for field in ("valid", "terminated", "truncated", "reward", "info"):
-        for name, leaf in named_leaves(f"timestep.{field}", getattr(start, field)).items():
+        for name, leaf in named_leaves(f"timestep.{field}", getattr(about_a_step, field)).items():
             expect(numbers(leaf) == 0, f"{name} is {leaf} from init, but must be zero.")
     _check_observations(env, start, "from init")
 

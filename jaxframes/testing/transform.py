@@ -31,17 +31,20 @@ MAX_STEPS = 4  # In each of the episodes that are tried.
 
 
 def check_transform(transform: AnyTransform, env_or_spec: Any, *, key: Any = None) -> None:
-    """Raises an `AssertionError` that names the fault, if `transform` breaks the contract.
+    """Checks that a transform keeps the contract.
 
-    No value may cross an episode boundary, not even a NaN, and an episode after a reset must go
-    as one from `init` does. For a stream, `offline`, `offline_next` and `output_spec` must agree
-    with `step`. Running statistics are frozen first.
+    No value may cross an episode boundary, not even a NaN, and an episode after a reset must go as
+    one from `init` does. For a stream, `offline`, `offline_next` and `output_spec` must agree with
+    `step`. Running statistics are frozen first.
 
     Args:
         transform: A stream transform, or a transform of an env.
         env_or_spec: A single env without `AutoReset`, to try it on in both reset modes. For a
             stream, the spec of its values will do.
         key: A random key.
+
+    Raises:
+        AssertionError: For the first fault, which it names.
 
     >>> jf.testing.check_transform(jf.Smooth(0.5), jf.Box(-1, 1, (3,)))
     >>> jf.testing.check_transform(jf.PreviousAction(), jf.from_gymnax("CartPole-v1"))

@@ -67,6 +67,13 @@ class RescaleAction(StepTransform):
 
     It does not clip: put `ClipAction` after it for a policy that can leave the range.
 
+    Args:
+        low: The policy's value for the env's lower bound.
+        high: Its value for the upper bound.
+
+    Raises:
+        ValueError: When the pipe is built, if the env's actions are discrete or unbounded.
+
     >>> jf.from_gymnax("Pendulum-v1").pipe(jf.RescaleAction(0, 1)).action_spec
     Box(0.0, 1.0, (1,), float32)
     """

@@ -21,8 +21,17 @@ def atari_preprocessing(
 ) -> list[AnyTransform]:
     """The transforms of Mnih et al. (2015), for an env that shows RGB frames.
 
-    They are grayscale, idle starts (none if `max_noops` is 0) and a skip that each pool two frames,
-    resizing and a stack. `clip_rewards` replaces each reward by its sign. Add `AutoReset` after.
+    They are grayscale, idle starts and a skip that each pool two frames, resizing and a stack.
+
+    Args:
+        max_noops: The most idle steps at a start, or 0 for none.
+        skip: Steps for each action.
+        size: The frames' side, or `(height, width)`.
+        num_frames: The stack's depth.
+        clip_rewards: Replace each reward by its sign.
+
+    Returns:
+        A list of transforms for `pipe`. Add `AutoReset` after them.
 
     >>> jf.atari_preprocessing()[1:4]
     [NoopReset(max_pool=2), FrameSkip(4, max_pool=2), Resize((84, 84), method='area')]

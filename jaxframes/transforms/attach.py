@@ -112,6 +112,12 @@ class OnReward(_OnTransitions):
 
     They restart with each episode's first reward. A step that is not `valid` keeps reward 0.
 
+    Args:
+        *transforms: The streams.
+
+    Raises:
+        ValueError: If one has running statistics. Use `NormalizeReward`.
+
     >>> env = jf.from_gymnax("CartPole-v1").pipe(jf.OnReward(jf.Scale(0.1), jf.Clip(-1, 1)))
     """
 

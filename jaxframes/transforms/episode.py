@@ -13,9 +13,10 @@ from jaxframes.core.transform import Key, StepTransform
 
 
 class TimeLimit(StepTransform):
-    """Truncates an episode after `num_steps` steps, counted at its place in the pipe.
+    """Truncates an episode after some steps, counted at its place in the pipe.
 
-    The limit is a leaf, so `vmap` can sweep it.
+    Args:
+        num_steps: The limit. It is a leaf, so `vmap` can sweep it.
 
     >>> jf.from_gymnax("CartPole-v1").pipe(jf.TimeLimit(10), jf.FrameSkip(4)).time_limit
     3
@@ -64,7 +65,7 @@ class EpisodeStats(StepTransform):
     def start(self, env: Env, timestep: TimeStep, key: Key) -> tuple[PyTree, TimeStep]:
         returns = zeros_like(jax.tree.map(for_summing, timestep.reward))
         totals = EpisodeTotals(returns, jnp.zeros((), jnp.int32))
-        return totals, with_info(timestep, **totals._asdict())
+        return totals, self._reported(timestep, totals)
 
     def on_timestep(
         self, env: Env, state: PyTree, timestep: TimeStep, action: PyTree, key: Key
@@ -72,4 +73,7 @@ class EpisodeStats(StepTransform):
         added = EpisodeTotals(timestep.reward, timestep.valid)
         totals = jax.tree.map(lambda total, x: total + x.astype(total.dtype), state, added)
         kept = totals if env.reset_mode is None else zero_where(timestep.done, totals)
-        return kept, with_info(timestep, **totals._asdict())
+        return kept, self._reported(timestep, totals)
+
+    def _reported(self, timestep: TimeStep, totals: EpisodeTotals) -> TimeStep:
+        return with_info(timestep, **totals._asdict())

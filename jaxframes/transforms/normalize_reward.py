@@ -9,7 +9,7 @@ from jaxframes.base import checks
 from jaxframes.base.trees import PyTree, for_summing, zero_where, zeros_like
 from jaxframes.core.env import Env
 from jaxframes.core.statistics import Shared
-from jaxframes.core.timestep import TimeStep
+from jaxframes.core.timestep import RAW_REWARD, TimeStep, with_info
 from jaxframes.core.transform import Key, StepTransform
 from jaxframes.streams.moments import ByMoments, Statistics
 
@@ -23,7 +23,15 @@ class NormalizeReward(ByMoments, StepTransform):
     """Divides rewards by the running standard deviation of the discounted return.
 
     Each env's return restarts with its episode; the statistics go on. Until returns differ,
-    rewards pass unscaled. The keyword arguments are those of `Normalize`.
+    rewards pass unscaled.
+
+    Args:
+        discount: The discount per step of that return.
+        epsilon: Added to the variance.
+        clip: Limit the output to `±clip`.
+        max_magnitude: A return beyond this, or a NaN, is left out of the statistics.
+        keep_raw: Also put the unscaled reward into `info["raw_reward"]`. `Replay` then stores that,
+            and scales each draw by the statistics that `sample` is given.
 
     >>> env = jf.from_gymnax("Pendulum-v1").pipe(jf.AutoReset(), jf.NormalizeReward(0.99))
     """
@@ -35,8 +43,9 @@ class NormalizeReward(ByMoments, StepTransform):
         epsilon: float = 1e-8,
         clip: float | None = None,
         max_magnitude: float = 1e9,
+        keep_raw: bool = False,
     ) -> None:
-        super().__init__(epsilon, clip, max_magnitude)
+        super().__init__(epsilon, clip, max_magnitude, keep_raw)
         self.discount = checks.number("discount", discount, 0, 1)
 
     def apply(self, statistics: Statistics, x: jax.Array) -> jax.Array:
@@ -45,7 +54,9 @@ class NormalizeReward(ByMoments, StepTransform):
 
     def start(self, env: Env, timestep: TimeStep, key: Key) -> tuple[ReturnState, TimeStep]:
         returns = zeros_like(jax.tree.map(for_summing, timestep.reward))
-        return ReturnState(returns, self.start_statistics(timestep.reward)), timestep
+        return ReturnState(returns, self.start_statistics(timestep.reward)), self._with_raw(
+            timestep
+        )
 
     def on_timestep(
         self, env: Env, state: ReturnState, timestep: TimeStep, action: PyTree, key: Key
@@ -58,4 +69,7 @@ class NormalizeReward(ByMoments, StepTransform):
         statistics = self.add_samples(state.statistics, [returns], [timestep.valid])
         reward = self.apply_statistics(statistics, timestep.reward)
         state = ReturnState(zero_where(timestep.done, returns), statistics)
-        return state, timestep._replace(reward=reward)
+        return state, self._with_raw(timestep)._replace(reward=reward)
+
+    def _with_raw(self, timestep: TimeStep) -> TimeStep:
+        return with_info(timestep, **{RAW_REWARD: timestep.reward}) if self.keep_raw else timestep

@@ -133,8 +133,16 @@ class FrameSkip(SubstepLoop):
 class ActionChunk(SubstepLoop):
     """Takes a sequence of actions, and runs them in order until the episode ends.
 
-    The action gains a leading axis of `num_steps`, which in a group follows the agent axis.
-    An `action_mask` speaks only for the first. The other arguments are those of `FrameSkip`.
+    The action gains a leading axis of `num_steps`, which in a group follows the agent axis. An
+    `action_mask` speaks only for the first.
+
+    Args:
+        num_steps: How many actions a chunk has.
+        substeps: Adds each step's timestep and action to `info`, as for `FrameSkip`.
+        max_pool: Observe the maximum of this many last frames.
+        discount: Weighs the reward of step `i` by `discount ** i`.
+        sum_info: The entries of `info` to sum over the steps.
+        pool_entries: The entries of the observation to pool. The rest are the last frame's.
 
     >>> env = jf.from_gymnax("CartPole-v1").pipe(jf.ActionChunk(3))
     >>> state, _ = env.init(key)

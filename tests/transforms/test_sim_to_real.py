@@ -53,7 +53,7 @@ def test_a_delay_beyond_its_capacity():
         jax.jit(jf.Delay)(2)
     run = jax.jit(lambda n: jf.Delay(n, capacity=2).offline([1, 2, 3, 4], [1, 0, 0, 0]))
     same(run(1), [1, 1, 2, 3])
-    with pytest.warns(UserWarning, match="num_steps=3 does not fit capacity=2"):
+    with pytest.warns(UserWarning, match="num_steps does not fit capacity=2"):
         same(run(3), [1, 1, 1, 2])
         jax.effects_barrier()
 

@@ -1,63 +1,60 @@
 """A replay buffer that stores each frame once."""
 
+import functools
 import warnings
-from typing import Any, NamedTuple
+from typing import Any
 
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxframes.base import checks
 from jaxframes.base.module import Module, compiled
 from jaxframes.base.static import Static
-from jaxframes.base.trees import PyTree, align, for_summing, get_entry, select, set_entry
+from jaxframes.base.trees import PyTree, repeated
 from jaxframes.core.env import Env, batch_shape, require_env
 from jaxframes.core.pipe import Pipe
 from jaxframes.core.specs import conform, describe, shapes_of
-from jaxframes.core.timestep import TimeStep
-from jaxframes.data.frames import StackedLeaf, rebuild_all, rings, stacked_leaves
-from jaxframes.data.replay.store import FinalFrames, ReplayState, Slot, View, flashbax, written
-from jaxframes.streams.window import knows_newest, span
-
-# A draw that still fails after this many tries is returned as not valid.
-MAX_TRIES = 256
-
-
-class Transitions(NamedTuple):
-    """A minibatch. A target is `reward + discount * value(next_observation)`.
-
-    Attributes:
-        reward: The discounted sum over up to `n_step` steps, within one episode.
-        terminated: Whether the last of those steps terminated.
-        discount: `discount ** steps`, or 0 where terminated.
-        valid: False where nothing could be drawn. `reward` and `discount` are then NaN.
-    """
-
-    observation: PyTree
-    action: PyTree
-    reward: PyTree
-    next_observation: PyTree
-    terminated: jax.Array
-    discount: jax.Array
-    valid: jax.Array
+from jaxframes.core.timestep import TimeStep, map_observations
+from jaxframes.data.replay import samplers, sequences, store, transitions
+from jaxframes.data.replay.columns import INFO, Columns, listed
+from jaxframes.data.replay.frames import Observations, newest_frames, readable_stacks
+from jaxframes.data.replay.priorities import Priorities
+from jaxframes.data.replay.raw import Redone
+from jaxframes.data.replay.store import State, View
+from jaxframes.streams.window import span
 
 
 class Replay(Module):
-    """Uniform replay of a pipe's transitions, in flashbax, at about one frame for each.
+    """Replay of a pipe's transitions or sequences, in flashbax, at about one frame for each step.
 
-    A draw never crosses the write position, an overwritten frame or an episode boundary, and is
-    never a step that is not `valid`. Jit `add` with its state donated, and it works in place.
+    A draw never crosses the write position or an overwritten frame. A transition never crosses an
+    episode boundary, and is never a step that is not `valid`. Jit `add` and `set_priorities` with
+    the state donated, and they work in place. A sharded batch's steps stay on its devices.
 
     Args:
-        env: The pipe that the timesteps come from. If a transform changes a stack, or a window
-            has no `newest`, those outputs are stored whole, with a warning.
+        env: The pipe that the timesteps come from.
         capacity: How many timesteps to hold, over all envs.
-        n_step: The most steps that a sampled reward sums.
+        n_step: The most steps that a sampled transition's reward sums.
         discount: The discount per step.
         min_episode_length: Leaves room for one final frame in this many steps. A same-step reset
             needs that room for each truncation. If it runs out, `state.num_lost` grows.
         keep_terminal: Keep the final frames of terminations too. Without this their
             `next_observation`, which is never bootstrapped from, repeats the frame before.
+        extras: One env's example of what `add` stores with each action, such as a recurrent state.
+        action_masks: Store the legal actions of each observation and of its successor.
+        agent_done: Store each agent's flag from `info["agent_done"]`.
+        priority_exponent: Draw in proportion to `priority ** priority_exponent`. A new step gets
+            the highest priority so far, which at first is 1.
+
+    Raises:
+        ValueError: If the observations cannot be rebuilt exactly, or the env lacks what an option
+            stores.
+
+    Warns:
+        UserWarning: If stacks must be stored whole, a live normaliser lacks `keep_raw=True`, or the
+            env's time limit will overflow the room for final frames.
 
     >>> env = jf.from_gymnax("CartPole-v1").pipe(jf.AutoReset(), jf.FrameStack(3)).vectorize(2)
     >>> replay = jf.Replay(env, 1000)
@@ -69,6 +66,10 @@ class Replay(Module):
     (5, 3, 4)
     """
 
+    priority_exponent: Any = None
+    _columns, _redone = Columns(), Redone()
+    _sharding: Any = None
+
     def __init__(
         self,
         env: Env,
@@ -78,218 +79,270 @@ class Replay(Module):
         discount: float = 0.99,
         min_episode_length: int = 20,
         keep_terminal: bool = False,
+        extras: PyTree = None,
+        action_masks: bool = False,
+        agent_done: bool = False,
+        priority_exponent: float | None = None,
     ) -> None:
         require_env(env)
-        flashbax()
-        self.capacity = checks.count("capacity", capacity)
+        store.flashbax()
+        pipe, num_envs = env.pipe(), env.num_envs or 1
+        # An index must tell a step from the one that overwrites it.
+        most = 2**31 - 1 if priority_exponent is None else 2**29
+        self.capacity = checks.count("capacity", capacity, high=most)
         self.n_step = checks.count("n_step", n_step, high=checks.MAX_WINDOW)
         self.discount = checks.number("discount", discount, 0, 1)
         self.min_episode_length = checks.count("min_episode_length", min_episode_length)
         self.keep_terminal = checks.flag("keep_terminal", keep_terminal)
+        if priority_exponent is not None:
+            self.priority_exponent = checks.number("priority_exponent", priority_exponent, 0)
+        self._columns = Columns(extras, action_masks, agent_done)
+        self._columns.check(pipe)
 
-        self._leaves = _readable_stacks(env) if isinstance(env, Pipe) else ()
-        self._batch = batch_shape(env)
-        self._observation, self._action = shapes_of((env.observation_spec, env.action_spec))
-        self._reach = max((span(leaf.stack) - 1 for leaf in self._leaves), default=0)
-        num_envs = env.num_envs or 1
+        self._redone = Redone.of(pipe)
+        stored = pipe._replace(transforms=pipe.transforms[: self._redone.depth])
+        self._leaves = readable_stacks(stored)
+        self._batch, self._sharding = batch_shape(env), pipe.sharding
+        self._observation, self._action = shapes_of((stored.observation_spec, env.action_spec))
+        self._reach = self._redone.reach + max((span(x.stack) - 1 for x in self._leaves), default=0)
         self._length = -(-self.capacity // num_envs)
-        if self._length < (needed := self._reach + self.n_step + 1):
-            raise ValueError(
-                f"capacity={capacity} leaves {self._length} steps for each of {num_envs} envs, "
-                f"but one transition spans {needed}. Pass at least {needed * num_envs}."
-            )
+        self._require_room("one transition", self.n_step)
+        self._warn_of_short_episodes(pipe)
+        self._redone.warn_of_stale()
 
-    def init(self, timestep: TimeStep) -> ReplayState:
+    def init(self, timestep: TimeStep) -> State:
         """An empty buffer, about to record the step taken from `timestep`."""
-        return self._init(self._with_env_axis(timestep))
+        action, extras = jax.tree.map(
+            lambda x: jnp.zeros(self._batch + x.shape, x.dtype),
+            (self._action, self._columns.extras),
+        )
+        return self._init(*self._checked(timestep, action, extras))
 
-    def add(self, state: ReplayState, action: PyTree, timestep: TimeStep) -> ReplayState:
+    def add(
+        self, state: State, action: PyTree, timestep: TimeStep, *, extras: PyTree = None
+    ) -> State:
         """Records `action` and the timestep that it gave. Add every step, in order.
 
-        If you call `reset_where`, do that first and add the timestep that it returns.
+        Args:
+            state: The buffer's state.
+            action: The action, for all envs.
+            timestep: What the env's `step` returned, or `reset_where` if you called it since.
+            extras: For all envs, what to store with the action.
+
+        Returns:
+            The new state.
+
+        Raises:
+            ValueError: If an argument has another form than the pipe's, or than the example.
         """
-        action = conform("action", action, self._action, self._batch)
-        return self._add(state, self._with_env_axis(timestep, action))
+        return self._add(state, *self._checked(timestep, action, extras))
 
-    def can_sample(self, state: ReplayState) -> jax.Array:
-        """Whether the buffer holds enough steps for a whole stack and `n_step` more."""
-        return state.is_full | (state.cursor > self._reach + self.n_step)
+    def can_sample(self, state: State, length: int | None = None) -> jax.Array:
+        """Whether it holds enough steps for a whole stack and a transition, or `length` more."""
+        steps = self.n_step if length is None else self._checked_length(length)
+        return state.is_full | (state.cursor > self._reach + steps)
 
-    def sample(self, state: ReplayState, key: chex.PRNGKey, batch_size: int) -> Transitions:
-        """Draws with replacement, uniformly over all the transitions that can be rebuilt."""
-        batch = self._sample(state, checks.key(key), Static(checks.count("batch_size", batch_size)))
+    def sample(
+        self, state: State, key: chex.PRNGKey, batch_size: int, *, statistics: PyTree = None
+    ) -> transitions.Transitions | transitions.TransitionsWithOptions:
+        """Draws transitions with replacement, uniformly or by priority.
+
+        Args:
+            state: The buffer's state.
+            key: A random key.
+            batch_size: How many.
+            statistics: With `keep_raw=True` in the pipe, `get_statistics` of its present state.
+
+        Returns:
+            `Transitions`, or `TransitionsWithOptions` if an option stores more.
+
+        Raises:
+            ValueError: If there is nothing to draw. Under `jit` such draws are not `valid`.
+        """
+        return self._drawn(state, key, batch_size, None, statistics)
+
+    def sample_sequences(
+        self,
+        state: State,
+        key: chex.PRNGKey,
+        batch_size: int,
+        length: int,
+        *,
+        statistics: PyTree = None,
+    ) -> sequences.Sequences:
+        """Draws runs of `length` consecutive steps of one env, as `sample` draws transitions.
+
+        A sequence starts at any `valid` step and has that step's priority. Inside it `first` marks
+        the boundaries, and a next-step reset or an idle step is not `valid`. Each reward is one
+        step's, whatever `n_step` is.
+
+        Args:
+            state: The buffer's state.
+            key: A random key.
+            batch_size: How many sequences.
+            length: The steps in each.
+            statistics: As for `sample`.
+
+        Returns:
+            A batch-major `Trajectory`, with leaves `[batch_size, length, ...]`.
+
+        Raises:
+            ValueError: If the buffer cannot hold so long a sequence, or has none to draw.
+        """
+        return self._drawn(state, key, batch_size, self._checked_length(length), statistics)
+
+    def set_priorities(self, state: State, index: Any, priorities: Any) -> State:
+        """Gives drawn transitions or sequences new priorities, such as their absolute errors.
+
+        Args:
+            state: The buffer's state. A draw that it has since overwritten is passed over.
+            index: A batch's `index`.
+            priorities: A number for each. A step whose priority is 0 is never drawn again.
+
+        Returns:
+            The new state.
+
+        Raises:
+            ValueError: For a priority that is negative or not finite. Under `jit` it warns, and
+                that step keeps its old one.
+        """
+        if self.priority_exponent is None:
+            raise ValueError("priority_exponent=None, so draws are uniform. Pass one to Replay.")
+        index, values = jnp.asarray(index), jnp.asarray(priorities, jnp.float32)
+        if index.shape != values.shape or not jnp.issubdtype(index.dtype, jnp.integer):
+            raise ValueError(
+                f"index is {describe(index)}, and priorities is {describe(values)}. Pass a batch's "
+                "index, and one priority for each draw."
+            )
+        if not checks.is_traced(priorities):
+            checks.number("priorities", priorities, 0, np.finfo(np.float32).max)
+        return self._set_priorities(state, index.astype(jnp.int32).ravel(), values.ravel())
+
+    @property
+    def _room(self) -> int:
+        return -(-self._length // self.min_episode_length)
+
+    def _require_room(self, what: str, steps: int) -> None:
+        (num_envs,), needed = self._batch or (1,), self._reach + steps + 1
+        if self._length < needed:
+            raise ValueError(
+                f"capacity={self.capacity} leaves {self._length} steps for each of {num_envs} "
+                f"envs, but {what} spans {needed}. Pass a capacity of at least {needed * num_envs}."
+            )
+
+    def _checked_length(self, length: int) -> int:
+        length = checks.count("length", length)
+        self._require_room(f"a sequence of length={length}", length)
+        return length
+
+    def _warn_of_short_episodes(self, pipe: Pipe) -> None:
+        limit = pipe.time_limit
+        if pipe.reset_mode == "same_step" and limit and self._room * limit < self._length - 1:
+            warnings.warn(
+                f"Episodes last at most {limit} steps, but min_episode_length="
+                f"{self.min_episode_length}, so truncations will lose their final frames and not "
+                f"be drawn. Pass min_episode_length={limit}.",
+                stacklevel=4,
+            )
+
+    def _checked(self, timestep: TimeStep, action: PyTree, extras: PyTree) -> Any:
+        """The three as they are stored, with an env axis."""
+        if not isinstance(timestep, TimeStep):
+            raise TypeError(f"timestep is a {type(timestep).__name__}. Pass the env's TimeStep.")
+        timestep = self._redone.before(timestep)
+        conform("timestep.observation", timestep.observation, self._observation, self._batch)
+        info = {k: x for k, x in timestep.info.items() if k in INFO}
+        inputs = (
+            timestep._replace(info=info),
+            conform("action", action, self._action, self._batch),
+            self._columns.checked_extras(extras, self._batch),
+        )
+        return inputs if self._batch else repeated(inputs, 1)
+
+    def _frames(self, timestep: TimeStep) -> TimeStep:
+        return map_observations(functools.partial(newest_frames, self._leaves), timestep)
+
+    def _placed(self, state: State) -> State:
+        def place(x: jax.Array) -> jax.Array:
+            return jax.lax.with_sharding_constraint(x, self._sharding) if x.ndim else x
+
+        return state if self._sharding is None else jax.tree.map(place, state)
+
+    def _require_own(self, state: State) -> None:
+        lead = (*(self._batch or (1,)), self._length)
+        one_env = jax.tree.map(lambda x: x.update(shape=(1, *x.shape)), self._observation)
+        frames = jax.eval_shape(functools.partial(newest_frames, self._leaves), one_env)
+        needed = describe(jax.tree.map(lambda x: x.update(shape=lead + x.shape[1:]), frames))
+        held, has_trees = (
+            describe(state.slots.frame),
+            getattr(state, "priorities", None) is not None,
+        )
+        held += listed(set(View(state).columns), has_trees)
+        needed += listed(self._columns.names, self.priority_exponent is not None)
+        if held != needed:
+            raise ValueError(
+                f"state holds frames of {held}, but this Replay keeps {needed}. Pass a state from "
+                "its own init."
+            )
+
+    @compiled
+    def _init(self, timestep: TimeStep, action: PyTree, extras: PyTree) -> State:
+        columns, trees = self._columns.of(timestep, extras), None
+        if self.priority_exponent is not None:
+            trees = Priorities.empty(len(timestep.first), self._length)
+        sizes = self._length, self._room, self._reach
+        state = store.started(self._frames(timestep), action, columns, trees, *sizes)
+        return self._placed(state)
+
+    @compiled
+    def _add(self, state: State, timestep: TimeStep, action: PyTree, extras: PyTree) -> State:
+        self._require_own(state)
+        columns, lost = (
+            self._columns.of(timestep, extras, state),
+            self._columns.incomplete(timestep),
+        )
+        frames = self._frames(timestep._replace(valid=timestep.valid & ~lost))
+        state = store.added(state, frames, action, columns, self._reach, self.keep_terminal)
+        return self._placed(state._replace(num_lost=state.num_lost + lost.astype(jnp.int32)))
+
+    @compiled
+    def _set_priorities(self, state: State, index: jax.Array, priorities: jax.Array) -> State:
+        self._require_own(state)
+        values = priorities ** jnp.asarray(self.priority_exponent, jnp.float32)
+        is_fine = (priorities >= 0) & jnp.isfinite(priorities) & jnp.isfinite(values)
+        checks.warn_if(
+            (~is_fine & (index >= 0)).any(),
+            "priorities has a value that is negative or not finite, so that step keeps its old "
+            "one. Pass the absolute error, and check the loss for NaNs.",
+        )
+        trees = samplers.with_priorities(View(state), index, values, is_fine)
+        return self._placed(state._replace(priorities=trees))
+
+    def _drawn(
+        self, state: State, key: chex.PRNGKey, size: int, length: int | None, statistics: PyTree
+    ) -> Any:
+        scaling = self._replace(_redone=self._redone.using(statistics))
+        sizes = Static((checks.count("batch_size", size), length))
+        batch = Replay._sample(scaling, state, checks.key(key), sizes)
         if not checks.is_traced(batch) and not batch.valid.any():
             raise ValueError(
-                f"state has no transition to draw after {state.num_added} timesteps. Add more, "
-                "until can_sample(state) is true."
+                f"state has no {'transition' if length is None else 'sequence'} to draw after "
+                f"{state.num_added} timesteps. Add more, until can_sample is true."
             )
         return batch
 
-    def _with_env_axis(self, timestep: TimeStep, action: PyTree = None) -> tuple[TimeStep, PyTree]:
-        if not isinstance(timestep, TimeStep):
-            raise TypeError(f"timestep is a {type(timestep).__name__}. Pass the env's TimeStep.")
-        conform("timestep.observation", timestep.observation, self._observation, self._batch)
-        both = timestep._replace(info={}), action
-        return both if self._batch else jax.tree.map(lambda x: x[None], both)
-
-    def _require_own(self, state: ReplayState) -> None:
-        lead = (*(self._batch or (1,)), self._length)
-        one_env = jax.tree.map(lambda x: x.update(shape=(1, *x.shape)), self._observation)
-        frames = jax.eval_shape(self._newest, one_env)
-        needed = describe(jax.tree.map(lambda x: x.update(shape=lead + x.shape[1:]), frames))
-        if describe(state.slots.frame) != needed:
-            raise ValueError(
-                f"state holds frames of {describe(state.slots.frame)}, but this Replay keeps "
-                f"{needed}. Pass a state from its own init."
-            )
-
-    def _newest(self, observation: PyTree) -> PyTree:
-        for leaf in self._leaves:
-            newest = jax.vmap(leaf.stack.newest) if leaf.members else leaf.stack.newest
-            frame = jax.vmap(newest)(get_entry(observation, leaf.path))
-            observation = set_entry(observation, leaf.path, frame)
-        return observation
-
-    def _slot(self, timestep: TimeStep, action: PyTree, **fields: jax.Array) -> Slot:
-        copied = ("first", "valid", "reward", "terminated", "truncated")
-        fields |= {name: getattr(timestep, name) for name in copied}
-        return Slot(frame=self._newest(timestep.observation), action=action, **fields)
-
     @compiled
-    def _init(self, inputs: tuple[TimeStep, None]) -> ReplayState:
-        timestep = inputs[0]
-        num_envs, room = len(timestep.first), -(-self._length // self.min_episode_length)
-
-        def zeros(*shape: int) -> jax.Array:
-            return jnp.zeros((num_envs, *shape), jnp.int32)
-
-        slot = self._slot(
-            timestep._replace(valid=jnp.zeros_like(timestep.valid)),
-            jax.tree.map(lambda a: zeros(*a.shape).astype(a.dtype), self._action),
-            # In mid-episode the past is unknown, so assume that a whole stack of it is missing.
-            age=jnp.where(timestep.first, zeros(), self._reach),
-            unbroken=zeros(),
-            final_number=zeros() - 1,
-        )
-        store = flashbax().init(jax.tree.map(lambda x: x[0], slot), num_envs, self._length)
-        frames = jax.tree.map(lambda x: zeros(room, *x.shape[1:]).astype(x.dtype), slot.frame)
-        state = ReplayState(
-            store.experience,
-            cursor=jnp.zeros((), jnp.int32),
-            is_full=store.is_full,
-            finals=FinalFrames(frames, zeros(), zeros()),
-            num_added=jnp.zeros((), jnp.int32),
-            num_lost=zeros(),
-        )
-        return written(state, slot)
-
-    @compiled
-    def _add(self, state: ReplayState, inputs: tuple[TimeStep, PyTree]) -> ReplayState:
-        timestep, action = inputs
+    def _sample(self, state: State, key: chex.PRNGKey, sizes: Static) -> Any:
         self._require_own(state)
-        age, unbroken = (x[:, state.cursor - 1] for x in (state.slots.age, state.slots.unbroken))
-        saves = timestep.valid & timestep.first & (~timestep.terminated | self.keep_terminal)
-        slot = self._slot(
-            timestep,
-            action,
-            age=jnp.where(
-                timestep.first, 0, jnp.minimum(age + timestep.valid.astype(jnp.int32), self._reach)
-            ),
-            # An idle step repeats a frame, so stacks cannot be read across it.
-            unbroken=jnp.where(timestep.valid, jnp.minimum(unbroken + 1, self._reach), 0),
-            final_number=jnp.where(saves, state.finals.num_saved, -1),
-        )
-        state, finals = written(state, slot), state.finals
-        place = jnp.where(saves, finals.num_saved % finals.room, finals.room)
-        frames = jax.tree.map(
-            lambda ring, frame: ring.at[jnp.arange(len(place)), place].set(frame, mode="drop"),
-            finals.frames,
-            self._newest(timestep.final_observation),
-        )
-        # The transition that led to the oldest slot began in one that is gone.
-        leaving = jnp.where(state.is_full, state.slots.final_number[:, state.cursor], -1)
-        num_expired = jnp.maximum(finals.num_expired, leaving + 1)
-        lost = saves & (finals.num_saved - finals.room >= num_expired)
-        return state._replace(
-            finals=FinalFrames(frames, finals.num_saved + saves.astype(jnp.int32), num_expired),
-            num_lost=state.num_lost + lost.astype(jnp.int32),
-        )
-
-    @compiled
-    def _sample(self, state: ReplayState, key: chex.PRNGKey, batch_size: Static) -> Transitions:
-        self._require_own(state)
-        view, size = View(state, self.n_step), batch_size.value
-
-        def try_again(carry: Any) -> Any:
-            tries, chosen, found = carry
-            limits = jnp.stack([len(state.num_lost), view.filled - 1])[None]
-            drawn = jax.random.randint(
-                jax.random.fold_in(key, tries), (size, 2), 0, limits, jnp.int32
-            )
-            return tries + 1, select(found, chosen, drawn), found | view.can_draw(*drawn.T)
-
-        # Rejection keeps draws uniform, at a cost that does not depend on the buffer's size.
-        _, chosen, found = jax.lax.while_loop(
-            lambda carry: (carry[0] < MAX_TRIES) & ~carry[2].all() & (view.filled > 1),
-            try_again,
-            (0, jnp.zeros((size, 2), jnp.int32), jnp.zeros(size, bool)),
-        )
-        env, time = chosen.T
-        steps, runs = view.steps_after(env, time)
-        length = jnp.sum(runs, axis=1, dtype=jnp.int32)
-        last = view.at(state.slots, env, time + length)
-
-        def observation(time: jax.Array, newest: PyTree, age: jax.Array, stored: bool) -> PyTree:
-            def back(leaf: Any, lags: jax.Array) -> jax.Array:
-                frames = get_entry(state.slots.frame, leaf.path)
-                return view.at(frames, env[:, None], time[:, None] - lags)
-
-            return rebuild_all(self._leaves, newest, back, age, stored)
-
-        def total(stored: jax.Array) -> jax.Array:
-            rewards = for_summing(stored)
-            weights = self.discount ** jnp.arange(self.n_step, dtype=rewards.dtype)[None]
-            terms = jnp.where(align(runs, rewards), rewards * align(weights, rewards), 0)
-            return jnp.where(align(found, terms[:, 0]), terms.sum(axis=1), jnp.nan).astype(
-                stored.dtype
-            )
-
-        start, before_last = (view.at(state.slots, env, t) for t in (time, time + length - 1))
-        room = state.finals.room
-        final = jax.tree.map(lambda ring: ring[env, last.final_number % room], state.finals.frames)
-        replaced = select(last.final_number >= 0, final, before_last.frame)
-        successor = select(last.first, replaced, last.frame)
-        discount = jnp.where(last.terminated, 0, self.discount ** length.astype(jnp.float32))
-        return Transitions(
-            observation=observation(time, start.frame, start.age, stored=True),
-            action=view.at(state.slots.action, env, time + 1),
-            reward=jax.tree.map(total, steps.reward),
-            next_observation=observation(time + length, successor, before_last.age + 1, False),
-            terminated=last.terminated,
-            discount=jnp.where(found, discount, jnp.nan),
-            valid=found,
-        )
-
-
-def _readable_stacks(pipe: Pipe) -> tuple[StackedLeaf, ...]:
-    """The stacks whose newest frame can be read out of the observation."""
-    state, start = jax.eval_shape(pipe.init, jax.random.key(0))
-    readable, by_path = [], rings(pipe, state)
-    for leaf in stacked_leaves(pipe, state):
-        if not leaf.after and knows_newest(leaf.stack):
-            readable.append(leaf)
-            continue
-        size = sum(x.size for x in jax.tree.leaves(get_entry(start.observation, leaf.path)))
-        frames = size * span(leaf.stack) / max(by_path[leaf.path].frames.size, 1)
-        if frames > 1:
-            fix = (
-                f"Move {leaf.after[0]!r} before it, or into the network"
-                if leaf.after
-                else "Give it a `newest` method"
-            )
-            warnings.warn(
-                f"Replay cannot read single frames out of what follows {leaf.stack!r}, so it "
-                f"stores {frames:.3g} frames for each step instead of 1. {fix}.",
-                stacklevel=4,
-            )
-    return tuple(readable)
+        view, (size, length), redone = View(state), sizes.value, self._redone
+        kind: Any = transitions if length is None else sequences
+        steps = length or self.n_step
+        can_draw = functools.partial(kind.can_draw, view, steps)
+        if self.priority_exponent is None:
+            draws = samplers.uniformly(view, can_draw, key, size, length or 1)
+        else:
+            draws = samplers.by_priority(view, can_draw, key, size, steps, self._reach)
+        observations = Observations(view, self._leaves, redone.stream, redone.reach)
+        if length is None:
+            return transitions.rebuild(observations, redone.scaled, draws, steps, self.discount)
+        return sequences.rebuild(observations, redone.scaled, draws, length)

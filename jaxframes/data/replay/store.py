@@ -1,13 +1,15 @@
-"""What a replay buffer holds, how it is written, and which transitions can be read from it."""
+"""What a replay buffer holds, how a step is written, and how it is read by time."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 
 from jaxframes.base.optional import require
 from jaxframes.base.platforms import in_rows
-from jaxframes.base.trees import PyTree
+from jaxframes.base.trees import PyTree, select
+from jaxframes.core.timestep import TimeStep
+from jaxframes.data.replay.priorities import Priorities
 
 
 class Slot(NamedTuple):
@@ -54,48 +56,161 @@ class ReplayState(NamedTuple):
     num_lost: jax.Array
 
 
+class ReplayStateWithOptions(NamedTuple):
+    """A `ReplayState`, and what the options add. `columns` has leaves `[envs, time, ...]`."""
+
+    slots: Slot
+    cursor: jax.Array
+    is_full: jax.Array
+    finals: FinalFrames
+    num_added: jax.Array
+    num_lost: jax.Array
+    columns: dict[str, PyTree]
+    priorities: Priorities | None
+
+
+State: TypeAlias = Any  # Either of the two.
+
+
 class View:
     """Reads the store with time counted from its oldest slot."""
 
-    def __init__(self, state: ReplayState, n_step: int) -> None:
-        self.state, self.n_step, self.length = state, n_step, state.slots.age.shape[1]
+    def __init__(self, state: State) -> None:
+        self.state, self.columns = state, getattr(state, "columns", {})
+        self.num_envs, self.length = state.slots.age.shape
         self.filled = jnp.where(state.is_full, self.length, state.cursor)
 
+    def slot(self, time: jax.Array) -> jax.Array:
+        return (self.state.cursor - self.filled + time) % self.length
+
+    def time(self, slot: jax.Array) -> jax.Array:
+        return (slot - self.state.cursor + self.filled) % self.length
+
     def at(self, tree: PyTree, env: jax.Array, time: jax.Array) -> PyTree:
-        slot = (self.state.cursor - self.filled + time) % self.length
+        slot = self.slot(time)
         return jax.tree.map(lambda leaf: leaf[env, slot], tree)
 
-    def steps_after(self, env: jax.Array, time: jax.Array) -> tuple[Slot, jax.Array]:
-        """The next `n_step` slots, and which of them still belong to the episode."""
-        times = time[:, None] + jnp.arange(1, self.n_step + 1, dtype=jnp.int32)[None]
+    def steps_after(self, env: jax.Array, time: jax.Array, count: int) -> Slot:
+        """The next `count` slots, without their frames. None beyond the newest is `valid`."""
+        times = time[:, None] + jnp.arange(1, count + 1, dtype=jnp.int32)[None]
         steps = self.at(self.state.slots._replace(frame=None), env[:, None], times)
-        steps = steps._replace(valid=steps.valid & (times < self.filled))
-        ends = (steps.terminated | steps.truncated | steps.first).astype(jnp.int32)
-        return steps, jnp.cumsum(ends, axis=1) == ends
+        return steps._replace(valid=steps.valid & (times < self.filled))
 
-    def can_draw(self, env: jax.Array, time: jax.Array) -> jax.Array:
-        start = self.at(self.state.slots._replace(frame=None), env, time)
-        steps, runs = self.steps_after(env, time)
+    def has_past(self, env: jax.Array, time: jax.Array) -> jax.Array:
+        """Whether the frames that a slot's observation is made of are all there."""
+        age, unbroken = self.at((self.state.slots.age, self.state.slots.unbroken), env, time)
+        return age <= jnp.minimum(unbroken, time)
+
+    def has_successor(self, env: jax.Array, steps: Slot) -> jax.Array:
+        """False for each of `steps_after` whose final frame has been overwritten."""
+        oldest = self.state.finals.num_saved[env] - self.state.finals.room
+        return (steps.final_number < 0) | (steps.final_number >= oldest[:, None])
+
+    def successor(self, env: jax.Array, time: jax.Array) -> PyTree:
+        """The frame that the step into this slot led to, before any reset."""
+        before, last = (self.at(self.state.slots, env, t) for t in (time - 1, time))
         finals = self.state.finals
-        oldest_final = (finals.num_saved[env] - finals.room)[:, None]
-        has_successor = (steps.final_number < 0) | (steps.final_number >= oldest_final)
-        has_past = start.age <= jnp.minimum(start.unbroken, time)
-        return has_past & jnp.all(~runs | (steps.valid & has_successor), axis=1)
+        final = jax.tree.map(lambda ring: ring[env, last.final_number % finals.room], finals.frames)
+        replaced = select(last.final_number >= 0, final, before.frame)
+        return select(last.first & last.valid, replaced, last.frame)
 
 
 def flashbax() -> Any:
     return require("flashbax.buffers.trajectory_buffer", "flashbax")
 
 
-def written(state: ReplayState, slot: Slot) -> ReplayState:
+def _slot(timestep: TimeStep, action: PyTree, **fields: jax.Array) -> Slot:
+    copied = ("first", "valid", "reward", "terminated", "truncated")
+    fields |= {name: getattr(timestep, name) for name in copied}
+    return Slot(frame=timestep.observation, action=action, **fields)
+
+
+def started(
+    timestep: TimeStep,
+    action: PyTree,
+    columns: Any,
+    trees: Priorities | None,
+    length: int,
+    room: int,
+    reach: int,
+) -> State:
+    """A store of one slot. The timestep holds frames in the place of observations."""
+    num_envs = len(timestep.first)
+
+    def zeros(*shape: int) -> jax.Array:
+        return jnp.zeros((num_envs, *shape), jnp.int32)
+
+    slot = _slot(
+        timestep._replace(valid=jnp.zeros_like(timestep.valid)),
+        action,
+        # In mid-episode the past is unknown, so assume that a whole stack of it is missing.
+        age=jnp.where(timestep.first, zeros(), reach),
+        unbroken=zeros(),
+        final_number=zeros() - 1,
+    )
+    store = flashbax().init(jax.tree.map(lambda x: x[0], (slot, columns)), num_envs, length)
+    frames = jax.tree.map(lambda x: zeros(room, *x.shape[1:]).astype(x.dtype), slot.frame)
+    state: State = ReplayState(
+        store.experience[0],
+        cursor=jnp.zeros((), jnp.int32),
+        is_full=store.is_full,
+        finals=FinalFrames(frames, zeros(), zeros()),
+        num_added=jnp.zeros((), jnp.int32),
+        num_lost=zeros(),
+    )
+    if columns or trees:
+        state = ReplayStateWithOptions._make((*state, store.experience[1], trees))
+    return _written(state, slot, columns)
+
+
+def added(
+    state: State, timestep: TimeStep, action: PyTree, columns: Any, reach: int, keep_terminal: bool
+) -> State:
+    """The store with one more slot, and with the final frame if a reset replaced it."""
+    age, unbroken = (x[:, state.cursor - 1] for x in (state.slots.age, state.slots.unbroken))
+    saves = timestep.valid & timestep.first & (~timestep.terminated | keep_terminal)
+    slot = _slot(
+        timestep,
+        action,
+        age=jnp.where(
+            timestep.first, 0, jnp.minimum(age + timestep.valid.astype(jnp.int32), reach)
+        ),
+        # An idle step repeats a frame, so stacks cannot be read across it.
+        unbroken=jnp.where(timestep.valid, jnp.minimum(unbroken + 1, reach), 0),
+        final_number=jnp.where(saves, state.finals.num_saved, -1),
+    )
+    if getattr(state, "priorities", None) is not None:
+        taken_from = (state.cursor - 1) % state.slots.age.shape[1]
+        drawable = timestep.valid & (age <= unbroken)
+        state = state._replace(priorities=state.priorities.with_new_steps(taken_from, drawable))
+    state, finals = _written(state, slot, columns), state.finals
+
+    place = jnp.where(saves, finals.num_saved % finals.room, finals.room)
+    save = jax.vmap(lambda ring, place, frame: ring.at[place].set(frame, mode="drop"))
+    frames = jax.tree.map(lambda a, x: save(a, place, x), finals.frames, timestep.final_observation)
+    # The transition that led to the oldest slot began in one that is gone.
+    leaving = jnp.where(state.is_full, state.slots.final_number[:, state.cursor], -1)
+    num_expired = jnp.maximum(finals.num_expired, leaving + 1)
+    lost = saves & (finals.num_saved - finals.room >= num_expired)
+    return state._replace(
+        finals=FinalFrames(frames, finals.num_saved + saves.astype(jnp.int32), num_expired),
+        num_lost=state.num_lost + lost.astype(jnp.int32),
+    )
+
+
+def _written(state: State, slot: Slot, columns: Any) -> State:
     # Flashbax's own record is not kept in our state, since flax.serialization cannot save it.
     store = flashbax().TrajectoryBufferState(
-        experience=state.slots, current_index=state.cursor, is_full=state.is_full
+        experience=(state.slots, View(state).columns),
+        current_index=state.cursor,
+        is_full=state.is_full,
     )
-    store = flashbax().add(store, in_rows(jax.tree.map(lambda x: x[:, None], slot)))
+    store = flashbax().add(store, in_rows(jax.tree.map(lambda x: x[:, None], (slot, columns))))
+    slots, columns = in_rows(store.experience)
     return state._replace(
-        slots=in_rows(store.experience),
+        slots=slots,
         cursor=store.current_index.astype(jnp.int32),
         is_full=store.is_full,
         num_added=state.num_added + 1,
+        **({"columns": columns} if columns else {}),
     )

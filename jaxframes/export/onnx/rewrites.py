@@ -76,6 +76,7 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "rsqrt": lambda x, **_: 1 / jnp.sqrt(x),
     "cbrt": lambda x, **_: jnp.sign(x) * abs(x) ** (1 / 3),
     "exp2": lambda x, **_: jnp.exp(x * float(np.log(2))),
+    "log2": lambda x, **_: jnp.log(x) / float(np.log(2)),
     "log1p": _log1p,
     "expm1": _expm1,
     "erfc": lambda x: 1 - lax.erf(x),

@@ -1,0 +1,98 @@
+"""Generalised advantage estimation (Schulman et al., 2016)."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxframes.base import checks
+from jaxframes.base.tracing import scan
+from jaxframes.base.trees import PyTree, align, as_arrays, for_summing
+from jaxframes.core.specs import describe
+from jaxframes.data.trajectory import Trajectory, require_fields
+
+
+def advantages(
+    trajectory: Trajectory,
+    values: PyTree,
+    next_values: PyTree,
+    *,
+    discount: float,
+    trace_decay: float,
+) -> PyTree:
+    """Generalised advantage estimates. Add `values` to them for the value targets.
+
+    A truncated step bootstraps from its true successor, and a terminated one from nothing. No
+    estimate reaches into another episode. A step that is not `valid` gets 0 and is passed over.
+
+    Args:
+        trajectory: A rollout's record, or sequences from replay.
+        values: The value of each `observation`, shaped like the reward. A team's one reward also
+            serves values with an agent axis, or by agent. All agents have the env's endings.
+        next_values: The value of each `next_observation`.
+        discount: The discount per step.
+        trace_decay: The estimator's lambda: 0 gives one-step errors, and 1 whole returns.
+
+    Returns:
+        The estimates, shaped like `values` and in at least float32.
+
+    Raises:
+        ValueError: If the values do not fit the rewards, or a needed field was not recorded.
+
+    >>> env = jf.from_gymnax("CartPole-v1").pipe(jf.TimeLimit(2), jf.AutoReset())
+    >>> _, steps = jf.rollout(env, None, key, 4)
+    >>> jf.advantages(steps, jnp.zeros(4), jnp.zeros(4), discount=0.5, trace_decay=1).tolist()
+    [1.5, 1.0, 1.5, 1.0]
+    """
+    if not isinstance(trajectory, Trajectory):
+        raise TypeError(
+            f"trajectory is a {type(trajectory).__name__}. Pass the second value of rollout."
+        )
+    require_fields(trajectory, "advantages", "reward", "terminated", "truncated", "valid")
+    discount = checks.number("discount", discount, 0, 1)
+    trace_decay = checks.number("trace_decay", trace_decay, 0, 1)
+    values, next_values, axis = as_arrays(values), as_arrays(next_values), trajectory.time_axis
+    _require_fit(trajectory.reward, values, next_values)
+    # After `reset_where`, an episode starts although none has ended.
+    first = jnp.zeros_like(trajectory.valid) if trajectory.first is None else trajectory.first
+
+    def estimate(reward: jax.Array, value: jax.Array, next_value: jax.Array) -> jax.Array:
+        dtype = for_summing(value if jnp.issubdtype(value.dtype, jnp.floating) else reward).dtype
+        gamma, decay = (jnp.asarray(x, dtype) for x in (discount, trace_decay))
+        # Selects and not products, since a value that does not count may be NaN.
+        future = jnp.where(align(trajectory.terminated, value), 0, next_value.astype(dtype))
+        errors = align(reward.astype(dtype), value) + gamma * future - value.astype(dtype)
+
+        def step(later: jax.Array, now: Any) -> tuple[jax.Array, jax.Array]:
+            error, done, valid, starts = now
+            total = jnp.where(valid, error + gamma * decay * jnp.where(done, 0, later), later)
+            return jnp.where(starts, 0, total), jnp.where(valid, total, 0)
+
+        flags = (align(x, value) for x in (trajectory.done, trajectory.valid, first))
+        rows = [jnp.moveaxis(x, axis, 0) for x in (errors, *flags)]
+        return jnp.moveaxis(scan(step, jnp.zeros_like(rows[0][0]), rows, reverse=True)[1], 0, axis)
+
+    def for_reward(reward: jax.Array, *both: PyTree) -> PyTree:
+        return jax.tree.map(lambda *pair: estimate(reward, *pair), *both)
+
+    return jax.tree.map(for_reward, trajectory.reward, values, next_values)
+
+
+def _require_fit(rewards: PyTree, values: PyTree, next_values: PyTree) -> None:
+    if jax.tree.map(jnp.shape, values) != jax.tree.map(jnp.shape, next_values):
+        raise ValueError(
+            f"next_values is {describe(next_values)}, but values is {describe(values)}. Pass the "
+            "value of each step's next_observation."
+        )
+    try:
+        pairs = zip(
+            *map(jax.tree.leaves, (jax.tree.broadcast(rewards, values), values)), strict=True
+        )
+        fits = all(value.shape[: reward.ndim] == reward.shape for reward, value in pairs)
+    except ValueError:
+        fits = False
+    if not fits:
+        raise ValueError(
+            f"values is {describe(values)}, but the reward is {describe(rewards)}. Pass a value "
+            "for each reward."
+        )

@@ -1,0 +1,158 @@
+"""Tools for a stored data set that is too large to transform all at once."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxframes.base import checks
+from jaxframes.base.module import compiled
+from jaxframes.base.trees import PyTree, as_arrays, is_number_list, leaf_name
+from jaxframes.core.containers import Chain
+from jaxframes.core.specs import unbounded_like
+from jaxframes.core.statistics import Pool, is_learning
+from jaxframes.core.stream import StreamTransform
+from jaxframes.data.snippets import last_outputs, reach_of
+from jaxframes.streams.normalize import Normalizer
+
+CHUNK_ELEMENTS = 2**22  # How much of a data set is on the device at a time.
+_last_outputs = compiled(last_outputs)
+
+
+def offline_at(
+    transform: StreamTransform,
+    xs: PyTree,
+    first: Any,
+    indices: Any,
+    *,
+    time_axis: int = 0,
+    next_xs: PyTree = None,
+) -> PyTree:
+    """What `transform.offline` gives at `indices`, without working out the rest.
+
+    It reads only the values that those outputs depend on. Outside `jit`, NumPy arrays stay on the
+    host, so they may be memory-mapped.
+
+    Args:
+        transform: Windows, such as a stack or a delay, and streams without memory.
+        xs: The values. Every leaf's shape begins with that of `first`.
+        first: Where episodes start, with a time axis and any batch axes.
+        indices: Integers of any shape that index the flattened `first`, or a tuple with such an
+            array for each of its axes.
+        time_axis: The axis of `first` that is time.
+        next_xs: Each value's successor, to get what `offline_next` gives instead.
+
+    Returns:
+        The outputs, whose leaves begin with the shape of `indices`.
+
+    Raises:
+        ValueError: If an output depends on the whole past, as for `Smooth`, or an index is out of
+            range. A traced one is clipped.
+
+    >>> jf.offline_at(jf.FrameStack(2), [1, 2, 3, 7], [1, 0, 0, 1], [3, 2]).tolist()
+    [[7, 7], [2, 3]]
+    """
+    xp = jnp if checks.is_traced(xs, first, indices, next_xs) else np
+    first = xp.asarray(first)
+    axis = checks.axis("time_axis", checks.integer("time_axis", time_axis), first.ndim, first.shape)
+    xs, stream = _stored("xs", xs, first.shape), Chain(transform)
+    one = jax.eval_shape(lambda xs: jax.tree.map(lambda x: x[(0,) * first.ndim], xs), xs)
+    if is_learning(stream) or (reach := reach_of(stream, unbounded_like(one))) is None:
+        raise ValueError(
+            f"transform={transform!r} is random, is still learning, or remembers the whole past. "
+            "Pass windows, frozen normalisers and streams without state, or use its offline."
+        )
+    shape, chosen = _coordinates(xp, indices, first.shape)
+    times = chosen[axis][None] - xp.arange(reach, -1, -1, dtype=chosen[axis].dtype)[:, None]
+    places = [xp.maximum(times, 0) if i == axis else at[None] for i, at in enumerate(chosen)]
+
+    def read(tree: PyTree, places: list[Any]) -> PyTree:
+        return as_arrays(jax.tree.map(lambda x: (x if xp is np else xp.asarray(x))[*places], tree))
+
+    snippets, starts = read(xs, places), checks.flags("first", first[*places]) | (times <= 0)
+    if next_xs is not None:
+        following = read(_stored("next_xs", next_xs, first.shape), [at[None] for at in chosen])
+        snippets = jax.tree.map(lambda *parts: jnp.concatenate(parts), snippets, following)
+        starts = jnp.concatenate([starts, jnp.zeros_like(starts[:1])])
+    outputs = _last_outputs(stream, snippets, starts)
+    return jax.tree.map(lambda y: y.reshape(shape + y.shape[1:]), outputs)
+
+
+def fit_statistics(normalizer: Normalizer, xs: PyTree, valid: Any = None) -> PyTree:
+    """The statistics that `normalizer` would have after seeing each stored value once.
+
+    The data goes to the device in chunks, so it may be memory-mapped.
+
+    Args:
+        normalizer: `Normalize()`, or your own.
+        xs: The values. By default each leaf's first axis counts them.
+        valid: Flags for the values that count. Its shape gives all the leading axes, so pass it for
+            data with both time and env axes.
+
+    Returns:
+        A normaliser's entry of `get_statistics`, for `freeze` or a pipe's `init`.
+
+    Raises:
+        ValueError: If no value counts, or `valid` does not fit `xs`.
+
+    >>> statistics = jf.fit_statistics(jf.Normalize(), [[1.0, 0.0], [3.0, 4.0]])
+    >>> jf.freeze(jf.Normalize(), statistics).init([3.0, 0.0])[1].round(3).tolist()
+    [1.0, -1.0]
+    """
+    if not isinstance(normalizer, Normalizer):
+        raise TypeError(f"normalizer={normalizer!r} keeps no statistics. Pass jf.Normalize().")
+    xs = _stored("xs", xs, ())
+    valid = np.ones(jax.tree.leaves(xs)[0].shape[:1], bool) if valid is None else valid
+    valid = np.asarray(checks.flags("valid", valid))
+    if not valid.ndim or not valid.any():
+        raise ValueError(f"xs has no values that count, of {valid.shape}. Pass at least one.")
+
+    def fit(x: Any) -> PyTree:
+        shape, real = x.shape[valid.ndim :], np.flatnonzero(valid)
+        size = min(len(real), max(1, CHUNK_ELEMENTS // max(math.prod(shape), 1)))
+        statistics = as_arrays(normalizer.empty(shape, jax.dtypes.canonicalize_dtype(x.dtype)))
+        for start in range(0, len(real), size):
+            rows = np.arange(start, start + size)  # All of one size, so that it compiles once.
+            samples = as_arrays(x[np.unravel_index(real.take(rows, mode="clip"), valid.shape)])
+            statistics = _updated(normalizer, statistics, samples, rows < len(real))
+        return statistics
+
+    return jax.tree.map(fit, _stored("xs", xs, valid.shape, "valid"))
+
+
+@compiled
+def _updated(normalizer: Normalizer, statistics: PyTree, samples: Any, real: Any) -> PyTree:
+    return normalizer.update(statistics, samples, Pool(real, ()))
+
+
+def _stored(name: str, xs: PyTree, lead: tuple[int, ...], flags: str = "first") -> PyTree:
+    """`xs` as arrays that are left where they are, each with these leading axes."""
+    xs = jax.tree.map(
+        lambda x: x if hasattr(x, "shape") else np.array(x), xs, is_leaf=is_number_list
+    )
+    for path, x in jax.tree.leaves_with_path(xs):
+        if x.shape[: len(lead)] != lead:
+            raise ValueError(
+                f"{flags} has shape {lead}, but {leaf_name(name, path)} has shape {x.shape}. Pass "
+                "one flag for each stored value, with its time and batch axes."
+            )
+    return xs
+
+
+def _coordinates(xp: Any, indices: Any, sizes: tuple[int, ...]) -> tuple[Any, list[Any]]:
+    """The shape of `indices`, and their flat positions along each axis."""
+    limits = sizes if isinstance(indices, tuple) else (math.prod(sizes),)
+    given = [xp.asarray(x) for x in (indices if isinstance(indices, tuple) else [indices])]
+    if len(given) != len(limits) or not all(
+        x.dtype.kind in "iu" and (checks.is_traced(x) or ((-n <= x) & (x < n)).all())
+        for x, n in zip(given, limits, strict=True)
+    ):
+        raise ValueError(
+            f"indices={indices!r} do not index first, of shape {sizes}. Pass integers below "
+            f"{math.prod(sizes)}, or a tuple with integers for each axis."
+        )
+    given = xp.broadcast_arrays(*(x.astype(int) for x in given))
+    flat = [xp.clip(x, -n, n - 1).ravel() % n for x, n in zip(given, limits, strict=True)]
+    return given[0].shape, flat if isinstance(indices, tuple) else [*xp.unravel_index(*flat, sizes)]
