@@ -44,6 +44,8 @@ def chart(results: dict[str, Any], title: str, path: str) -> None:
     labels = [f"{name}: {row['ours']} / {row['other'].partition('/')[0]}" for name, row in rows]
     axes.set_yticks(range(len(rows)), labels, fontsize=8)
     axes.set(xscale="log", ylim=(len(rows) - 0.5, -0.5), title=title)
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.xaxis.set_minor_formatter("{x:g}")
     axes.set_xlabel("times faster (yellow: target, red: missed)")
     axes.axvline(1, color="black", linewidth=0.8)
     figure.savefig(path)

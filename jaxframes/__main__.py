@@ -45,7 +45,7 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _pipe(args: argparse.Namespace, substeps: bool = False) -> jf.Env:
+def _pipe(args: argparse.Namespace, for_picture: bool = False) -> jf.Env:
     env = jf.from_gymnax(args.env)
     interpolation: Any = None if args.interpolation == "none" else args.interpolation
     if interpolation == "auto":
@@ -54,8 +54,8 @@ def _pipe(args: argparse.Namespace, substeps: bool = False) -> jf.Env:
         interpolation = "linear" if continuous else None
     return env.pipe(
         jf.EpisodeStats(),
-        jf.FrameSkip(args.skip, interpolation=interpolation, substeps=substeps),
-        jf.AutoReset(),
+        jf.FrameSkip(args.skip, interpolation=interpolation, substeps=for_picture),
+        jf.AutoReset(stagger=for_picture and env.time_limit is not None),
         jf.FrameStack(args.stack),
     )
 
@@ -83,8 +83,15 @@ def _picture(trajectory: jf.Trajectory, path: Path) -> None:
     figure, (top, middle, bottom) = require("matplotlib.pyplot", "matplotlib").subplots(
         3, figsize=(8, 7.5), height_ratios=(3, 1.6, 1.8), layout="constrained"
     )
-    jf.plot.film_strip(trajectory, axes=top)
-    jf.plot.actions(trajectory, axes=middle)
+    # The env with a reset nearest to the middle, so that there are steps to see on both sides.
+    times = jnp.arange(len(trajectory.first))[:, None]
+    shown = int(
+        jnp.where(trajectory.first, abs(times - len(times) // 2), len(times)).min(0).argmin()
+    )
+    jf.plot.film_strip(trajectory, shown, axes=top)
+    jf.plot.actions(trajectory, shown, axes=middle)
+    for axes in (top, middle):
+        axes.set_title(f"Env {shown}: {axes.get_title()}")
     jf.plot.episodes(trajectory, axes=bottom)
     figure.savefig(path)
 
@@ -149,8 +156,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         f"({result['env_steps'] / seconds:,.0f} env steps) on {jax.devices()[0].device_kind}"
     )
     if args.picture:
-        small = _pipe(args, substeps=True).vectorize(min(args.num_envs, 8))
-        _picture(jf.rollout(small, None, key, min(args.steps, 64))[1], args.picture)
+        small = _pipe(args, for_picture=True).vectorize(min(args.num_envs, 8))
+        _picture(jf.rollout(small, None, key, min(args.steps, 28))[1], args.picture)
         print(f"picture      {args.picture}")
 
 

@@ -94,7 +94,13 @@ def film_strip(
     reset = next((t for t in np.flatnonzero(first) if t >= num_steps // 3), 0)
     start = np.clip(reset - num_steps // 2 + 1, 0, len(first) - num_steps)
     stacks = np.moveaxis(stacks[start : start + num_steps], stack_axis + 1, 1)
-    depth = stacks.shape[1]
+    depth, title = stacks.shape[1], "Stacks across a reset (red)"
+    if stacks.ndim == 3:  # A vector's elements have their own units, so each gets its own range.
+        stacks = stacks - stacks.min((0, 1))
+        stacks = stacks / np.maximum(stacks.max((0, 1)), 1e-30)
+        title += (
+            f"\nEach cell is a frame of {stacks.shape[2]} numbers, dark for low and light for high"
+        )
     axes = _axes(axes, 0.9 + 7 * depth / max(num_steps, 8))
     for i, image in enumerate(_images(stacks.reshape(-1, *stacks.shape[2:]))):
         x, y = start + i // depth, i % depth
@@ -103,7 +109,7 @@ def film_strip(
         axes.axvline(t - 0.5, color=RESET, linewidth=3)
     axes.set(xlim=(start - 0.55, start + num_steps - 0.5), ylim=(depth - 0.5, -0.5))
     axes.set(xticks=range(start, start + num_steps), yticks=range(depth))
-    axes.set(xlabel="step", ylabel="slot", title="Stacks across a reset (red)")
+    axes.set(xlabel="step", ylabel="slot", title=title)
     return axes.figure
 
 
@@ -167,10 +173,15 @@ def episodes(trajectory: Trajectory, *, max_envs: int = 32, axes: Any = None) ->
     require_fields(trajectory, "This picture", "valid", "terminated", "truncated")
     steps = trajectory.batch_major()
     num_steps = steps.valid.shape[-1]
+    valid, terminated, truncated = map(np.asarray, (steps.valid, steps.terminated, steps.truncated))
     if has_substeps(steps):
-        steps = flatten_substeps(steps)
+        # The flags stay the whole step's, since a layer above the skip may have ended the episode.
+        ran = np.asarray(flatten_substeps(steps).valid).reshape(*valid.shape, -1)
+        is_last = ran & (ran.cumsum(-1) == ran.sum(-1, keepdims=True))
+        flags = ran, is_last & terminated[..., None], is_last & truncated[..., None]
+        valid, terminated, truncated = (x.reshape(*valid.shape[:-1], -1) for x in flags)
     kinds = {"running": RUNNING, "terminated": RESET, "truncated": TRUNCATED, "padding": PADDING}
-    grid = np.select([~steps.valid, steps.terminated, steps.truncated], [3, 1, 2], 0)
+    grid = np.select([~valid, terminated, truncated], [3, 1, 2], 0)
     grid = np.atleast_2d(grid)[: checks.count("max_envs", max_envs)]
     axes, pyplot = _axes(axes), _pyplot()
     from matplotlib.colors import ListedColormap

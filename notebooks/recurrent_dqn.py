@@ -16,7 +16,7 @@ from curves import report
 
 import jaxframes as jf
 
-NUM_ENVS, MEMORY, BATCH_SIZE, LENGTH, STEPS_PER_TARGET, DISCOUNT = 16, 32, 32, 12, 50, 0.95
+NUM_ENVS, MEMORY, BATCH_SIZE, LENGTH, STEPS_PER_TARGET, DISCOUNT = 16, 32, 32, 16, 22, 0.95
 
 
 class QNetwork(nn.Module):
@@ -31,7 +31,9 @@ class QNetwork(nn.Module):
 
 def train(remembers: bool, total_steps: int, seeds: int) -> list[tuple[float, np.ndarray]]:
     """For each seed, the greedy policy's mean return, and the learning curve."""
-    env = jf.from_gymnax("MemoryChain-bsuite").pipe(jf.EpisodeStats(), jf.Flatten(), jf.AutoReset())
+    task = jf.from_gymnax("MemoryChain-bsuite")
+    task = task.with_params(task.params.replace(memory_length=10))
+    env = task.pipe(jf.EpisodeStats(), jf.Flatten(), jf.AutoReset())
     env, rounds = env.vectorize(NUM_ENVS), max(1, total_steps // (NUM_ENVS * STEPS_PER_TARGET))
     replay = jf.Replay(env, 10_000, extras=jnp.zeros(MEMORY))
     network, optimizer, blank = QNetwork(remembers), optax.adam(2e-3), jnp.zeros((NUM_ENVS, MEMORY))

@@ -2,9 +2,9 @@
 
 import doctest
 import importlib
+import inspect
 import pkgutil
 import re
-import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -16,7 +16,7 @@ import pytest
 import jaxframes as jf
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md")), ROOT / "benchmarks/README.md"]
 MODULES = [module.name for module in pkgutil.walk_packages(jf.__path__, "jaxframes.")]
 DOCSTRINGS = [
     test
@@ -26,14 +26,18 @@ DOCSTRINGS = [
 ]
 
 
-def examples(page):
-    return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.S))
+def blocks(page, language="python"):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S)
 
 
 @pytest.mark.integration
-@pytest.mark.parametrize("page", [*filter(examples, PAGES)], ids=lambda page: page.name)
-def test_page(page):
-    subprocess.run([sys.executable, "-c", examples(page)], check=True, cwd=ROOT)
+@pytest.mark.parametrize("page", [*filter(blocks, PAGES)], ids=lambda page: page.name)
+def test_page(page, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    command = [sys.executable, "-c", "\n".join(blocks(page))]
+    printed = subprocess.check_output(command, cwd=tmp_path, text=True)
+    for shown in blocks(page, "text"):
+        assert shown in printed
 
 
 @pytest.mark.integration
@@ -58,17 +62,47 @@ def test_notebook(path, monkeypatch):
 
 
 @pytest.mark.integration
-def test_short_runs_of_the_learning_scripts_learn():
-    ppo, dqn = (runpy.run_path(ROOT / "notebooks" / f"{name}.py") for name in ("ppo", "dqn"))
-    # An update in which no episode ends has no score.
-    assert jnp.nanmean(ppo["train"](stack=4, total_steps=150_000, seeds=1)[1][0, -10:]) > 150
-    random_play = dqn["random_return"](dqn["make_env"](), jax.random.key(0))
-    assert dqn["train"](total_steps=60_000)[1][-1] > 3 * random_play
+@pytest.mark.parametrize(
+    ("script", "arguments", "least"),
+    [
+        ("ppo", (4, 150_000, 1), 150),
+        ("dqn", (60_000, [0]), 1.5),
+        ("recurrent_dqn", (True, 15_000, 1), 0.9),
+    ],
+)
+def test_a_short_run_of_each_script_learns(script, arguments, least, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "notebooks")
+    ((score, _),) = importlib.import_module(script).train(*arguments)
+    assert score > least
 
 
-def test_the_api_reference_is_current():
-    builder = runpy.run_path(ROOT / "docs" / "build_api.py")
-    assert builder["PAGE"].read_text() == builder["page"](), "Run python docs/build_api.py"
+def exported():
+    modules = jf, jf.plot, jf.testing
+    named = {
+        f"{one.__name__}.{name}": getattr(one, name) for one in modules for name in one.__all__
+    }
+    return {name: item for name, item in named.items() if not inspect.ismodule(item)}
+
+
+def test_every_exported_name_is_in_the_reference():
+    pages = "".join(page.read_text() for page in ROOT.glob("docs/reference/*.md"))
+    assert exported().keys() - set(re.findall(r"^::: (\S+)", pages, re.M)) == set()
+
+
+def test_every_argument_is_described():
+    def arguments(item):
+        is_record = inspect.isclass(item) and "__init__" not in vars(item)
+        built_for_users = item in (jf.Pipe, jf.Trajectory)
+        function = item.__init__ if inspect.isclass(item) else item
+        return [] if is_record or built_for_users else inspect.signature(function).parameters
+
+    missing = [
+        f"{name}({argument})"
+        for name, item in exported().items()
+        for argument in arguments(item)
+        if argument != "self" and not re.search(rf"^ +\**{argument}: ", item.__doc__, re.M)
+    ]
+    assert missing == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -58,3 +58,9 @@ def test_actions_with_gaps_are_refused():
     env = Clock().pipe(jf.FrameSkip(2, interpolation="linear"), jf.FrameSkip(2))
     with pytest.raises(ValueError, match="only the end of each step"):
         plot.actions(roll(env, 2)[1])
+
+
+def test_an_ending_from_above_the_skip_is_drawn():
+    env = Clock().pipe(jf.FrameSkip(2, substeps=True), jf.TimeLimit(2), jf.AutoReset())
+    (image,) = plot.episodes(roll(env, 3)[1]).axes[0].images
+    assert image.get_array().tolist() == [[0, 0, 0, 2, 0, 0]]

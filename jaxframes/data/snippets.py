@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxframes.base.tracing import scan
-from jaxframes.base.trees import PyTree
+from jaxframes.base.trees import Path, PyTree
 from jaxframes.core.specs import shapes_of
 from jaxframes.core.stream import StreamTransform
 from jaxframes.streams.delay import Delay
@@ -17,13 +17,20 @@ def reach_of(stream: StreamTransform, spec: PyTree) -> int | None:
     """How many earlier inputs an output can depend on, or None if that has no known bound."""
     if stream.stochastic:
         return None
-    state, reach = jax.eval_shape(lambda x: stream.init(x)[0], shapes_of(spec)), 0
+    state = jax.eval_shape(lambda x: stream.init(x)[0], shapes_of(spec))
+    reaches: dict[Path, int] = {(): 0}  # By entry, since those side by side do not add up.
     for part in stream.storage_parts(state, spec):
         if isinstance(part.stream, Window) and (part.ring or type(part.stream) is Delay):
-            reach += span(part.stream) - 1
-        elif part.stream is not None and part.on_leaf(()) is None:
+            own = span(part.stream) - 1
+        elif part.stream is None or part.on_leaf(()) is not None:
+            own = 0
+        else:
             return None
-    return reach
+        source = part.path if part.stream else ()  # An overwritten entry may come from any other.
+        reaches[part.path] = own + max(
+            reach for at, reach in reaches.items() if at[: len(source)] == source[: len(at)]
+        )
+    return max(reaches.values())
 
 
 def last_outputs(stream: StreamTransform, xs: PyTree, first: jax.Array) -> PyTree:

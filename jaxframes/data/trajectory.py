@@ -1,6 +1,6 @@
 """What a rollout records, and tools for data stored along time."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -49,7 +49,7 @@ class Trajectory(Module):
         time_axis: 0, or 1 in the batch-major view.
     """
 
-    leaf_fields = FIELDS
+    leaf_fields: ClassVar[tuple[str, ...]] = FIELDS
     observation: PyTree
     first: jax.Array
     action_mask: PyTree

@@ -13,7 +13,7 @@ from jaxframes.core.sim_only import sim_only_parts
 from jaxframes.core.specs import conform, describe, shapes_of
 from jaxframes.core.stream import StreamTransform
 from jaxframes.core.transform import Key
-from jaxframes.export.decisions import Decisions
+from jaxframes.export.decisions import Decisions, Memory
 from jaxframes.export.packing import Packed, Packing
 from jaxframes.export.playback import Playback
 from jaxframes.export.roles import Role
@@ -110,14 +110,14 @@ class _Ticks:
     def __init__(self, decisions: Decisions) -> None:
         self.decisions, period = decisions, decisions.period
         self.memory = Packing(decisions.memory, decisions.remembered)
-        planned = 0 if decisions.has_feedback else period - 1
-        plan = jax.tree.map(
-            lambda x: x.update(shape=(planned, *x.shape)),
-            shapes_of(decisions.playback.command_spec),
-        )
+        # With feedback, each command must wait for its reading.
+        self.plan = None
+        if period > 1 and not decisions.has_feedback:
+            command = shapes_of(decisions.playback.command_spec)
+            self.plan = jax.tree.map(lambda x: x.update(shape=(period, *x.shape)), command)
         # The tick is one-hot, so that counting is one more move of elements and no arithmetic.
         phase = jax.ShapeDtypeStruct((period if period > 1 else 0,), jnp.float32)
-        self.packing = Packing((phase, plan, self.memory.shapes))
+        self.packing = Packing((phase, self.plan, self.memory.shapes))
         tapes = [
             x
             for x, is_read in zip(jax.tree.leaves(decisions.tape), decisions.read, strict=True)
@@ -128,37 +128,42 @@ class _Ticks:
 
     def tick(self, state: Packed, read: list[jax.Array], first: jax.Array) -> tuple[Packed, PyTree]:
         decisions, period = self.decisions, self.decisions.period
-        packed = {name: state[name] for name in self.packing.shapes}
-        phase = self.packing.unpack(packed)[0]
+        phase, plan, memory = self.packing.unpack(state)
         # The number of the command that this reading follows, within its decision.
         number = phase.argmax() if period > 1 else 0
         old_tapes = [state[name] for name in self.tapes] or [x[None] for x in read]
         tapes = [rows.at[number].set(x) for rows, x in zip(old_tapes, read, strict=True)]
 
-        def decide() -> tuple[Packed, PyTree]:
-            unseen, tape = decisions.blanks(), self._whole(old_tapes, decisions.tape)
-            memory = self.memory.unpack(self.packing.unpack(packed)[2])
-            reading = self._whole(read, decisions.reading)
-            memory, _ = decisions.decide(unseen, memory, tape, reading, first)
-            commands = decisions.commands(unseen, memory, zeros_like(tape))
-            plan = jax.tree.map(lambda x: x[:0] if decisions.has_feedback else x[1:], commands)
+        unseen, reading = decisions.blanks(), self._whole(read, decisions.reading)
+
+        def begin(memory: Memory) -> tuple[Packed, PyTree]:
+            commands = decisions.commands(unseen, memory, zeros_like(decisions.tape))
+            plan = None if self.plan is None else commands
             new = jnp.arange(len(phase)) == 0, plan, self.memory.pack(memory)
             return self.packing.pack(new), jax.tree.map(lambda x: x[0], commands)
 
-        def go_on() -> tuple[Packed, PyTree]:
-            _, plan, memory = self.packing.unpack(packed)
-            if decisions.has_feedback:
+        def decide() -> tuple[Packed, PyTree]:
+            # The policy is in both branches, so that in each the layers' flags are constants.
+            last = self.memory.unpack(memory), self._whole(old_tapes, decisions.tape)
+            return jax.lax.cond(
+                first,
+                lambda: begin(decisions.start(unseen, reading)[0]),
+                lambda: begin(decisions.go_on(unseen, *last, reading)[0]),
+            )
+
+        def follow() -> tuple[Packed, PyTree]:
+            if self.plan is None:
                 tape = self._whole(tapes, decisions.tape)
-                commands = decisions.commands(decisions.blanks(), self.memory.unpack(memory), tape)
-                command = jax.tree.map(lambda x: x[number + 1], commands)
+                commands = decisions.commands(unseen, self.memory.unpack(memory), tape)
+                rest, command = None, jax.tree.map(lambda x: x[number + 1], commands)
             else:
-                command = jax.tree.map(lambda x: x[0], plan)
-                plan = jax.tree.map(lambda x: jnp.roll(x, -1, 0), plan)
-            return self.packing.pack((jnp.roll(phase, 1), plan, memory)), command
+                rest = jax.tree.map(lambda x: jnp.roll(x, -1, 0), plan)
+                command = jax.tree.map(lambda x: x[0], rest)
+            return self.packing.pack((jnp.roll(phase, 1), rest, memory)), command
 
         if period == 1:
             return decide()
-        new, command = jax.lax.cond(first | (phase[-1] > 0), decide, go_on)
+        new, command = jax.lax.cond(first | (phase[-1] > 0), decide, follow)
         return new | dict(zip(self.tapes, tapes, strict=True)), command
 
     def _whole(self, arrays: list[jax.Array], like: PyTree) -> PyTree:

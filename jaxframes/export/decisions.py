@@ -59,24 +59,29 @@ class Decisions:
         step = self.playback.step(unseen, *memory[:2], lambda n: _row(tape, n - 1), self.period)
         return step[2].commands
 
-    def decide(
-        self, unseen: Unseen, memory: Memory, tape: PyTree, reading: PyTree, first: jax.Array
+    def start(self, unseen: Unseen, reading: PyTree) -> tuple[Memory, PyTree]:
+        """An episode's first decision, and the observation that it was made on."""
+        layers, timestep, _ = self.playback.start(unseen, reading)
+        return self._decide(unseen, layers, timestep, self.policy_state)
+
+    def go_on(
+        self, unseen: Unseen, memory: Memory, tape: PyTree, reading: PyTree
     ) -> tuple[Memory, PyTree]:
-        """Ends a decision with `reading`, or starts afresh. Also gives what the policy saw."""
+        """The same for the decision after the one that `reading` ends."""
 
         def readings(count: jax.Array) -> PyTree:
             # Where only the last is used, an export can then drop the tape.
             return select(count == self.period, reading, _row(tape, count - 1))
 
-        def start() -> Any:
-            layers, timestep, _ = self.playback.start(unseen, reading)
-            return layers, self._for_policy(unseen, timestep), self.policy_state
+        layers, timestep, _ = self.playback.step(unseen, *memory[:2], readings, self.period)
+        return self._decide(unseen, layers, timestep, memory.policy_state)
 
-        def go_on() -> Any:
-            layers, timestep, _ = self.playback.step(unseen, *memory[:2], readings, self.period)
-            return layers, self._for_policy(unseen, timestep), memory.policy_state
-
-        layers, timestep, policy_state = jax.lax.cond(first, start, go_on)
+    def _decide(
+        self, unseen: Unseen, layers: PyTree, timestep: TimeStep, policy_state: PyTree
+    ) -> tuple[Memory, PyTree]:
+        # Even where the layers compute these, at a start training showed the last episode's.
+        hidden = unseen.timesteps[-1]
+        timestep = timestep._replace(reward=hidden.reward, info=hidden.info)
         with jax.named_scope(SCOPE + "the policy"):
             output = self.policy(None, timestep, policy_state)
         output = output if isinstance(output, PolicyOutput) else PolicyOutput(output)
@@ -88,11 +93,6 @@ class Decisions:
                 )
             policy_state = conform("the policy's state", output.policy_state, policy_state)
         return Memory(layers, action, policy_state), timestep.observation
-
-    @staticmethod
-    def _for_policy(unseen: Unseen, timestep: TimeStep) -> TimeStep:
-        # Even where the layers compute these, at a start training showed the last episode's.
-        return timestep._replace(reward=unseen.timesteps[-1].reward, info=unseen.timesteps[-1].info)
 
     def _period(self) -> int:
         def count(unseen: Unseen, memory: Memory, reading: PyTree) -> jax.Array:
@@ -126,7 +126,11 @@ class Decisions:
         """Raises if a command depends on what a robot lacks."""
 
         def cycle(memory: Memory, unseen: Unseen, tape: PyTree, first: jax.Array) -> Any:
-            new, seen = self.decide(unseen, memory, tape, _row(tape, -1), first)
+            new, seen = jax.lax.cond(
+                first,
+                lambda: self.start(unseen, _row(tape, -1)),
+                lambda: self.go_on(unseen, memory, tape, _row(tape, -1)),
+            )
             return new, self.commands(unseen, memory, tape), seen
 
         inputs = self.memory, self.playback.unseen, self.tape, jax.ShapeDtypeStruct((), bool)

@@ -12,7 +12,7 @@ from flax import serialization
 import jaxframes as jf
 from tests.core.test_sharding import TRAFFIC, four_devices
 from tests.data.test_replay import fill, pixels
-from tests.envs import KEY, Clock, Dice, same
+from tests.envs import KEY, Clock, Dice, Team, same
 
 pytestmark = pytest.mark.third_party
 
@@ -291,3 +291,10 @@ ERRORS = {
 def test_errors(message):
     with pytest.raises(ValueError, match=message):
         ERRORS[message]()
+
+
+def test_agents_side_by_side_need_no_more_history_than_one():
+    team = Team([f"a_{i}" for i in range(6)])
+    env = team.pipe(jf.Normalize(keep_raw=True), jf.Chain(jf.Delay(1), jf.FrameStack(3)))
+    with pytest.raises(ValueError, match="one transition spans 5"):
+        jf.Replay(env, 4)

@@ -215,7 +215,7 @@ class Replay(Module):
                 "index, and one priority for each draw."
             )
         if not checks.is_traced(priorities):
-            checks.number("priorities", priorities, 0, np.finfo(np.float32).max)
+            checks.number("priorities", priorities, 0, float(np.finfo(np.float32).max))
         return self._set_priorities(state, index.astype(jnp.int32).ravel(), values.ravel())
 
     @property

@@ -57,7 +57,7 @@ class TransitionsWithOptions(NamedTuple):
     next_action_mask: PyTree = None
     agent_done: PyTree = None
     agent_terminated: PyTree = None
-    index: Any = None  # type: ignore[assignment]
+    index: Any = None
     probability: Any = None
 
 
