@@ -129,7 +129,7 @@ def _brief(value: Any) -> str:
     return value.name if isinstance(value, np.dtype) else getattr(value, "__name__", repr(value))
 
 
-def split_arrays(module: Module) -> tuple[Static, list[Any]]:
+def split_arrays(module: Any) -> tuple[Static, list[Any]]:
     """Splits a module into static values and arrays, so that only the arrays are traced."""
     leaves, structure = jax.tree.flatten(module)
     numbers = [leaf if isinstance(leaf, int | float) else None for leaf in leaves]

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxframes.base import checks
-from jaxframes.base.module import compiled
+from jaxframes.base.module import compiled, join_arrays, split_arrays
 from jaxframes.base.tracing import jit_is_off
 from jaxframes.base.trees import PyTree, nodes, path_name
 from jaxframes.core import host
@@ -201,10 +201,13 @@ class Pipe(Env):
         self, fn: "StepFn", key: chex.PRNGKey, state: PipeState | None, inputs: PyTree, counted: Any
     ) -> tuple[PipeState, TimeStep]:
         batch = self._batch
+        # Passed in, since shard_map cannot close over frozen statistics that lie on a mesh.
+        layout, arrays = split_arrays(self.transforms)
 
-        def run_one(statistics: Any, own: Any) -> tuple[Any, Any]:
-            key, states, inputs, counted, params = own
-            transforms = pooling(self.transforms, batch.axis_names if batch else (), counted)
+        def run_one(shared: Any, own: Any) -> tuple[Any, Any]:
+            (statistics, arrays), (key, states, inputs, counted, params) = shared, own
+            axis_names = batch.axis_names if batch else ()
+            transforms = pooling(join_arrays(layout, arrays), axis_names, counted)
             outermost = _layers(_with_own_params(self.env, params), transforms)[-1]
             nested = states and put_shared(nest(*states), statistics)
             nested, timestep = fn(outermost, key, nested, inputs)
@@ -213,11 +216,12 @@ class Pipe(Env):
 
         states, statistics = (None, ()) if state is None else (state[:2], state.statistics)
         if batch is None:
-            result = run_one(statistics, (key, states, inputs, counted, []))
+            result = run_one((statistics, arrays), (key, states, inputs, counted, []))
         else:
             keys = jax.random.split(key, batch.size)
             counted = jnp.broadcast_to(counted, batch.size)
-            result = batch.map(run_one, statistics, (keys, states, inputs, counted, batch.params))
+            per_env = keys, states, inputs, counted, batch.params
+            result = batch.map(run_one, (statistics, arrays), per_env)
         statistics, ((env_state, own_states), timestep) = result
         return PipeState(env_state, own_states, statistics), timestep
 

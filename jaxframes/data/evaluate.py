@@ -146,6 +146,8 @@ def _run(
     num_envs = pipe.num_envs or 1
 
     def by_env(tree: PyTree) -> PyTree:
+        if jax.sharding.get_abstract_mesh().explicit_axes:  # Then nothing is gathered for us.
+            tree = jax.sharding.reshard(tree, jax.sharding.PartitionSpec())
         return tree if pipe.num_envs else repeated(tree, 1)
 
     def step(loop: Any) -> Any:

@@ -173,3 +173,19 @@ def test_training_goes_on_from_saved_statistics_in_another_batch():
 @pytest.mark.slow
 def test_raw_values_keep_the_contract():
     jf.testing.check_transform(jf.Normalize(keep_raw=True), Dice((2,)))
+
+
+@pytest.mark.slow
+@pytest.mark.third_party
+def test_evaluation_and_raw_replay_under_a_mesh_with_explicit_axes():
+    mesh = jax.make_mesh((4,), ("envs",), devices=jax.devices("cpu"))
+    env = Clock(3).pipe(jf.AutoReset(), jf.Normalize(keep_raw=True)).vectorize(4, sharding=mesh)
+    replay = jf.Replay(env, 40)
+    with jax.set_mesh(mesh):
+        key = jax.random.key(0)
+        state, start = env.init(key)
+        state, timestep = env.step(key, state, jnp.zeros(4))
+        buffer = replay.add(replay.init(start), jnp.zeros(4), timestep)
+        scaling = {"statistics": jf.get_statistics(state)}
+        same(replay.sample(buffer, key, 2, **scaling).next_observation, [1, 1], 1e-6)
+        same(jf.evaluate(env, None, key, 5, **scaling).episode_length, [3] * 5)

@@ -222,6 +222,8 @@ def test_a_sharded_batch_keeps_its_replay_on_its_devices(exponent):
 
     env, replay, buffer, batch = results(four_devices())
     same((buffer, batch), results(None)[2:], 1e-6)
+    with jax.set_mesh(mesh := jax.make_mesh((4,), ("envs",), devices=jax.devices("cpu"))):
+        same(results(mesh)[2:], jax.device_get((buffer, batch)), 1e-6)
     timestep = env.init(KEY)[1]
     for leaf in jax.tree.leaves((buffer, replay.init(timestep))):
         assert leaf.addressable_shards[0].data.shape[:1] == (2,) * bool(leaf.ndim)

@@ -19,6 +19,7 @@ from jaxframes.core.specs import conform, describe, shapes_of
 from jaxframes.core.timestep import TimeStep, map_observations
 from jaxframes.data.replay import samplers, sequences, store, transitions
 from jaxframes.data.replay.columns import INFO, Columns, listed
+from jaxframes.data.replay.devices import sharded
 from jaxframes.data.replay.frames import Observations, newest_frames, readable_stacks
 from jaxframes.data.replay.priorities import Priorities
 from jaxframes.data.replay.raw import Redone
@@ -68,7 +69,7 @@ class Replay(Module):
 
     priority_exponent: Any = None
     _columns, _redone = Columns(), Redone()
-    _sharding: Any = None
+    sharding: Any = None
 
     def __init__(
         self,
@@ -102,7 +103,7 @@ class Replay(Module):
         self._redone = Redone.of(pipe)
         stored = pipe._replace(transforms=pipe.transforms[: self._redone.depth])
         self._leaves = readable_stacks(stored)
-        self._batch, self._sharding = batch_shape(env), pipe.sharding
+        self._batch, self.sharding = batch_shape(env), pipe.sharding
         self._observation, self._action = shapes_of((stored.observation_spec, env.action_spec))
         self._reach = self._redone.reach + max((span(x.stack) - 1 for x in self._leaves), default=0)
         self._length = -(-self.capacity // num_envs)
@@ -262,12 +263,6 @@ class Replay(Module):
     def _frames(self, timestep: TimeStep) -> TimeStep:
         return map_observations(functools.partial(newest_frames, self._leaves), timestep)
 
-    def _placed(self, state: State) -> State:
-        def place(x: jax.Array) -> jax.Array:
-            return jax.lax.with_sharding_constraint(x, self._sharding) if x.ndim else x
-
-        return state if self._sharding is None else jax.tree.map(place, state)
-
     def _require_own(self, state: State) -> None:
         lead = (*(self._batch or (1,)), self._length)
         one_env = jax.tree.map(lambda x: x.update(shape=(1, *x.shape)), self._observation)
@@ -286,15 +281,17 @@ class Replay(Module):
             )
 
     @compiled
+    @sharded(by_env=True)
     def _init(self, timestep: TimeStep, action: PyTree, extras: PyTree) -> State:
         columns, trees = self._columns.of(timestep, extras), None
         if self.priority_exponent is not None:
             trees = Priorities.empty(len(timestep.first), self._length)
         sizes = self._length, self._room, self._reach
         state = store.started(self._frames(timestep), action, columns, trees, *sizes)
-        return self._placed(state)
+        return state
 
     @compiled
+    @sharded(by_env=True)
     def _add(self, state: State, timestep: TimeStep, action: PyTree, extras: PyTree) -> State:
         self._require_own(state)
         columns, lost = (
@@ -303,9 +300,10 @@ class Replay(Module):
         )
         frames = self._frames(timestep._replace(valid=timestep.valid & ~lost))
         state = store.added(state, frames, action, columns, self._reach, self.keep_terminal)
-        return self._placed(state._replace(num_lost=state.num_lost + lost.astype(jnp.int32)))
+        return state._replace(num_lost=state.num_lost + lost.astype(jnp.int32))
 
     @compiled
+    @sharded(by_env=True)
     def _set_priorities(self, state: State, index: jax.Array, priorities: jax.Array) -> State:
         self._require_own(state)
         values = priorities ** jnp.asarray(self.priority_exponent, jnp.float32)
@@ -316,7 +314,7 @@ class Replay(Module):
             "one. Pass the absolute error, and check the loss for NaNs.",
         )
         trees = samplers.with_priorities(View(state), index, values, is_fine)
-        return self._placed(state._replace(priorities=trees))
+        return state._replace(priorities=trees)
 
     def _drawn(
         self, state: State, key: chex.PRNGKey, size: int, length: int | None, statistics: PyTree
@@ -332,6 +330,7 @@ class Replay(Module):
         return batch
 
     @compiled
+    @sharded(by_env=False)
     def _sample(self, state: State, key: chex.PRNGKey, sizes: Static) -> Any:
         self._require_own(state)
         view, (size, length), redone = View(state), sizes.value, self._redone
