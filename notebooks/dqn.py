@@ -9,12 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from chex import ArrayTree
-from curves import report
+from matplotlib.figure import Figure
 from tqdm import tqdm
 
 import jaxframes as jf
 
 NUM_ENVS, BATCH_SIZE, STEPS_PER_TARGET = 32, 64, 125
+Curve = tuple[np.ndarray, np.ndarray]
 
 
 def make_env() -> jf.Env:
@@ -23,31 +24,29 @@ def make_env() -> jf.Env:
         jf.Cast(bool),  # Replay stores these: a quarter of the memory of float32.
         jf.AutoReset(),
         jf.FrameStack(2, axis=-1, concatenate=True),
-        jf.Flatten(),
-        jf.Cast(float),  # Replay applies the last two to each draw.
     )
     return env.vectorize(NUM_ENVS)
 
 
-def train(
-    total_steps: int, seeds: list[int], exponent: float = 0.5
-) -> list[tuple[float, np.ndarray]]:
-    """For each seed, the greedy policy's mean return, and the learning curve."""
-    env, rounds = make_env(), max(1, total_steps // (NUM_ENVS * STEPS_PER_TARGET))
+def random_return(env: jf.Env, key: jax.Array) -> float:
+    return float(jf.evaluate(env, None, key, 1024).episode_return.mean())
+
+
+def train(total_steps: int = 500_000, seed: int = 0, exponent: float = 0.5) -> Curve:
+    """Prints the greedy policy's score. Returns the steps taken, and the learning curve."""
+    env = make_env().pipe(jf.Flatten(), jf.Cast(float))  # Replay applies these to each draw.
+    rounds = max(1, total_steps // (NUM_ENVS * STEPS_PER_TARGET))
     replay = jf.Replay(env, 100_000, n_step=3, discount=0.99, priority_exponent=exponent)
     layers = nn.Dense(128), nn.relu, nn.Dense(128), nn.relu, nn.Dense(env.action_spec.n)
     network, optimizer = nn.Sequential(layers), optax.adam(5e-4)
     exploration = optax.linear_schedule(1.0, 0.02, max(1, rounds // 4))
 
     def loss(params: ArrayTree, target: ArrayTree, batch: ArrayTree) -> ArrayTree:
-        rows, best = (
-            jnp.arange(BATCH_SIZE),
-            network.apply(params, batch.next_observation).argmax(-1),
-        )
+        rows = jnp.arange(BATCH_SIZE)
+        best = network.apply(params, batch.next_observation).argmax(-1)
         future = batch.discount * network.apply(target, batch.next_observation)[rows, best]
-        errors = (
-            batch.reward + future - network.apply(params, batch.observation)[rows, batch.action]
-        )
+        value = network.apply(params, batch.observation)[rows, batch.action]
+        errors = batch.reward + future - value
         weights = (batch.probability.min() / batch.probability) ** 0.5
         return jnp.mean(weights * optax.huber_loss(errors)), abs(errors) + 1e-3
 
@@ -77,20 +76,27 @@ def train(
         carry, (returns, done) = jax.lax.scan(step, carry, jax.random.split(key, STEPS_PER_TARGET))
         return carry, jnp.mean(returns, where=done)
 
-    def run(seed: int) -> tuple[float, np.ndarray]:
-        env_key, network_key, test_key, *keys = jax.random.split(jax.random.key(seed), rounds + 3)
-        (state, timestep), curve = env.init(env_key), np.zeros(rounds)
-        params = network.init(network_key, timestep.observation)
-        carry = (params, optimizer.init(params)), state, timestep.observation, replay.init(timestep)
-        for i, key in enumerate(tqdm(keys, mininterval=5, leave=False)):
-            carry, curve[i] = run_round(carry, key, exploration(i))
+    env_key, network_key, test_key, *keys = jax.random.split(jax.random.key(seed), rounds + 3)
+    (state, timestep), curve = env.init(env_key), np.zeros(rounds)
+    params = network.init(network_key, timestep.observation)
+    carry = (params, optimizer.init(params)), state, timestep.observation, replay.init(timestep)
+    for i, key in enumerate(tqdm(keys, mininterval=5, leave=False)):
+        carry, curve[i] = run_round(carry, key, exploration(i))
 
-        def greedy(key: jax.Array, timestep: jf.TimeStep, _: None) -> jax.Array:
-            return network.apply(carry[0][0], timestep.observation).argmax(-1)
+    def greedy(key: jax.Array, timestep: jf.TimeStep, _: None) -> jax.Array:
+        return network.apply(carry[0][0], timestep.observation).argmax(-1)
 
-        return float(jf.evaluate(env, greedy, test_key, 128).episode_return.mean()), curve
+    score = jf.evaluate(env, greedy, test_key, 128).episode_return.mean()
+    print(f"seed {seed} with priority exponent {exponent} scores {score:.2f}")
+    return np.arange(1, rounds + 1) * NUM_ENVS * STEPS_PER_TARGET, curve
 
-    return list(map(run, seeds))
+
+def report(steps: np.ndarray, returns: np.ndarray, **others: np.ndarray) -> Figure:
+    from curves import draw  # Here, so that a copy of this file can train by itself.
+
+    print(f"random play scores {random_return(make_env(), jax.random.key(0)):.2f}")
+    runs = {"by priority": returns, **others}
+    return draw("DQN, MinAtar Breakout", {label: (steps, x) for label, x in runs.items()})
 
 
 if __name__ == "__main__":
@@ -99,7 +105,6 @@ if __name__ == "__main__":
     parser.add_argument("--seed", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--curve", default="dqn.png", help="where to save the learning curve")
     args = parser.parse_args()
-    random = jf.evaluate(make_env(), None, jax.random.key(0), 1024).episode_return.mean()
-    print(f"random play: {random:.3g}")
-    runs = {f"priority exponent {a}": train(args.steps, args.seed, a) for a in (0.5, 0.0)}
-    report("DQN, MinAtar Breakout", args.steps, runs).savefig(args.curve)
+    runs = np.array([[train(args.steps, seed, a) for seed in args.seed] for a in (0.5, 0.0)])
+    steps, (prioritised, uniform) = runs[0, 0, 0], runs[:, :, 1]
+    report(steps, prioritised, uniform=uniform).savefig(args.curve)

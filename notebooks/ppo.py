@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from chex import ArrayTree
-from curves import report
+from matplotlib.figure import Figure
 from tqdm import tqdm
 
 import jaxframes as jf
@@ -109,8 +109,10 @@ def learner(env: jf.Env, network: nn.Module, total_steps: int) -> Callable[[int]
     return train
 
 
-def train(stack: int, total_steps: int, seeds: int) -> list[tuple[float, np.ndarray]]:
-    """For each seed, the mean return of the most likely actions, and the learning curve."""
+def train(
+    stack: int = 4, total_steps: int = 500_000, seeds: int = 5
+) -> tuple[np.ndarray, np.ndarray]:
+    """Prints the greedy policy's scores. Returns the steps taken, and a curve for each seed."""
     env, network = make_env(stack), ActorCritic()
 
     @jax.jit
@@ -121,8 +123,17 @@ def train(stack: int, total_steps: int, seeds: int) -> list[tuple[float, np.ndar
         scores = jf.evaluate(env, policy, jax.random.key(99), 128, statistics=statistics)
         return scores.episode_return.mean()
 
-    runs = map(learner(env, network, total_steps), range(seeds))
-    return [(float(score(params, statistics)), curve) for params, statistics, curve in runs]
+    runs = list(map(learner(env, network, total_steps), range(seeds)))
+    print(f"stack of {stack} scores", *(f"{score(*run[:2]):.2f}" for run in runs))
+    curves = np.stack([curve for _, _, curve in runs])
+    return np.arange(1, curves.shape[1] + 1) * NUM_ENVS * HORIZON, curves
+
+
+def report(curves: dict[int, tuple[np.ndarray, np.ndarray]]) -> Figure:
+    from curves import draw  # Here, so that a copy of this file can train by itself.
+
+    runs = {f"stack of {stack}": run for stack, run in curves.items()}
+    return draw("PPO, CartPole without velocities", runs)
 
 
 if __name__ == "__main__":
@@ -132,5 +143,4 @@ if __name__ == "__main__":
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--curve", default="ppo.png", help="where to save the learning curve")
     args = parser.parse_args()
-    runs = {f"stack of {n}": train(n, args.steps, args.seeds) for n in args.stacks}
-    report("PPO, CartPole without velocities", args.steps, runs).savefig(args.curve)
+    report({n: train(n, args.steps, args.seeds) for n in args.stacks}).savefig(args.curve)

@@ -12,7 +12,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from chex import ArrayTree
-from curves import report
 
 import jaxframes as jf
 
@@ -29,8 +28,8 @@ class QNetwork(nn.Module):
         return memory, nn.Dense(2)(nn.relu(nn.Dense(MEMORY)(y)))
 
 
-def train(remembers: bool, total_steps: int, seeds: int) -> list[tuple[float, np.ndarray]]:
-    """For each seed, the greedy policy's mean return, and the learning curve."""
+def train(remembers: bool, total_steps: int, seeds: int) -> tuple[np.ndarray, np.ndarray]:
+    """Prints the greedy policy's scores. Returns the steps taken, and a curve for each seed."""
     task = jf.from_gymnax("MemoryChain-bsuite")
     task = task.with_params(task.params.replace(memory_length=10))
     env = task.pipe(jf.EpisodeStats(), jf.Flatten(), jf.AutoReset())
@@ -70,14 +69,8 @@ def train(remembers: bool, total_steps: int, seeds: int) -> list[tuple[float, np
             is_ready = replay.can_sample(buffer, LENGTH)
             gradient = jax.tree.map(lambda x: jnp.where(is_ready, x, 0), gradient)
             change, moments = optimizer.update(gradient, moments)
-            carry = (
-                optax.apply_updates(params, change),
-                moments,
-                state,
-                timestep,
-                new_memory,
-                buffer,
-            )
+            params = optax.apply_updates(params, change)
+            carry = params, moments, state, timestep, new_memory, buffer
             return carry, (timestep.info["episode_return"], timestep.done)
 
         carry, (returns, done) = jax.lax.scan(step, carry, jax.random.split(key, STEPS_PER_TARGET))
@@ -98,10 +91,14 @@ def train(remembers: bool, total_steps: int, seeds: int) -> list[tuple[float, np
         scores = jf.evaluate(env, greedy, test_key, 1024, policy_state=blank)
         return float(scores.episode_return.mean()), curve
 
-    return list(map(run, range(seeds)))
+    scores, curves = zip(*map(run, range(seeds)), strict=True)
+    print("recurrent" if remembers else "memoryless", "scores", *(f"{x:.2f}" for x in scores))
+    return np.arange(1, rounds + 1) * NUM_ENVS * STEPS_PER_TARGET, np.stack(curves)
 
 
 if __name__ == "__main__":
+    from curves import draw  # Here, so that a copy of this file can train by itself.
+
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=30_000)
     parser.add_argument("--seeds", type=int, default=3)
@@ -109,4 +106,4 @@ if __name__ == "__main__":
     args = parser.parse_args()
     kinds = {"recurrent": True, "memoryless": False}
     runs = {name: train(remembers, args.steps, args.seeds) for name, remembers in kinds.items()}
-    report("Q-learning on sequences, MemoryChain", args.steps, runs).savefig(args.curve)
+    draw("Q-learning on sequences, MemoryChain", runs).savefig(args.curve)

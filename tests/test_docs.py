@@ -5,6 +5,7 @@ import importlib
 import inspect
 import pkgutil
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -66,14 +67,15 @@ def test_notebook(path, monkeypatch):
     ("script", "arguments", "least"),
     [
         ("ppo", (4, 150_000, 1), 150),
-        ("dqn", (60_000, [0]), 1.5),
+        ("dqn", (60_000,), 1.5),
         ("recurrent_dqn", (True, 15_000, 1), 0.9),
     ],
 )
-def test_a_short_run_of_each_script_learns(script, arguments, least, monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "notebooks")
-    ((score, _),) = importlib.import_module(script).train(*arguments)
-    assert score > least
+def test_a_short_run_of_each_script_learns(script, arguments, least, capsys):
+    steps, curves = runpy.run_path(ROOT / "notebooks" / f"{script}.py")["train"](*arguments)
+    (score,) = re.findall(r"scores (\S+)", capsys.readouterr().out)
+    assert float(score) > least
+    assert steps.shape == curves.shape[-1:]
 
 
 def exported():
