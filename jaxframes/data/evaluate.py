@@ -13,12 +13,11 @@ from jaxframes.base.tracing import steady_carry
 from jaxframes.base.trees import PyTree, nodes, repeated, zeros_like
 from jaxframes.core.env import Env, batch_shape, require_env
 from jaxframes.core.pipe import Pipe
-from jaxframes.core.specs import conform
 from jaxframes.core.statistics import Pooled, is_learning, one_for_each, with_statistics
 from jaxframes.core.stream import StreamTransform
 from jaxframes.core.timestep import TimeStep, with_info
 from jaxframes.core.transform import Key, StepTransform
-from jaxframes.data.rollout import Carry, PolicyOutput, random_policy
+from jaxframes.data.rollout import Carry, checked_output, random_policy
 from jaxframes.transforms.auto_reset import AutoReset
 from jaxframes.transforms.episode import EpisodeStats, EpisodeTotals
 
@@ -86,10 +85,8 @@ def evaluate(
     [200, 200, 200]
     """
     require_env(env)
-    num_episodes, pipe = (
-        checks.count("num_episodes", num_episodes),
-        _scoring(env.pipe(), statistics),
-    )
+    num_episodes = checks.count("num_episodes", num_episodes)
+    pipe = _scoring(env.pipe(), statistics)
     if max_steps is None:
         max_steps = max(MAX_STEPS, (pipe.time_limit or 0) + 1)
     max_steps = checks.count("max_steps", max_steps)
@@ -155,9 +152,8 @@ def _run(
         key, policy_key, env_key = jax.random.split(key, 3)
         info = {name: x for name, x in timestep.info.items() if name not in (TOTALS, ENDED)}
         output = act(policy_key, timestep._replace(info=info), policy_state)
-        output = output if isinstance(output, PolicyOutput) else PolicyOutput(output)
-        action = conform("the policy's action", output.action, pipe.action_spec, batch_shape(pipe))
-        state, timestep = pipe.step(env_key, state, action)
+        output = checked_output(output, pipe.action_spec, batch_shape(pipe))
+        state, timestep = pipe.step(env_key, state, output.action)
         ended, so_far = by_env((timestep.info[ENDED], timestep.info[TOTALS]))
         place = jnp.where(ended, episode, num_episodes)
         totals = jax.tree.map(lambda all_, x: all_.at[place].set(x, mode="drop"), totals, so_far)

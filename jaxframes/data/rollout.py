@@ -39,6 +39,12 @@ class PolicyOutput(NamedTuple):
     policy_state: PyTree = None
 
 
+def checked_output(given: PyTree, spec: PyTree, batch: tuple[int, ...] = ()) -> PolicyOutput:
+    """What a policy returned, as a `PolicyOutput` whose action has the form of `spec`."""
+    output = given if isinstance(given, PolicyOutput) else PolicyOutput(given)
+    return output._replace(action=conform("the policy's action", output.action, spec, batch))
+
+
 class Carry(NamedTuple):
     """Where a rollout stopped."""
 
@@ -120,9 +126,7 @@ def rollout(
             show(t + 1)
         policy_key, env_key = jax.random.split(key)
         output = act(policy_key, before, policy_state)
-        if not isinstance(output, PolicyOutput):
-            output = PolicyOutput(output)
-        action = conform("the policy's action", output.action, pipe.action_spec, batch_shape(pipe))
+        action, extras, new_state = checked_output(output, pipe.action_spec, batch_shape(pipe))
         if pipe.reset_mode is None:
             mask = ~before.done | before.first  # After reset_where, both are true.
             state, after = step_where(pipe, env_key, state, before, action, mask)
@@ -134,13 +138,12 @@ def rollout(
             "first": before.first,
             "action_mask": before.action_mask,
             "action": action,
-            "extras": output.extras,
+            "extras": extras,
             "next_observation": after.final_observation,
             "env_state": env_state,
             "info": info,
         }
-        if output.policy_state is not None:
-            policy_state = output.policy_state
+        policy_state = policy_state if new_state is None else new_state
         kept = {name: fields[name] for name in names - {"observation"}}
         return Carry(state, after, policy_state), kept
 

@@ -10,7 +10,7 @@ from jaxframes.base.tracing import constant_result, depends_on, inputs_needed
 from jaxframes.base.trees import PyTree, as_arrays, leaf_name, repeated, select, zeros_like
 from jaxframes.core.specs import conform, shapes_of
 from jaxframes.core.timestep import TimeStep
-from jaxframes.data.rollout import PolicyOutput
+from jaxframes.data.rollout import checked_output
 from jaxframes.export.playback import SCOPE, Playback, Unseen
 
 
@@ -84,15 +84,14 @@ class Decisions:
         timestep = timestep._replace(reward=hidden.reward, info=hidden.info)
         with jax.named_scope(SCOPE + "the policy"):
             output = self.policy(None, timestep, policy_state)
-        output = output if isinstance(output, PolicyOutput) else PolicyOutput(output)
-        action = conform("the policy's action", output.action, self.memory.action)
+        output = checked_output(output, self.memory.action)
         if output.policy_state is not None:
             if self.policy_state is None:
                 raise ValueError(
                     "policy_state=None, but the policy returns a state. Pass its first one."
                 )
             policy_state = conform("the policy's state", output.policy_state, policy_state)
-        return Memory(layers, action, policy_state), timestep.observation
+        return Memory(layers, output.action, policy_state), timestep.observation
 
     def _period(self) -> int:
         def count(unseen: Unseen, memory: Memory, reading: PyTree) -> jax.Array:
