@@ -1,6 +1,7 @@
 """Finds out, by tracing a transform of an env, which parts of a timestep it leaves alone."""
 
 from collections.abc import Callable, Iterable
+from typing import NamedTuple, TypeVar
 
 import jax
 
@@ -11,6 +12,9 @@ from jaxframes.core.env import Env
 from jaxframes.core.layer import Layer, stand_in, start_shapes
 from jaxframes.core.specs import shapes_of
 from jaxframes.core.timestep import TimeStep
+from jaxframes.core.transform import Transform
+
+Found = TypeVar("Found")
 
 
 def untouched_entries(layer: Layer, paths: Iterable[Path]) -> set[Path]:
@@ -53,20 +57,36 @@ def untouched_entries(layer: Layer, paths: Iterable[Path]) -> set[Path]:
     return kept
 
 
-def passes_on(layer: Layer, part: Callable[[TimeStep], PyTree]) -> bool:
-    """Whether the layer leaves `part` of a timestep alone. It is no part of an observation."""
-    if observation_stream(layer) is not None:
-        return True
+class Passage(NamedTuple):
+    """The traced values that go into and out of a transform, in a start and one step."""
+
+    given: TimeStep  # By the env beneath, both times.
+    opening: TimeStep
+    shown: TimeStep
+    action: PyTree
+    sent: list[PyTree]  # Each action that the env beneath was stepped with.
+
+
+def inspect_passage(layer: Layer, transform: Transform, read: Callable[[Passage], Found]) -> Found:
+    """What `read` finds while `transform` is traced alone, in the place of `layer`."""
     found = []
 
     def probe(state: PyTree, given: TimeStep, action: PyTree) -> None:
-        env = stand_in(layer.inner, state, given)
-        started, _ = layer.transform.init(env, jax.random.key(0))
-        _, shown = layer.transform.step(env, jax.random.key(0), started, action)
-        found.append(same_leaves(part(given), part(shown)))
+        sent: list[PyTree] = []
+        env = stand_in(layer.inner, state, given, lambda _, action: sent.append(action))
+        started, opening = transform.init(env, jax.random.key(0))
+        _, shown = transform.step(env, jax.random.key(0), started, action)
+        found.append(read(Passage(given, opening, shown, action, sent)))
 
     jax.eval_shape(probe, *start_shapes(layer.inner), shapes_of(layer.action_spec))
     return found[0]
+
+
+def passes_on(layer: Layer, part: Callable[[TimeStep], PyTree]) -> bool:
+    """Whether the layer leaves `part` of a timestep alone. It is no part of an observation."""
+    return observation_stream(layer) is not None or inspect_passage(
+        layer, layer.transform, lambda one: same_leaves(part(one.given), part(one.shown))
+    )
 
 
 def _transforms_states(env: Env, state: PyTree) -> list[PyTree]:

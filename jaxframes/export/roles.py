@@ -3,17 +3,14 @@
 import enum
 from typing import Any
 
-import jax
-
 from jaxframes.base.tracing import same_leaves
-from jaxframes.base.trees import PyTree, nodes
-from jaxframes.core.layer import Layer, stand_in, start_shapes
+from jaxframes.base.trees import nodes
+from jaxframes.core.layer import Layer
 from jaxframes.core.pipe import Pipe
 from jaxframes.core.sim_only import is_sim_only, on_robot
-from jaxframes.core.specs import shapes_of
 from jaxframes.core.statistics import Pooled, is_learning
-from jaxframes.core.timestep import TimeStep
 from jaxframes.core.transform import Transform
+from jaxframes.data.untouched import Passage, inspect_passage
 from jaxframes.transforms.lives import EpisodicLife
 from jaxframes.transforms.rewrite import Rewrite
 
@@ -44,9 +41,10 @@ def _role(entry: Any, layer: Layer, beneath_sensor: bool) -> Role:
     if entry.stage == "reset" or only_starts or isinstance(entry, EpisodicLife):
         return Role.RESET
     real = on_robot(layer.transform)
-    observations, actions = _changes(layer, real)
+    observations, actions = inspect_passage(layer, real, _changes)
     if not (observations or actions):
-        return Role.SIM_ONLY if any(_changes(layer, layer.transform)) else Role.PASSIVE
+        in_training = inspect_passage(layer, layer.transform, _changes)
+        return Role.SIM_ONLY if any(in_training) else Role.PASSIVE
     if beneath_sensor and not actions:
         return Role.BENEATH
     if isinstance(entry, Rewrite):
@@ -60,19 +58,8 @@ def _role(entry: Any, layer: Layer, beneath_sensor: bool) -> Role:
     return Role.KEPT
 
 
-def _changes(layer: Layer, transform: Transform) -> tuple[bool, bool]:
-    """Whether `transform`, in the place of `layer`, changes observations, and whether actions."""
-    found = []
-
-    def probe(state: PyTree, given: TimeStep, action: PyTree) -> None:
-        sent: list[PyTree] = []
-        env = stand_in(layer.inner, state, given, lambda _, action: sent.append(action))
-        started, opening = transform.init(env, jax.random.key(0))
-        _, shown = transform.step(env, jax.random.key(0), started, action)
-        found.append(
-            not same_leaves([opening.observation, shown.observation], [given.observation] * 2)
-        )
-        found.append(not same_leaves(sent, [action]))
-
-    jax.eval_shape(probe, *start_shapes(layer.inner), shapes_of(layer.action_spec))
-    return found[0], found[1]
+def _changes(passage: Passage) -> tuple[bool, bool]:
+    """Whether a transform changes observations, and whether actions."""
+    given, opening, shown, action, sent = passage
+    observations = [opening.observation, shown.observation]
+    return not same_leaves(observations, [given.observation] * 2), not same_leaves(sent, [action])
