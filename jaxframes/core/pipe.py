@@ -89,11 +89,6 @@ class Pipe(Env):
     def params(self) -> PyTree:
         return self.env.params
 
-    @property
-    def sharding(self) -> jax.NamedSharding | None:
-        """How the env axis is split over devices, or None."""
-        return self._batch.sharding if self._batch else None
-
     def pipe(self, *transforms: AnyTransform) -> "Pipe":
         if len(transforms) == 1 and isinstance(transforms[0], list | tuple):
             transforms = tuple(transforms[0])
@@ -309,6 +304,12 @@ def _with_own_params(env: Env, per_env: Sequence[Any]) -> Env:
     shared, structure = jax.tree.flatten(env.params)
     leaves = [a if b is None else b for a, b in zip(shared, per_env, strict=True)]
     return env._replace(params=structure.unflatten(leaves))
+
+
+def sharding_of(pipe: Pipe) -> jax.NamedSharding | None:
+    """How the env axis is split over devices, or None."""
+    batch = pipe._batch  # noqa: SLF001 (no name for users to rely on)
+    return batch.sharding if batch else None
 
 
 def nest(env_state: PyTree, own_states: Sequence[PyTree]) -> PyTree:

@@ -14,7 +14,7 @@ from jaxframes.base.module import Module, compiled
 from jaxframes.base.static import Static
 from jaxframes.base.trees import PyTree, repeated
 from jaxframes.core.env import Env, batch_shape, require_env
-from jaxframes.core.pipe import Pipe
+from jaxframes.core.pipe import Pipe, sharding_of
 from jaxframes.core.specs import conform, describe, shapes_of
 from jaxframes.core.timestep import TimeStep, map_observations
 from jaxframes.data.replay import samplers, sequences, store, transitions
@@ -69,7 +69,7 @@ class Replay(Module):
 
     priority_exponent: Any = None
     _columns, _redone = Columns(), Redone()
-    sharding: Any = None
+    _sharding: Any = None
 
     def __init__(
         self,
@@ -103,7 +103,7 @@ class Replay(Module):
         self._redone = Redone.of(pipe)
         stored = pipe._replace(transforms=pipe.transforms[: self._redone.depth])
         self._leaves = readable_stacks(stored)
-        self._batch, self.sharding = batch_shape(env), pipe.sharding
+        self._batch, self._sharding = batch_shape(env), sharding_of(pipe)
         self._observation, self._action = shapes_of((stored.observation_spec, env.action_spec))
         self._reach = self._redone.reach + max((span(x.stack) - 1 for x in self._leaves), default=0)
         self._length = -(-self.capacity // num_envs)
@@ -268,11 +268,8 @@ class Replay(Module):
         one_env = jax.tree.map(lambda x: x.update(shape=(1, *x.shape)), self._observation)
         frames = jax.eval_shape(functools.partial(newest_frames, self._leaves), one_env)
         needed = describe(jax.tree.map(lambda x: x.update(shape=lead + x.shape[1:]), frames))
-        held, has_trees = (
-            describe(state.slots.frame),
-            getattr(state, "priorities", None) is not None,
-        )
-        held += listed(set(View(state).columns), has_trees)
+        has_trees = getattr(state, "priorities", None) is not None
+        held = describe(state.slots.frame) + listed(set(View(state).columns), has_trees)
         needed += listed(self._columns.names, self.priority_exponent is not None)
         if held != needed:
             raise ValueError(
@@ -287,17 +284,14 @@ class Replay(Module):
         if self.priority_exponent is not None:
             trees = Priorities.empty(len(timestep.first), self._length)
         sizes = self._length, self._room, self._reach
-        state = store.started(self._frames(timestep), action, columns, trees, *sizes)
-        return state
+        return store.started(self._frames(timestep), action, columns, trees, *sizes)
 
     @compiled
     @sharded(by_env=True)
     def _add(self, state: State, timestep: TimeStep, action: PyTree, extras: PyTree) -> State:
         self._require_own(state)
-        columns, lost = (
-            self._columns.of(timestep, extras, state),
-            self._columns.incomplete(timestep),
-        )
+        columns = self._columns.of(timestep, extras, state)
+        lost = self._columns.incomplete(timestep)
         frames = self._frames(timestep._replace(valid=timestep.valid & ~lost))
         state = store.added(state, frames, action, columns, self._reach, self.keep_terminal)
         return state._replace(num_lost=state.num_lost + lost.astype(jnp.int32))

@@ -45,9 +45,10 @@ class Redone(Module):
     @classmethod
     def of(cls, pipe: Pipe) -> Self:
         entries = pipe.transforms
-        depth = [*(isinstance(x, StreamTransform) and keeps_raw(x) for x in entries), True].index(
-            True
+        keepers = (
+            i for i, x in enumerate(entries) if isinstance(x, StreamTransform) and keeps_raw(x)
         )
+        depth = next(keepers, len(entries))
         found = {i: _stream(pipe, i, entries[depth]) for i in range(depth, len(entries))}
         streams = {i: one for i, one in found.items() if one}
         paying = [i for i, x in enumerate(entries) if _keeps_raw_rewards(x)][:1]

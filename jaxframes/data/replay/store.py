@@ -56,6 +56,7 @@ class ReplayState(NamedTuple):
     num_lost: jax.Array
 
 
+# A second record, since stored states of the first must keep its fields.
 class ReplayStateWithOptions(NamedTuple):
     """A `ReplayState`, and what the options add. `columns` has leaves `[envs, time, ...]`."""
 

@@ -32,6 +32,7 @@ class Transitions(NamedTuple):
     valid: jax.Array
 
 
+# A second record, since programs unpack the first into its seven fields.
 class TransitionsWithOptions(NamedTuple):
     """`Transitions`, and what replay's options add. An option that is off gives None.
 
