@@ -72,10 +72,15 @@ def test_notebook(path, monkeypatch):
     ],
 )
 def test_a_short_run_of_each_script_learns(script, arguments, least, capsys):
-    steps, curves = runpy.run_path(ROOT / "notebooks" / f"{script}.py")["train"](*arguments)
+    learner = runpy.run_path(ROOT / "notebooks" / f"{script}.py")
+    steps, curves = learner["train"](*arguments)
     (score,) = re.findall(r"scores (\S+)", capsys.readouterr().out)
     assert float(score) > least
     assert steps.shape == curves.shape[-1:]
+    if script == "ppo":  # An update in which no episode ends has no score.
+        assert jnp.nanmean(curves[0, -10:]) > 150
+    if script == "dqn":
+        assert curves[-1] > 3 * learner["random_return"](learner["make_env"](), jax.random.key(0))
 
 
 def exported():
