@@ -10,7 +10,7 @@ import pytest
 from flax import serialization
 
 import jaxframes as jf
-from tests import saved_objects
+from tests import saved_additions, saved_objects
 from tests.envs import KEY, Clock, same
 
 
@@ -43,6 +43,21 @@ def test_every_stored_form_gives_the_released_results(name):
     if name in saved_objects.PICKLED_ENVS:
         old_env = pickle.loads(saved["pickled env"])
         same_results(saved_objects.used(name, old_env, like), saved["results"])
+
+
+@pytest.mark.third_party
+@pytest.mark.parametrize("name", saved_additions.KINDS)
+def test_every_state_that_the_second_release_added_gives_its_results(name):
+    saved = serialization.msgpack_restore((saved_additions.FOLDER / f"{name}.msgpack").read_bytes())
+    env, like, results, tool = saved_additions.stored(name)
+    pickled = pickle.loads(saved["pickle"])
+    for value in like, pickled, jf.from_checkpoint(env, saved["checkpoint"], like=like):
+        assert jax.tree.structure(value) == jax.tree.structure(like)
+        same_results(results(tool, value), saved["results"])
+    part = saved_additions.for_flax(name, pickled)
+    same(serialization.from_bytes(saved_additions.for_flax(name, like), saved["flax"]), part)
+    if name in saved_additions.PICKLED_TOOLS:
+        same_results(results(pickle.loads(saved["pickled tool"]), pickled), saved["results"])
 
 
 def test_the_released_atari_presets_states_go_on_in_todays():
