@@ -1,162 +1,109 @@
 """Environment transforms for reinforcement learning in JAX, right at every episode boundary."""
 
-from jaxframes import _moved, plot, testing
-from jaxframes.adapters.base import Adapter
-from jaxframes.adapters.brax import from_brax, from_playground
-from jaxframes.adapters.grids import from_navix, from_xminigrid
-from jaxframes.adapters.gymnasium import from_gymnasium
-from jaxframes.adapters.gymnax import from_gymnax
-from jaxframes.adapters.jaxmarl import from_jaxmarl
-from jaxframes.adapters.jumanji import from_jumanji
-from jaxframes.core.containers import Chain, OnEntry
-from jaxframes.core.env import Env
-from jaxframes.core.freeze import freeze, get_statistics
-from jaxframes.core.masked import reset_where, step_where
-from jaxframes.core.pipe import Pipe, PipeState
-from jaxframes.core.sim_only import SimOnly
-from jaxframes.core.specs import Box, Discrete
-from jaxframes.core.statistics import Pooled
-from jaxframes.core.stream import StreamTransform
-from jaxframes.core.timestep import TimeStep
-from jaxframes.core.transform import StepTransform, Transform
-from jaxframes.data.advantages import advantages
-from jaxframes.data.checkpoint import from_checkpoint, to_checkpoint
-from jaxframes.data.dataset import fit_statistics, offline_at
-from jaxframes.data.evaluate import evaluate
-from jaxframes.data.replay.buffer import Replay
-from jaxframes.data.replay.transitions import Transitions
-from jaxframes.data.rollout import PolicyOutput, rollout
-from jaxframes.data.substeps import flatten_substeps
-from jaxframes.data.trajectory import Trajectory, first_from_done, future_window
-from jaxframes.export.brax import to_brax
-from jaxframes.export.controller import Controller
-from jaxframes.export.gymnasium import to_gymnasium
-from jaxframes.export.gymnax import to_gymnax
-from jaxframes.export.onnx.file import to_onnx
-from jaxframes.multiagent.actors import from_actors, to_actors
-from jaxframes.multiagent.dead import ZeroDeadAgents
-from jaxframes.multiagent.group import GroupAgents, default_group_map, member_spec
-from jaxframes.multiagent.indicator import AgentIndicator
-from jaxframes.multiagent.pad import PadAgents
-from jaxframes.streams.delay import Delay
-from jaxframes.streams.filters import Hold, Smooth, Sticky
-from jaxframes.streams.interpolate import Interpolate, interpolate
-from jaxframes.streams.moments import Statistics
-from jaxframes.streams.noise import Noise
-from jaxframes.streams.normalize import Normalize, Normalizer
-from jaxframes.streams.pixels import Crop, Grayscale, MoveAxis, Resize
-from jaxframes.streams.stack import FrameStack
-from jaxframes.streams.stateless import Cast, Clip, Flatten, Map, Scale
-from jaxframes.streams.window import Window
-from jaxframes.transforms.actions import ClipAction, PreviousAction, RescaleAction
-from jaxframes.transforms.atari import atari_preprocessing
-from jaxframes.transforms.attach import OnAction, OnReward
-from jaxframes.transforms.auto_reset import AutoReset
-from jaxframes.transforms.episode import EpisodeStats, TimeLimit
-from jaxframes.transforms.lives import EpisodicLife
-from jaxframes.transforms.noop import NoopReset
-from jaxframes.transforms.normalize_reward import NormalizeReward
-from jaxframes.transforms.one_hot import OneHot
-from jaxframes.transforms.perturb import Perturb
-from jaxframes.transforms.rewrite import Rewrite
-from jaxframes.transforms.skip import ActionChunk, FrameSkip
+import typing
+
+from jaxframes import _moved
+from jaxframes import plot as plot
+from jaxframes import testing as testing
+from jaxframes.adapters.base import Adapter as Adapter
+from jaxframes.adapters.brax import from_brax as from_brax
+from jaxframes.adapters.brax import from_playground as from_playground
+from jaxframes.adapters.grids import from_navix as from_navix
+from jaxframes.adapters.grids import from_xminigrid as from_xminigrid
+from jaxframes.adapters.gymnasium import from_gymnasium as from_gymnasium
+from jaxframes.adapters.gymnax import from_gymnax as from_gymnax
+from jaxframes.adapters.jaxmarl import from_jaxmarl as from_jaxmarl
+from jaxframes.adapters.jumanji import from_jumanji as from_jumanji
+from jaxframes.core.env import Env as Env
+from jaxframes.core.specs import Box as Box
+from jaxframes.core.specs import Discrete as Discrete
+from jaxframes.core.specs import Spec as Spec
+from jaxframes.core.statistics import Pool as Pool
+from jaxframes.core.statistics import Pooled as Pooled
+from jaxframes.core.statistics import Shared as Shared
+from jaxframes.core.stream import StreamTransform as StreamTransform
+from jaxframes.core.timestep import TimeStep as TimeStep
+from jaxframes.core.transform import StepTransform as StepTransform
+from jaxframes.core.transform import Transform as Transform
+from jaxframes.data.advantages import advantages as advantages
+from jaxframes.data.checkpoint import from_checkpoint as from_checkpoint
+from jaxframes.data.checkpoint import to_checkpoint as to_checkpoint
+from jaxframes.data.dataset import fit_statistics as fit_statistics
+from jaxframes.data.dataset import offline_at as offline_at
+from jaxframes.data.evaluate import evaluate as evaluate
+from jaxframes.data.flatten_substeps import flatten_substeps as flatten_substeps
+from jaxframes.data.rollout import Policy as Policy
+from jaxframes.data.rollout import PolicyOutput as PolicyOutput
+from jaxframes.data.rollout import rollout as rollout
+from jaxframes.data.trajectory import Trajectory as Trajectory
+from jaxframes.data.trajectory import first_from_done as first_from_done
+from jaxframes.data.trajectory import future_window as future_window
+from jaxframes.deploy.controller import Controller as Controller
+from jaxframes.deploy.onnx.file import to_onnx as to_onnx
+from jaxframes.export.brax import to_brax as to_brax
+from jaxframes.export.gymnasium import to_gymnasium as to_gymnasium
+from jaxframes.export.gymnax import to_gymnax as to_gymnax
+from jaxframes.multiagent.actors import from_actors as from_actors
+from jaxframes.multiagent.actors import to_actors as to_actors
+from jaxframes.multiagent.dead import ZeroDeadAgents as ZeroDeadAgents
+from jaxframes.multiagent.group import GroupAgents as GroupAgents
+from jaxframes.multiagent.group import default_group_map as default_group_map
+from jaxframes.multiagent.group import member_spec as member_spec
+from jaxframes.multiagent.indicator import AgentIndicator as AgentIndicator
+from jaxframes.multiagent.pad import PadAgents as PadAgents
+from jaxframes.pipe.containers import Chain as Chain
+from jaxframes.pipe.containers import OnEntry as OnEntry
+from jaxframes.pipe.freeze import freeze as freeze
+from jaxframes.pipe.freeze import get_statistics as get_statistics
+from jaxframes.pipe.masked import reset_where as reset_where
+from jaxframes.pipe.masked import step_where as step_where
+from jaxframes.pipe.pipe import Pipe as Pipe
+from jaxframes.pipe.sim_only import SimOnly as SimOnly
+from jaxframes.pipe.state import PipeState as PipeState
+from jaxframes.replay.buffer import Replay as Replay
+from jaxframes.replay.transitions import Transitions as Transitions
+from jaxframes.streams.delay import Delay as Delay
+from jaxframes.streams.filters import Hold as Hold
+from jaxframes.streams.filters import Smooth as Smooth
+from jaxframes.streams.filters import Sticky as Sticky
+from jaxframes.streams.interpolate import Interpolate as Interpolate
+from jaxframes.streams.interpolate import interpolate as interpolate
+from jaxframes.streams.moments import Statistics as Statistics
+from jaxframes.streams.noise import Noise as Noise
+from jaxframes.streams.normalize import Normalize as Normalize
+from jaxframes.streams.normalize import Normalizer as Normalizer
+from jaxframes.streams.pixels import Crop as Crop
+from jaxframes.streams.pixels import Grayscale as Grayscale
+from jaxframes.streams.pixels import MoveAxis as MoveAxis
+from jaxframes.streams.pixels import Resize as Resize
+from jaxframes.streams.stack import FrameStack as FrameStack
+from jaxframes.streams.stateless import Cast as Cast
+from jaxframes.streams.stateless import Clip as Clip
+from jaxframes.streams.stateless import Flatten as Flatten
+from jaxframes.streams.stateless import Map as Map
+from jaxframes.streams.stateless import Scale as Scale
+from jaxframes.streams.window import Window as Window
+from jaxframes.transforms.actions import ClipAction as ClipAction
+from jaxframes.transforms.actions import PreviousAction as PreviousAction
+from jaxframes.transforms.actions import RescaleAction as RescaleAction
+from jaxframes.transforms.atari import atari_preprocessing as atari_preprocessing
+from jaxframes.transforms.auto_reset import AutoReset as AutoReset
+from jaxframes.transforms.episode import EpisodeStats as EpisodeStats
+from jaxframes.transforms.episode import TimeLimit as TimeLimit
+from jaxframes.transforms.lives import EpisodicLife as EpisodicLife
+from jaxframes.transforms.noop import NoopReset as NoopReset
+from jaxframes.transforms.normalize_reward import NormalizeReward as NormalizeReward
+from jaxframes.transforms.on_transitions import OnAction as OnAction
+from jaxframes.transforms.on_transitions import OnReward as OnReward
+from jaxframes.transforms.one_hot import OneHot as OneHot
+from jaxframes.transforms.perturb import Perturb as Perturb
+from jaxframes.transforms.rewrite import Rewrite as Rewrite
+from jaxframes.transforms.skip import ActionChunk as ActionChunk
+from jaxframes.transforms.skip import FrameSkip as FrameSkip
 
 __version__ = "0.1.0"
 
-__all__ = [
-    "ActionChunk",
-    "Adapter",
-    "AgentIndicator",
-    "AutoReset",
-    "Box",
-    "Cast",
-    "Chain",
-    "Clip",
-    "ClipAction",
-    "Controller",
-    "Crop",
-    "Delay",
-    "Discrete",
-    "Env",
-    "EpisodeStats",
-    "EpisodicLife",
-    "Flatten",
-    "FrameSkip",
-    "FrameStack",
-    "Grayscale",
-    "GroupAgents",
-    "Hold",
-    "Interpolate",
-    "Map",
-    "MoveAxis",
-    "Noise",
-    "NoopReset",
-    "Normalize",
-    "NormalizeReward",
-    "Normalizer",
-    "OnAction",
-    "OnEntry",
-    "OnReward",
-    "OneHot",
-    "PadAgents",
-    "Perturb",
-    "Pipe",
-    "PipeState",
-    "PolicyOutput",
-    "Pooled",
-    "PreviousAction",
-    "Replay",
-    "RescaleAction",
-    "Resize",
-    "Rewrite",
-    "Scale",
-    "SimOnly",
-    "Smooth",
-    "Statistics",
-    "StepTransform",
-    "Sticky",
-    "StreamTransform",
-    "TimeLimit",
-    "TimeStep",
-    "Trajectory",
-    "Transform",
-    "Transitions",
-    "Window",
-    "ZeroDeadAgents",
-    "advantages",
-    "atari_preprocessing",
-    "default_group_map",
-    "evaluate",
-    "first_from_done",
-    "fit_statistics",
-    "flatten_substeps",
-    "freeze",
-    "from_actors",
-    "from_brax",
-    "from_checkpoint",
-    "from_gymnasium",
-    "from_gymnax",
-    "from_jaxmarl",
-    "from_jumanji",
-    "from_navix",
-    "from_playground",
-    "from_xminigrid",
-    "future_window",
-    "get_statistics",
-    "interpolate",
-    "member_spec",
-    "offline_at",
-    "plot",
-    "reset_where",
-    "rollout",
-    "step_where",
-    "testing",
-    "to_actors",
-    "to_brax",
-    "to_checkpoint",
-    "to_gymnasium",
-    "to_gymnax",
-    "to_onnx",
-]
+if not typing.TYPE_CHECKING:  # Type checkers read the exports from the imports above.
+    __all__ = ["plot", "testing", *(k for k, v in globals().items() if k[0] != "_" and callable(v))]
 
 _moved.install()

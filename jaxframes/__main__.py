@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-import chex
 import jax
 import jax.numpy as jnp
 
@@ -60,8 +59,8 @@ def _pipe(args: argparse.Namespace, for_picture: bool = False) -> jf.Env:
     )
 
 
-def _summary(env: jf.Env, key: chex.PRNGKey, num_steps: int) -> dict[str, Any]:
-    def policy(key: chex.PRNGKey, timestep: jf.TimeStep, seen: jax.Array) -> jf.PolicyOutput:
+def _summary(env: jf.Env, key: jax.Array, num_steps: int) -> dict[str, Any]:
+    def policy(key: jax.Array, timestep: jf.TimeStep, seen: jax.Array) -> jf.PolicyOutput:
         # Reads every stack, or XLA would drop that work from the timing.
         total = sum(jnp.sum(x, dtype=jnp.float32) for x in jax.tree.leaves(timestep.observation))
         return jf.PolicyOutput(act(key, timestep, None), policy_state=seen + total)
@@ -117,7 +116,7 @@ def _check_memory(args: argparse.Namespace, needed: int) -> None:
         )
 
 
-def _compiled(args: argparse.Namespace, env: jf.Env, key: chex.PRNGKey) -> Any:
+def _compiled(args: argparse.Namespace, env: jf.Env, key: jax.Array) -> Any:
     # A first bound, for sizes that the compiler itself would stall on: two words for each step.
     one_step = jax.tree.leaves(jax.eval_shape(env.init, key))
     step_bytes = sum(x.size * x.dtype.itemsize for x in one_step)

@@ -1,50 +1,75 @@
 """Keeps the module paths of earlier releases importable, since pickled states name them."""
 
+import functools
 import importlib
 import sys
 import types
 
-# Each old module, and those that now hold its names.
-MOVED = {
-    "adapters.base": ["base.optional", "adapters.foreign"],
-    "adapters.export": ["export.shared"],
-    "adapters.to_brax": ["export.brax"],
-    "adapters.to_gymnax": ["export.gymnax"],
-    "checkpoint": ["data.checkpoint"],
-    "compact": ["data.compact"],
-    "core.attach": ["transforms.attach"],
-    "core.batch": ["core.statistics"],
-    "core.checks": ["base.checks"],
-    "core.containers": ["core.agents"],
-    "core.module": ["base.module", "base.static"],
-    "core.stream": ["core.statistics"],
-    "core.transform": ["core.layer"],
-    "core.trees": ["base.trees"],
-    "replay": ["data.replay.buffer", "data.replay.store", "data.replay.transitions"],
-    "rollout": ["data.rollout"],
-    "stacked_leaves": ["data.frames"],
-    "trajectory": ["data.trajectory", "data.substeps"],
-    "transforms.delay": ["streams.delay"],
-    "transforms.filters": ["streams.filters", "streams.noise"],
-    "transforms.interpolate": ["streams.interpolate"],
-    "transforms.moments": ["streams.moments"],
-    "transforms.normalize": ["streams.normalize", "transforms.normalize_reward", "core.freeze"],
-    "transforms.pixels": ["streams.pixels"],
-    "transforms.ring": ["streams.ring", "streams.window", "streams.stored"],
-    "transforms.stack": ["streams.stack"],
-    "transforms.stateless": ["streams.stateless"],
+# Each old package, whose modules moved under their own names, as `old: (new, modules)`.
+PACKAGES = {
+    "": ("data", "checkpoint compact rollout stacked_leaves trajectory"),
+    "core": ("pipe", "batch containers freeze host layer masked pipe sim_only"),
+    "data.replay": ("replay", "buffer columns devices priorities samplers sequences store undo"),
+    "export": ("deploy", "controller decisions packing playback rings roles"),
+    "export.onnx": ("deploy.onnx", "file graph indexing lowering model operations rewrites"),
+    "transforms": ("streams", "delay filters interpolate moments normalize pixels ring stack"),
 }
+# Other modules that now hold some names of an old one.
+MOVED = {
+    "adapters.base": "base.optional adapters.foreign",
+    "adapters.export": "export.exportable transforms.auto_reset pipe.order",
+    "adapters.to_brax": "export.brax",
+    "adapters.to_gymnax": "export.gymnax",
+    "core.agents": "pipe.per_agent",
+    "core.attach": "pipe.on_observation pipe.order pipe.layer transforms.on_transitions",
+    "core.batch": "core.statistics",
+    "core.checks": "base.checks",
+    "core.containers": "pipe.per_agent",
+    "core.module": "base.module base.static",
+    "core.pipe": "pipe.state",
+    "core.stream": "core.statistics",
+    "core.transform": "pipe.layer",
+    "core.trees": "base.trees",
+    "data.frames": "data.stacked_leaves",
+    "data.replay": "",
+    "data.replay.frames": "replay.observations",
+    "data.replay.raw": "replay.raw_values",
+    "data.replay.transitions": "replay.transitions",
+    "data.settings": "data.checkpoint_header",
+    "data.snippets": "core.stream data.dataset",
+    "data.substeps": "data.flatten_substeps",
+    "data.untouched": "",
+    "export.onnx": "",
+    "export.shared": "export.exportable transforms.auto_reset pipe.order",
+    "replay": "replay.buffer replay.store replay.transitions",
+    "streams.stored": "streams.time_axis",
+    "trajectory": "data.flatten_substeps",
+    "transforms.attach": "transforms.on_transitions",
+    "transforms.filters": "streams.noise",
+    "transforms.normalize": "transforms.normalize_reward pipe.freeze",
+    "transforms.passes": "transforms.substep_scan",
+    "transforms.ring": "streams.window streams.time_axis",
+    "transforms.stateless": "streams.stateless",
+}
+RENAMED = {"Redone": "RawValues"}
 
 
 def install() -> None:
-    for old, homes in MOVED.items():
-        path = f"jaxframes.{old}"
+    homes = {f"jaxframes.{old}": new.split() for old, new in MOVED.items()}
+    for old, (new, names) in PACKAGES.items():
+        for name in names.split():
+            path = ".".join(filter(None, ("jaxframes", old, name)))
+            homes[path] = [f"{new}.{name}", *homes.get(path, ())]
+    for path in sorted(homes):
         module = sys.modules.setdefault(path, types.ModuleType(path))
-        for home in homes:
-            for name, value in vars(importlib.import_module(f"jaxframes.{home}")).items():
-                if not name.startswith("__"):
-                    vars(module).setdefault(name, value)
+        vars(module)["__getattr__"] = functools.partial(_find, path, homes[path])
         parent, _, name = path.rpartition(".")
-        vars(sys.modules[parent]).setdefault(
-            name, module
-        )  # `jaxframes.rollout` stays the function.
+        vars(sys.modules[parent]).setdefault(name, module)  # `jaxframes.rollout` stays a function.
+
+
+def _find(path: str, homes: list[str], name: str) -> object:
+    for home in () if name.startswith("__") else homes:
+        names = vars(importlib.import_module(f"jaxframes.{home}"))
+        if (current := RENAMED.get(name, name)) in names:
+            return names[current]
+    raise AttributeError(f"module {path!r} has no attribute {name!r}")

@@ -1,5 +1,6 @@
 """Pictures of a rollout. Each takes a `Trajectory`, and draws on `axes` or on a new figure."""
 
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -7,9 +8,9 @@ import numpy as np
 
 from jaxframes.base import checks
 from jaxframes.base.optional import require
-from jaxframes.base.trees import PyTree, as_path, get_entry
+from jaxframes.base.trees import Entry, PyTree, as_path, get_entry
 from jaxframes.data.compact import CompactObservations
-from jaxframes.data.substeps import flatten_substeps, has_substeps, require_whole
+from jaxframes.data.flatten_substeps import flatten_substeps, has_substeps, require_whole
 from jaxframes.data.trajectory import Trajectory, require_fields
 
 __all__ = ["actions", "animation", "episodes", "film_strip"]
@@ -17,7 +18,7 @@ __all__ = ["actions", "animation", "episodes", "film_strip"]
 RESET, TRUNCATED, RUNNING, PADDING = "#d1495b", "#edae49", "#00798c", "#e3e3e3"
 
 
-def _pyplot() -> Any:
+def _pyplot() -> ModuleType:
     return require("matplotlib.pyplot", "matplotlib")
 
 
@@ -40,7 +41,7 @@ def _one_env(trajectory: Trajectory, env_index: int, *names: str) -> Trajectory:
     return one._replace(_batched=False, time_axis=0)
 
 
-def _array(values: PyTree, entry: Any) -> np.ndarray:
+def _array(values: PyTree, entry: Entry) -> np.ndarray:
     values = values[:] if isinstance(values, CompactObservations) else values
     values = values if entry is None else get_entry(values, as_path("entry", entry))
     if not hasattr(values, "shape"):

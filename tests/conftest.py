@@ -1,7 +1,15 @@
+import os
+
 import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
+# The tests spend their time compiling, and these flags about halve it. Plain AVX has no fused
+# multiply-add, which unoptimised programs would use unevenly, and so round differently.
+UNOPTIMISED = "--xla_backend_optimization_level=0 --xla_cpu_max_isa=AVX"
+if jax.__version_info__ < (0, 11):
+    UNOPTIMISED += " --xla_llvm_disable_expensive_passes=true --xla_cpu_use_fusion_emitters=false"
+os.environ.setdefault("XLA_FLAGS", UNOPTIMISED)  # `XLA_FLAGS= pytest` compiles as users do.
 jax.config.update("jax_num_cpu_devices", 4)
 
 settings.register_profile(

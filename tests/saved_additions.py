@@ -16,7 +16,7 @@ from flax import serialization
 
 import jaxframes as jf
 from tests import saved_states
-from tests.envs import KEY, Clock, Dice, Team
+from tests.envs import KEY, Dice, Team
 from tests.saved_states import RESET, clock
 from tests.test_own_transforms import Motion, ToUnitRange
 

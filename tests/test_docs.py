@@ -99,7 +99,7 @@ def test_every_exported_name_is_in_the_reference():
 def test_every_argument_is_described():
     def arguments(item):
         is_record = inspect.isclass(item) and "__init__" not in vars(item)
-        built_for_users = item in (jf.Pipe, jf.Trajectory)
+        built_for_users = item in (jf.Pipe, jf.Trajectory, jf.Policy)
         function = item.__init__ if inspect.isclass(item) else item
         return [] if is_record or built_for_users else inspect.signature(function).parameters
 

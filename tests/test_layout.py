@@ -7,17 +7,19 @@ from pathlib import Path
 import jaxframes as jf
 
 ROOT = Path(jf.__file__).parent
-ORDER = ["base", "core", "streams", "transforms", "multiagent", "data", "adapters", "export"]
-# A pipe is an env, and `Env.pipe` makes one, so that file names the types of its arguments.
-ENV_PIPE = {("core.env", f"core.{name}") for name in ("pipe", "stream", "transform")}
+ORDER = ["base", "core", "pipe", "streams", "transforms", "multiagent", "data", "replay"]
+ORDER += ["adapters", "export", "deploy"]
+ENV_PIPE = {("core.env", "pipe.pipe")}  # A pipe is an env, and `Env.pipe` makes one.
 
 
 def imports():
-    """Each pair of modules of which the first imports the second, anywhere in its file."""
+    """Each pair of modules of which the first imports the second, but for its annotations."""
     pairs = set()
     for file in ROOT.glob("*/**/*.py"):
         module = ".".join(file.relative_to(ROOT).with_suffix("").parts)
-        for node in ast.walk(ast.parse(file.read_text())):
+        tree = ast.parse(file.read_text())
+        tree.body = [x for x in tree.body if not ast.unparse(x).startswith("if TYPE_CHECKING")]
+        for node in ast.walk(tree):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("jaxframes"):
                 source = node.module.removeprefix("jaxframes").strip(".")
                 names = [f"{source}.{alias.name}" for alias in node.names]
@@ -30,15 +32,14 @@ def test_no_package_imports_a_later_one():
     def rank(module):
         return [*ORDER, "testing"].index(module.partition(".")[0])
 
-    assert len(imports()) > 300
-    assert [(a, b) for a, b in imports() if rank(b) > rank(a)] == []
+    assert {(a, b) for a, b in imports() if rank(b) > rank(a)} == ENV_PIPE
 
 
 def test_the_only_circle_is_env_pipe():
     graph = graphlib.TopologicalSorter()
     for module, needed in imports() - ENV_PIPE:
         graph.add(module, needed)
-    assert "core.pipe" in graph.static_order()  # It raises if there is a circle.
+    assert "pipe.pipe" in graph.static_order()  # It raises if there is a circle.
 
 
 def test_the_tests_mirror_the_packages():

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import jaxframes as jf
-from tests.data.test_replay import fill, happened
 from tests.envs import KEY, Clock, Dice, Team, play, roll, same
+from tests.replay.test_replay import fill, happened
 
 
 class Motion(jf.Window):

@@ -5,9 +5,9 @@ import functools
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, Self
 
-import chex
 import jax
 import jax.numpy as jnp
+from jax.tree_util import KeyPath
 
 from jaxframes.base import checks
 from jaxframes.base.module import compiled
@@ -17,10 +17,10 @@ from jaxframes.core.env import Env
 from jaxframes.core.specs import Box, Discrete, Spec, conform, neutral, shapes_of
 from jaxframes.core.timestep import TimeStep
 
-Randomize = Callable[[chex.PRNGKey, PyTree], PyTree]
+Randomize = Callable[[jax.Array, PyTree], PyTree]
 
 
-def made_once(make: Callable[..., Any], name: str, **kwargs: Any) -> Any:
+def made_once(make: Callable[..., Any], name: str, **kwargs: object) -> Any:
     """The same backend for the same arguments: a new object would recompile every program."""
     return _made(make, name, Static(kwargs), jax.enable_x64.value)
 
@@ -73,12 +73,12 @@ class Adapter(Env):
         self._shapes = jax.eval_shape(self._probe)
 
     @abc.abstractmethod
-    def reset_backend(self, key: chex.PRNGKey, params: PyTree) -> tuple[PyTree, PyTree, PyTree]:
+    def reset_backend(self, key: jax.Array, params: PyTree) -> tuple[PyTree, PyTree, PyTree]:
         """Starts an episode, and returns `(state, observation, action mask or None)`."""
 
     @abc.abstractmethod
     def step_backend(
-        self, key: chex.PRNGKey, state: PyTree, action: PyTree, params: PyTree
+        self, key: jax.Array, state: PyTree, action: PyTree, params: PyTree
     ) -> tuple[PyTree, TimeStep]:
         """Takes one step with no reset, and returns `(state, TimeStep.transition(...))`."""
 
@@ -118,7 +118,7 @@ class Adapter(Env):
             "info": timestep.info,
         }
 
-    def _draw(self, key: chex.PRNGKey) -> dict[str, jax.Array]:
+    def _draw(self, key: jax.Array) -> dict[str, jax.Array]:
         assert self.randomize is not None
         new = self.randomize(key, self.params)
         if jax.tree.structure(new) != jax.tree.structure(self.params):
@@ -136,14 +136,14 @@ class Adapter(Env):
         leaves, structure = jax.tree.flatten(state)
         return structure.unflatten(map(_cast, leaves, self._shapes["state"]))
 
-    def init(self, key: chex.PRNGKey) -> tuple[PyTree, TimeStep]:
+    def init(self, key: jax.Array) -> tuple[PyTree, TimeStep]:
         return self._init(checks.key(key))
 
-    def step(self, key: chex.PRNGKey, state: PyTree, action: PyTree) -> tuple[PyTree, TimeStep]:
+    def step(self, key: jax.Array, state: PyTree, action: PyTree) -> tuple[PyTree, TimeStep]:
         return self._step(checks.key(key), state, conform("action", action, self.action_spec))
 
     @compiled
-    def _init(self, key: chex.PRNGKey) -> tuple[PyTree, TimeStep]:
+    def _init(self, key: jax.Array) -> tuple[PyTree, TimeStep]:
         drawn = {}
         if self.randomize:
             key, draw_key = jax.random.split(key)
@@ -157,7 +157,7 @@ class Adapter(Env):
         return Randomized(state, drawn) if self.randomize else state, timestep
 
     @compiled
-    def _step(self, key: chex.PRNGKey, state: PyTree, action: PyTree) -> tuple[PyTree, TimeStep]:
+    def _step(self, key: jax.Array, state: PyTree, action: PyTree) -> tuple[PyTree, TimeStep]:
         params = self.backend_params(state)
         new, timestep = self.step_backend(key, self.backend_state(state), action, params)
         shapes = self._shapes
@@ -181,7 +181,7 @@ def true_spec(declared: PyTree, shapes: PyTree) -> PyTree:
     """The observation's real shapes and dtypes, with the declared bounds where those fit."""
     by_path = {path_name(path): spec for path, spec in jax.tree.leaves_with_path(declared)}
 
-    def correct(path: Any, real: jax.ShapeDtypeStruct) -> Spec:
+    def correct(path: KeyPath, real: jax.ShapeDtypeStruct) -> Spec:
         spec = by_path.get(path_name(path))
         if spec is None or spec.shape != real.shape:
             return Box(shape=real.shape, dtype=real.dtype)

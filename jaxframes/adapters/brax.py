@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import chex
 import jax
 
 from jaxframes.adapters.base import Adapter, Randomize, made_once
@@ -22,7 +21,7 @@ from jaxframes.transforms.skip import FrameSkip
 MUJOCO = '"mujoco<4" "mujoco-mjx<4"'
 
 
-def from_brax(name_or_env: Any, *, randomize: Randomize | None = None, **kwargs: Any) -> Env:
+def from_brax(name_or_env: Any, *, randomize: Randomize | None = None, **kwargs: object) -> Env:
     """Adapts a brax env. By name it has no time limit: add `TimeLimit(1000)` for the usual one.
 
     An env from `brax.envs.create` keeps its time limit, as a truncation, and loses its
@@ -142,7 +141,7 @@ class PhysicsEnv(Adapter):
         params = getattr(backend.unwrapped, model, None)
         super().__init__(name, backend, params, randomize and for_one_env(randomize, params))
 
-    def step(self, key: chex.PRNGKey, state: PyTree, action: PyTree) -> tuple[PyTree, TimeStep]:
+    def step(self, key: jax.Array, state: PyTree, action: PyTree) -> tuple[PyTree, TimeStep]:
         if self.action_repeat == 1:
             return super().step(key, state, action)
         # A skip in the pipe would add a layer to the states that users have stored.
@@ -159,13 +158,13 @@ class PhysicsEnv(Adapter):
             return self.backend
         return _with_model(self.backend, self._model_attribute, params)
 
-    def reset_backend(self, key: chex.PRNGKey, params: PyTree) -> tuple[PyTree, PyTree, None]:
+    def reset_backend(self, key: jax.Array, params: PyTree) -> tuple[PyTree, PyTree, None]:
         # Both libraries read the shape of legacy keys, and keep them in their states.
         state = self._env(params).reset(legacy_key(key))
         return state, state.obs, None
 
     def step_backend(
-        self, key: chex.PRNGKey, state: PyTree, action: PyTree, params: PyTree
+        self, key: jax.Array, state: PyTree, action: PyTree, params: PyTree
     ) -> tuple[PyTree, TimeStep]:
         # New containers, since step writes into the dicts that it is given.
         state = self._env(params).step(jax.tree.map(lambda leaf: leaf, state), action)

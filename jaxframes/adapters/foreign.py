@@ -15,7 +15,7 @@ from jaxframes.core.specs import Box, Discrete
 NO_LIMIT = 2**31 - 1
 
 
-def as_flag(value: Any) -> jax.Array:
+def as_flag(value: object) -> jax.Array:
     return jnp.asarray(value, bool).reshape(())
 
 

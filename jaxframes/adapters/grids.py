@@ -2,7 +2,7 @@
 
 from typing import Any
 
-import chex
+import jax
 import numpy as np
 
 from jaxframes.adapters.base import Adapter, Randomize, made_once, true_spec
@@ -16,7 +16,7 @@ from jaxframes.core.specs import Discrete
 from jaxframes.core.timestep import TimeStep
 
 
-def from_navix(name_or_env: Any, **kwargs: Any) -> Env:
+def from_navix(name_or_env: Any, **kwargs: object) -> Env:
     """Adapts a NAVIX env, without its auto-reset.
 
     The backend's state is NAVIX's own timestep, and `max_steps` is a truncation.
@@ -61,12 +61,12 @@ class NavixEnv(Adapter):
         if backend.observation_fn in categorical:
             self.observation_spec = Discrete(count, shape.shape, shape.dtype)
 
-    def reset_backend(self, key: chex.PRNGKey, params: None) -> tuple[PyTree, PyTree, None]:
+    def reset_backend(self, key: jax.Array, params: None) -> tuple[PyTree, PyTree, None]:
         timestep = self.backend.reset(legacy_key(key))
         return timestep, timestep.observation, None
 
     def step_backend(
-        self, key: chex.PRNGKey, state: PyTree, action: PyTree, params: None
+        self, key: jax.Array, state: PyTree, action: PyTree, params: None
     ) -> tuple[PyTree, TimeStep]:
         # `step` resets an env that has ended. With a constant type, XLA drops that branch.
         new = self.backend.step(state.replace(step_type=np.int32(0)), action)
@@ -77,7 +77,7 @@ class NavixEnv(Adapter):
 
 
 def from_xminigrid(
-    name_or_env: Any, params: PyTree = None, *, randomize: Randomize | None = None, **kwargs: Any
+    name_or_env: Any, params: PyTree = None, *, randomize: Randomize | None = None, **kwargs: object
 ) -> Env:
     """Adapts an XLand-MiniGrid env. The backend's state is its own timestep.
 
@@ -133,12 +133,12 @@ class XMiniGridEnv(Adapter):
     def time_limit(self) -> int | None:  # type: ignore[override]
         return self.params.max_steps
 
-    def reset_backend(self, key: chex.PRNGKey, params: PyTree) -> tuple[PyTree, PyTree, None]:
+    def reset_backend(self, key: jax.Array, params: PyTree) -> tuple[PyTree, PyTree, None]:
         timestep = self.backend.reset(params, key)
         return timestep, timestep.observation, None
 
     def step_backend(
-        self, key: chex.PRNGKey, state: PyTree, action: PyTree, params: PyTree
+        self, key: jax.Array, state: PyTree, action: PyTree, params: PyTree
     ) -> tuple[PyTree, TimeStep]:
         new = self.backend.step(params, state, action)
         terminated = new.last() & (new.discount == 0)

@@ -3,17 +3,15 @@
 from collections.abc import Mapping
 from typing import Any
 
-import chex
 import jax
 import jax.numpy as jnp
 from jax.experimental import io_callback
 
 from jaxframes.adapters.vector_driver import VectorDriver
 from jaxframes.base.trees import PyTree, zero_where, zeros_like
-from jaxframes.core.batch import Batch
-from jaxframes.core.host import HostEnv
-from jaxframes.core.pipe import Pipe
 from jaxframes.core.timestep import TimeStep
+from jaxframes.pipe.host import HostBatch, HostEnv
+from jaxframes.pipe.pipe import Pipe
 
 
 def from_gymnasium(vector_env: Any, *, info: Mapping[str, Any] | None = None) -> Pipe:
@@ -38,7 +36,7 @@ def from_gymnasium(vector_env: Any, *, info: Mapping[str, Any] | None = None) ->
     (10, 4, 2, 4)
     """
     driver = VectorDriver(vector_env, info)
-    return Pipe(GymnasiumEnv(driver), (), Batch(driver.num_envs, [], None))
+    return Pipe(GymnasiumEnv(driver), (), HostBatch(driver.num_envs, [], None))
 
 
 class GymnasiumEnv(HostEnv):
@@ -66,7 +64,7 @@ class GymnasiumEnv(HostEnv):
             observation, first, result.mask, valid, reward, terminated, truncated, final, info
         )
 
-    def reset_all(self, key: chex.PRNGKey) -> tuple[jax.Array, TimeStep]:
+    def reset_all(self, key: jax.Array) -> tuple[jax.Array, TimeStep]:
         # Env i takes the seed plus i, which must fit 32 bits.
         return self._call(self._driver.reset, jax.random.randint(key, (), 0, 2**30, jnp.int32))
 

@@ -22,7 +22,7 @@ def to_spec(space: Any) -> Box | Discrete:
     from gymnasium import spaces
 
     if isinstance(space, spaces.Box):
-        return Box(space.low, space.high, space.shape, space.dtype)
+        return Box(space.low, space.high, space.shape, space.low.dtype)
     if isinstance(space, spaces.MultiBinary):
         return Discrete(2, space.shape, space.dtype)
     if not isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
@@ -32,7 +32,7 @@ def to_spec(space: Any) -> Box | Discrete:
         )
     counts: Any = space.n if isinstance(space, spaces.Discrete) else space.nvec
     if np.any(space.start):
-        return Box(space.start, space.start + counts - 1, space.shape, space.dtype)
+        return Box(space.start, space.start + counts - 1, space.shape, np.dtype(space.dtype))
     return Discrete(counts, dtype=space.dtype)
 
 

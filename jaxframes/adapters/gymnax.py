@@ -4,7 +4,6 @@ import dataclasses
 import re
 from typing import Any
 
-import chex
 import jax
 import jax.numpy as jnp
 
@@ -40,7 +39,7 @@ def from_gymnax(
     *,
     randomize: Randomize | None = None,
     terminated: Terminated | None = None,
-    **kwargs: Any,
+    **kwargs: object,
 ) -> Env:
     """Adapts a gymnax (1.x or 0.0.9) or Craftax env, without its auto-reset.
 
@@ -148,12 +147,12 @@ class GymnaxEnv(Adapter):
         limit = find_limit(self.backend, self.params).steps
         return int(limit) if isinstance(limit, int | float) and not self.randomize else None
 
-    def reset_backend(self, key: chex.PRNGKey, params: PyTree) -> tuple[PyTree, PyTree, None]:
+    def reset_backend(self, key: jax.Array, params: PyTree) -> tuple[PyTree, PyTree, None]:
         observation, state = self.backend.reset_env(key, params)
         return state, observation, None
 
     def step_backend(
-        self, key: chex.PRNGKey, state: PyTree, action: PyTree, params: PyTree
+        self, key: jax.Array, state: PyTree, action: PyTree, params: PyTree
     ) -> tuple[PyTree, TimeStep]:
         observation, new, reward, done, info = self.backend.step_env(key, state, action, params)
         step = Step(self.backend, params, (key, state, action), new, as_flag(done), info)

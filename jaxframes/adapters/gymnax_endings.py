@@ -125,7 +125,7 @@ def end_flags(step: Step, is_terminated: Terminated | None) -> tuple[jax.Array, 
 def warn_if_unknown(env: Any, params: PyTree, action: PyTree) -> None:
     answers = []
 
-    def look(key: Any) -> None:
+    def look(key: jax.Array) -> None:
         _, state = env.reset_env(key, params)
         _, new, _, done, info = env.step_env(key, state, action, params)
         answers.append(Step(env, params, (key, state, action), new, done, info).may_hide_limit)

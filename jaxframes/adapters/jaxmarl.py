@@ -4,7 +4,6 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import chex
 import jax
 import jax.numpy as jnp
 
@@ -27,7 +26,7 @@ from jaxframes.core.timestep import TimeStep
 
 
 def from_jaxmarl(
-    name_or_env: Any, *, terminated: Callable[[PyTree], Any] | None = None, **kwargs: Any
+    name_or_env: Any, *, terminated: Callable[[PyTree], Any] | None = None, **kwargs: object
 ) -> Env:
     """Adapts a JaxMARL env, without its auto-reset.
 
@@ -123,12 +122,12 @@ class JaxMarlEnv(Adapter):
         masks = self._by_agent(masks)
         return {agent: masks[agent] for agent in specs}
 
-    def reset_backend(self, key: chex.PRNGKey, params: None) -> tuple[PyTree, PyTree, PyTree]:
+    def reset_backend(self, key: jax.Array, params: None) -> tuple[PyTree, PyTree, PyTree]:
         observation, state = self.backend.reset(key)
         return state, self._by_agent(observation), self._mask(state)
 
     def step_backend(
-        self, key: chex.PRNGKey, state: PyTree, action: PyTree, params: None
+        self, key: jax.Array, state: PyTree, action: PyTree, params: None
     ) -> tuple[PyTree, TimeStep]:
         backend, agents = self.backend, list(self.action_spec)
         if _wraps_brax(backend) and backend.auto_reset:

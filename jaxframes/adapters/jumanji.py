@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -22,7 +21,7 @@ from jaxframes.core.timestep import TimeStep
 UNBOUNDED = {"TSP"}
 
 
-def from_jumanji(name_or_env: Any, **kwargs: Any) -> Env:
+def from_jumanji(name_or_env: Any, **kwargs: object) -> Env:
     """Adapts a Jumanji env. Its time limit is a truncation, also where Jumanji says otherwise.
 
     The observation is a dict, without the mask, which is in `action_mask`. Where that mask is over
@@ -55,7 +54,7 @@ def from_jumanji(name_or_env: Any, **kwargs: Any) -> Env:
     return JumanjiEnv(type(name_or_env.unwrapped).__name__, name_or_env)
 
 
-def _as_dicts(value: Any) -> PyTree:
+def _as_dicts(value: object) -> PyTree:
     """Jumanji's records, whose entries transforms could not otherwise name."""
     if hasattr(value, "_asdict") or hasattr(value, "__dataclass_fields__"):
         fields = value._asdict() if hasattr(value, "_asdict") else vars(value)
@@ -101,12 +100,12 @@ class JumanjiEnv(Adapter):
         mask = observation["action_mask"]
         return rest, mask.ravel() if self._joint else mask
 
-    def reset_backend(self, key: chex.PRNGKey, params: None) -> tuple[PyTree, PyTree, PyTree]:
+    def reset_backend(self, key: jax.Array, params: None) -> tuple[PyTree, PyTree, PyTree]:
         state, timestep = self.backend.reset(legacy_key(key))
         return state, *self._split(timestep.observation)
 
     def step_backend(
-        self, key: chex.PRNGKey, state: PyTree, action: PyTree, params: None
+        self, key: jax.Array, state: PyTree, action: PyTree, params: None
     ) -> tuple[PyTree, TimeStep]:
         if self._joint:
             action = jnp.stack(jnp.unravel_index(action, self._joint)).astype(action.dtype)

@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-import chex
 import jax
 
 from jaxframes.adapters.base import Randomize
@@ -16,7 +15,7 @@ from jaxframes.base.trees import PyTree
 class _BatchOfOne:
     fn: Callable[[PyTree, jax.Array], tuple[PyTree, PyTree]]
 
-    def __call__(self, key: chex.PRNGKey, model: PyTree) -> PyTree:
+    def __call__(self, key: jax.Array, model: PyTree) -> PyTree:
         batched, axes = self.fn(model, legacy_key(key)[None])
 
         def only(axis: int | None, part: PyTree) -> PyTree:

@@ -55,10 +55,8 @@ class VectorDriver:
     def _result_shapes(self) -> Result:
         size = self.num_envs
         step = jax.tree.map(lambda x: jax.ShapeDtypeStruct((size, *x.shape), x.dtype), self.shapes)
-        shown, numbers = (
-            jax.tree.leaves(step.observation),
-            jax.ShapeDtypeStruct((5, size), np.int32),
-        )
+        shown = jax.tree.leaves(step.observation)
+        numbers = jax.ShapeDtypeStruct((5, size), np.int32)
         final = shown if self.reset_mode == "same_step" else []
         return Result(numbers, step.reward, shown, final, step.action_mask, step.info)
 
@@ -70,8 +68,12 @@ class VectorDriver:
         shown = self._leaves(observation)
         return self._result((~no, no, no, no), no, shown, shown, info, {})
 
-    def step(self, tickets: Any, action: PyTree) -> Result:
-        self._check(np.asarray(tickets))
+    def step(self, tickets: jax.Array, action: PyTree) -> Result:
+        if (np.asarray(tickets) != self._ticket).any():
+            raise ValueError(
+                "state is not the latest one, and an env on the host cannot go back to it. Pass "
+                "the state from its last step, or call init."
+            )
         self._ticket += 1  # If the step fails halfway, no state fits the env any more.
         action = jax.tree.map(lambda s, x: np.array(x, s.dtype), self._action_spaces, action)
         observation, reward, terminated, truncated, info = self.env.step(action)
@@ -84,19 +86,6 @@ class VectorDriver:
             entries = _merged(info, info.get("final_info", {}), done)
         flags = first, valid, terminated, truncated
         return self._result(flags, reward, shown, final, info, entries)
-
-    def _check(self, tickets: np.ndarray) -> None:
-        if (tickets == self._ticket).all():
-            return
-        if (tickets < 0).any():
-            raise ValueError(
-                "A transform resets the host env, or steps it other than once for each step. Do "
-                "that inside the vector env."
-            )
-        raise ValueError(
-            "state is not the latest one, and an env on the host cannot go back to it. Pass the "
-            "state from its last step, or call init."
-        )
 
     def _leaves(self, observation: Any) -> list[Any]:
         """Its arrays in the order of the spec, whatever mappings and sequences hold them."""

@@ -7,10 +7,10 @@ import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from jaxframes.base.trees import is_key, is_number_list
 
@@ -35,14 +35,14 @@ def integer(name: str, value: Any) -> int:
     raise ValueError(f"{name}={value!r} is not a whole number. Pass an integer, such as 4.")
 
 
-def count(name: str, value: Any, *, low: int = 1, high: int = 2**31 - 1) -> int:
+def count(name: str, value: object, *, low: int = 1, high: int = 2**31 - 1) -> int:
     whole = integer(name, value)
     if not low <= whole <= high:
         raise ValueError(f"{name}={whole} is out of range. Pass an integer from {low} to {high:,}.")
     return whole
 
 
-def count_or_range(name: str, value: Any, *, low: int) -> int | tuple[int, int]:
+def count_or_range(name: str, value: object, *, low: int) -> int | tuple[int, int]:
     """One window length, or an inclusive `(smallest, largest)` to draw from."""
     if isinstance(value, range) and value.step == 1:
         value = (value.start, value.stop - 1)
@@ -54,7 +54,7 @@ def count_or_range(name: str, value: Any, *, low: int) -> int | tuple[int, int]:
     return ends[0] if ends[0] == ends[1] else (ends[0], ends[1])
 
 
-def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> Any:
+def number(name: str, value: object, low: float = -math.inf, high: float = math.inf) -> Any:
     """A float or array of floats, to be kept as a leaf. A traced one cannot be checked."""
     if is_traced(value):
         return jnp.asarray(value)
@@ -66,14 +66,14 @@ def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf
     return float(array) if array.ndim == 0 else array.astype(float)
 
 
-def choice(name: str, value: Any, options: Iterable[Any]) -> Any:
+def choice(name: str, value: object, options: Iterable[Any]) -> Any:
     options = list(options)
     if not isinstance(value, str | int) or value not in options:
         raise ValueError(f"{name}={value!r} is unknown. Choose one of {options}.")
     return value
 
 
-def function(name: str, value: Any) -> Any:
+def function(name: str, value: object) -> Any:
     if not callable(value):
         raise TypeError(f"{name}={value!r} cannot be called. Pass a function.")
     return value
@@ -114,7 +114,7 @@ def flags(name: str, value: Any, shape: tuple[int, ...] | None = None) -> jax.Ar
     return array.astype(bool)
 
 
-def key(value: Any) -> chex.PRNGKey:
+def key(value: Any) -> jax.Array:
     """One typed key, from a typed or a legacy one."""
     dtype, shape = getattr(value, "dtype", None), getattr(value, "shape", None)
     if dtype == np.uint32 and np.ndim(value) == 1:
@@ -128,7 +128,7 @@ def key(value: Any) -> chex.PRNGKey:
     )
 
 
-def fill(name: str, value: Any, dtype: Any) -> jax.Array:
+def fill(name: str, value: object, dtype: DTypeLike) -> jax.Array:
     """`value` in `dtype`, if that can hold it."""
     if not is_traced(value):
         exact = np.asarray(value, float)
@@ -158,7 +158,7 @@ def fill_like(name: str, value: Any, like: Any) -> Any:
     return map_with(fill_leaf, like, name, value)
 
 
-def map_with(fn: Callable[[Any, Any], Any], tree: Any, name: str, value: Any) -> Any:
+def map_with(fn: Callable[[Any, Any], Any], tree: Any, name: str, value: object) -> Any:
     """Maps `fn(leaf, value)`, where `value` is one for all leaves or a pytree like `tree`."""
     if jax.tree.structure(value, is_leaf=is_number_list).num_nodes == 1:
         return jax.tree.map(lambda leaf: fn(leaf, value), tree)
@@ -180,7 +180,7 @@ def broadcasts(name: str, value: Any, shape: tuple[int, ...]) -> None:
         )
 
 
-def floating(owner: Any, dtype: Any) -> None:
+def floating(owner: object, dtype: DTypeLike) -> None:
     if not jnp.issubdtype(dtype, jnp.floating):
         raise ValueError(
             f"{owner!r} needs floating-point values, but got {np.dtype(dtype)}. Put a "
@@ -188,7 +188,7 @@ def floating(owner: Any, dtype: Any) -> None:
         )
 
 
-def flag(name: str, value: Any) -> bool:
+def flag(name: str, value: object) -> bool:
     if isinstance(value, int | np.integer | np.bool_) and value in (0, 1):
         return bool(value)
     raise ValueError(f"{name}={value!r} is not a flag. Pass True or False.")

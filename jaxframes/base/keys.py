@@ -2,13 +2,12 @@
 
 from typing import Any
 
-import chex
 import jax
 
 from jaxframes.base.trees import PyTree, is_key
 
 
-def constant_like(key: chex.PRNGKey) -> chex.PRNGKey:
+def constant_like(key: jax.Array) -> jax.Array:
     """A fixed key of the same kind. A state may keep its key, and must then keep its type."""
     return jax.random.key(0, impl=jax.random.key_impl(key))
 
@@ -21,7 +20,7 @@ def draws_repeat(tree: PyTree) -> bool:
     return not any(map(_is_rbg, jax.tree.leaves(tree)))
 
 
-def rekeyed(tree: PyTree, key: chex.PRNGKey) -> PyTree:
+def rekeyed(tree: PyTree, key: jax.Array) -> PyTree:
     """`tree` with its rbg keys drawn anew, for an env whose step will be thrown away.
 
     If the first env stepped twice with one key, all the others would repeat their draws.
@@ -41,7 +40,7 @@ def _is_rbg(leaf: Any) -> bool:
     return is_key(leaf) and "rbg" in str(jax.random.key_impl(leaf))
 
 
-def legacy_key(key: chex.PRNGKey) -> jax.Array:
+def legacy_key(key: jax.Array) -> jax.Array:
     """The raw data of a key of JAX's default kind, for libraries that take only those."""
     default = jax.random.key(0)
     if key.dtype == default.dtype:

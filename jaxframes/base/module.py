@@ -14,7 +14,7 @@ from jaxframes.base.static import Static
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def _holds_numbers(value: Any) -> bool:
+def _holds_numbers(value: object) -> bool:
     parts = jax.tree.leaves(value, is_leaf=lambda part: isinstance(part, Module))
     numbers = (Module, float, np.floating, np.ndarray, jax.Array)
     counts = (int, np.integer, np.bool_)
@@ -39,7 +39,7 @@ def _sealed(module: Any) -> Any:
 
 
 class _SealAfterInit(abc.ABCMeta):
-    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+    def __call__(cls, *args: Any, **kwargs: object) -> Any:
         return _sealed(super().__call__(*args, **kwargs))
 
 
@@ -55,7 +55,7 @@ class Module(metaclass=_SealAfterInit):
     _layout: tuple[tuple[str, ...], Static]
     _sim_only = False
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
+    def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
         # Not register_dataclass: there, classes with equal fields have equal tree structures,
         # and jit can run one class's program for another.
@@ -72,7 +72,7 @@ class Module(metaclass=_SealAfterInit):
         vars(module).update(static.value, **dict(zip(names, leaves, strict=True)), _layout=layout)
         return module
 
-    def _replace(self, **changes: Any) -> Self:
+    def _replace(self, **changes: object) -> Self:
         module = object.__new__(type(self))
         vars(module).update(self.__getstate__(), **changes)
         return _sealed(module)
@@ -83,7 +83,7 @@ class Module(metaclass=_SealAfterInit):
         kept = {*leaves, *static.value, "_layout"}
         return {name: value for name, value in vars(self).items() if name in kept}
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if "_layout" in vars(self):
             raise AttributeError(
                 f"Cannot set {name}={value!r}: a {type(self).__name__} is immutable. "
@@ -123,7 +123,7 @@ def honour_overrides(
             setattr(cls, name, vars(base)[name])
 
 
-def _brief(value: Any) -> str:
+def _brief(value: object) -> str:
     if isinstance(value, np.ndarray | jax.Array) and not isinstance(value, jax.core.Tracer):
         return np.array2string(np.asarray(value), threshold=6, separator=", ")
     return value.name if isinstance(value, np.dtype) else getattr(value, "__name__", repr(value))

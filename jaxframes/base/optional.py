@@ -1,10 +1,10 @@
 """Imports the libraries that only some features need."""
 
 import importlib
-from typing import Any
+from types import ModuleType
 
 
-def require(module: str, requirements: str) -> Any:
+def require(module: str, requirements: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:

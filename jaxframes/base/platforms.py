@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from jax.experimental.layout import Layout, with_layout_constraint
 
-from jaxframes.base.trees import PyTree
+from jaxframes.base.trees import Tree
 
 
 def by_platform(
@@ -27,7 +27,7 @@ def tpu_or(tpu: Callable[..., Any], other: Callable[..., Any], *args: Any) -> An
     return by_platform(*args, cpu=other, gpu=other, tpu=tpu)
 
 
-def in_rows(tree: PyTree) -> PyTree:
+def in_rows(tree: Tree) -> Tree:
     """Keeps arrays that are gathered from in row-major order.
 
     A TPU would keep the env axis innermost, and transpose the whole array for each gather.

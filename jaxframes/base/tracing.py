@@ -1,13 +1,12 @@
 """Learns what a function does by tracing it, so that its author need not declare it."""
 
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
 from jax.interpreters.partial_eval import dce_jaxpr
 
-from jaxframes.base.trees import PyTree
+from jaxframes.base.trees import PyTree, Tree
 
 
 def jit_is_off() -> bool:
@@ -21,24 +20,18 @@ def depends_on(fn: Callable[..., PyTree], tested: PyTree, *others: PyTree) -> bo
     return any(used[: len(jax.tree.leaves(tested))])
 
 
-def same_leaves(a: PyTree, b: PyTree) -> bool:
-    """Whether these hold the very same traced values."""
-    (ours, structure), (theirs, other) = jax.tree.flatten(a), jax.tree.flatten(b)
-    return structure == other and all(map(operator.is_, ours, theirs))
+def inputs_needed(fn: Callable[..., tuple[PyTree, PyTree]], *inputs: PyTree) -> PyTree:
+    """A flag for each input leaf: whether the second result needs it, now or in any later call.
 
-
-def inputs_needed(program: Any, wanted: Sequence[bool], num_carried: int) -> list[bool]:
-    """Which inputs of a jaxpr the `wanted` outputs need, now or in any later call.
-
-    Its first `num_carried` outputs are the next call's first inputs.
+    The first result is the next call's first input.
     """
-    wanted = list(wanted)
+    program, num_carried = jax.make_jaxpr(fn)(*inputs).jaxpr, len(jax.tree.leaves(inputs[0]))
+    wanted = [i >= num_carried for i in range(len(program.outvars))]
     while True:
-        _, used = dce_jaxpr(program.jaxpr, wanted)
-        carried = list(map(operator.or_, wanted[:num_carried], used))
-        if carried == wanted[:num_carried]:
-            return used
-        wanted[:num_carried] = carried
+        _, used = dce_jaxpr(program, wanted)
+        if used[:num_carried] == wanted[:num_carried]:
+            return jax.tree.structure(inputs).unflatten(used)
+        wanted[:num_carried] = used[:num_carried]
 
 
 def constant_result(fn: Callable[..., jax.Array], *shapes: PyTree) -> int | None:
@@ -72,7 +65,7 @@ def _varying(aval: Any) -> frozenset[Any]:
     return aval.mat.varying if hasattr(aval, "mat") else aval.vma  # The name before jax 0.10.
 
 
-def steady_carry(body: Callable[[PyTree], PyTree], carry: PyTree) -> PyTree:
+def steady_carry(body: Callable[[PyTree], PyTree], carry: Tree) -> Tree:
     """A loop's first carry, marked as varying over the mesh axes that `body` makes it vary over.
 
     Inside `jax.shard_map`, a counter that starts as a constant would otherwise change its type.

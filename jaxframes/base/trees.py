@@ -2,18 +2,24 @@
 
 import copy
 import functools
-from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import KeyPath
+from jax.typing import ArrayLike
 
 PyTree: TypeAlias = Any
+Tree = TypeVar("Tree")  # A pytree whose structure the result has too.
 Path: TypeAlias = tuple[str | int, ...]
+Entry: TypeAlias = str | int | Sequence[str | int]  # A name, or the names down to a nested entry.
+Entries: TypeAlias = str | int | Iterable[Entry]
+Numbers: TypeAlias = ArrayLike | Sequence["Numbers"]  # An array, also written as lists.
 
 
-def is_number_list(value: Any) -> bool:
+def is_number_list(value: object) -> bool:
     """Whether this is an array written as a list, rather than a pytree of arrays."""
     return (
         isinstance(value, list)
@@ -40,12 +46,12 @@ def as_arrays(tree: PyTree) -> PyTree:
     return jax.tree.map(as_array, tree, is_leaf=is_number_list)
 
 
-def new_containers(tree: PyTree) -> PyTree:
+def new_containers(tree: Tree) -> Tree:
     """The same leaves in new dicts and lists, for code that may write into them."""
     return copy.deepcopy(tree, {id(leaf): leaf for leaf in jax.tree.leaves(tree)})
 
 
-def new_buffers(tree: PyTree) -> PyTree:
+def new_buffers(tree: Tree) -> Tree:
     """A copy that can be donated: it shares no buffer with itself or with anything else."""
 
     def copied(leaf: Any) -> Any:
@@ -70,7 +76,7 @@ def zeros_like(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), tree)
 
 
-def repeated(tree: PyTree, times: int) -> PyTree:
+def repeated(tree: Tree, times: int) -> Tree:
     """Each leaf `times` over, on a new leading axis."""
     return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (times, *jnp.shape(leaf))), tree)
 
@@ -80,14 +86,14 @@ def align(mask: jax.Array, leaf: Any) -> jax.Array:
     return mask.reshape(mask.shape + (1,) * (jnp.ndim(leaf) - mask.ndim))
 
 
-def select(mask: jax.Array, on_true: PyTree, on_false: PyTree) -> PyTree:
+def select(mask: jax.Array, on_true: Tree, on_false: Tree) -> Tree:
     """`jnp.where` over two pytrees, with `mask` on their leading axes."""
     return jax.tree.map(
         lambda a, b: a if a is b else jnp.where(align(mask, a), a, b), on_true, on_false
     )
 
 
-def zero_where(mask: jax.Array, tree: PyTree) -> PyTree:
+def zero_where(mask: jax.Array, tree: Tree) -> Tree:
     return select(mask, zeros_like(tree), tree)
 
 
@@ -97,7 +103,7 @@ def nodes(tree: PyTree, kind: type) -> list[Any]:
     return [node for node in found if isinstance(node, kind)]
 
 
-def map_nodes(fn: Callable[[Any], Any], tree: PyTree, kind: type) -> PyTree:
+def map_nodes(fn: Callable[[Any], Any], tree: Tree, kind: type) -> Tree:
     return jax.tree.map(
         lambda node: fn(node) if isinstance(node, kind) else node,
         tree,
@@ -113,12 +119,16 @@ def path_name(path: Any) -> str:
     return jax.tree_util.keystr(path, simple=True, separator=".")
 
 
-def entry_path(keys: Any) -> Path:
+def entry_path(keys: KeyPath) -> Path:
     """One of JAX's key paths, as the names that `get_entry` takes."""
     return tuple(next(getattr(k, a) for a in ("key", "name", "idx") if hasattr(k, a)) for k in keys)
 
 
-def as_path(argument: str, entry: Any) -> Path:
+def by_path(tree: PyTree, *root: str) -> dict[Path, Any]:
+    return {root + entry_path(keys): leaf for keys, leaf in jax.tree.leaves_with_path(tree)}
+
+
+def as_path(argument: str, entry: Entry) -> Path:
     path = tuple(entry) if isinstance(entry, tuple | list) else (entry,)
     if not path or not all(isinstance(name, str | int) for name in path):
         raise TypeError(

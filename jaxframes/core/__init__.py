@@ -1,1 +1,1 @@
-"""Envs, timesteps, specs, the two kinds of transform, and the pipe that joins them."""
+"""The contract: envs, timesteps, specs, the two kinds of transform, and running statistics."""

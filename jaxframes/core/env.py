@@ -2,9 +2,10 @@
 
 import abc
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar
 
-import chex
+import jax
+from jax.sharding import Mesh, NamedSharding
 
 from jaxframes.base.module import Module
 from jaxframes.base.trees import PyTree
@@ -12,18 +13,22 @@ from jaxframes.core.specs import describe
 from jaxframes.core.timestep import TimeStep
 
 if TYPE_CHECKING:
-    from jaxframes.core.pipe import Pipe
     from jaxframes.core.stream import StreamTransform
     from jaxframes.core.transform import Transform
+    from jaxframes.pipe.pipe import Pipe
 
 ResetMode = Literal["same_step", "next_step"]
 
 
-class Env(Module):
+State = TypeVar("State")
+
+
+class Env(Module, Generic[State]):
     """One environment as two pure functions. It never resets by itself.
 
     A subclass gives `init`, `step` and the two specs, as attributes or properties. Its float
     and array attributes are pytree leaves; name exceptions in `static_fields` or `leaf_fields`.
+    Subclass `Env[MyState]` to have a type checker follow the state.
 
     Attributes:
         observation_spec: A pytree of `Box` and `Discrete`, for one env even when vectorised.
@@ -63,7 +68,7 @@ class Env(Module):
     draws_each_episode: bool = False
 
     @abc.abstractmethod
-    def init(self, key: chex.PRNGKey) -> tuple[PyTree, TimeStep]:
+    def init(self, key: jax.Array) -> tuple[State, TimeStep]:
         """Starts an episode.
 
         Args:
@@ -74,7 +79,7 @@ class Env(Module):
         """
 
     @abc.abstractmethod
-    def step(self, key: chex.PRNGKey, state: PyTree, action: PyTree) -> tuple[PyTree, TimeStep]:
+    def step(self, key: jax.Array, state: State, action: PyTree) -> tuple[State, TimeStep]:
         """Takes one step. Without `AutoReset`, do not call it again once `done` is true.
 
         Args:
@@ -100,11 +105,13 @@ class Env(Module):
         Raises:
             ValueError: If they are in the wrong order, or one does not suit the env.
         """
-        from jaxframes.core.pipe import Pipe  # A pipe is an env, so the two import each other.
+        from jaxframes.pipe.pipe import Pipe  # A pipe is an env, so the two import each other.
 
         return Pipe(self).pipe(*transforms)
 
-    def vectorize(self, num_envs: int, *, params: PyTree = None, sharding: Any = None) -> "Pipe":
+    def vectorize(
+        self, num_envs: int, *, params: PyTree = None, sharding: Mesh | NamedSharding | None = None
+    ) -> "Pipe":
         """Runs a batch: `jax.vmap` of this env over `jax.random.split(key, num_envs)`.
 
         Args:
@@ -118,21 +125,30 @@ class Env(Module):
         """
         return self.pipe().vectorize(num_envs, params=params, sharding=sharding)
 
-    def backend_state(self, state: PyTree) -> PyTree:
+    def backend_state(self, state: State) -> PyTree:
         """The state of the innermost env, or of the library's env behind an adapter."""
         return state
 
-    def with_backend_state(self, state: PyTree, backend_state: PyTree) -> PyTree:
+    def with_backend_state(self, state: State, backend_state: PyTree) -> State:
         """A copy of `state` in which `backend_state(state)` is replaced."""
         return backend_state
 
-    def backend_params(self, state: PyTree) -> PyTree:
+    def backend_params(self, state: State) -> PyTree:
         """The parameters of the present episode: `params`, with any that `randomize` drew."""
         return self.params
 
     def with_params(self, params: PyTree) -> Self:
         """A copy of this env whose `step` uses exactly these parameters."""
         return self._replace(params=params)
+
+    def _require_batch(self, batch: object) -> None:
+        """Raises unless this kind of batch can run it."""
+        if self.num_envs is not None:
+            raise ValueError(
+                f"{self._label()} has num_envs={self.num_envs}, but transforms are written for one "
+                "env. Write it for one and call vectorize. For a batch on the host, use "
+                "from_gymnasium."
+            )
 
     def _label(self) -> str:
         return type(self).__name__

@@ -2,19 +2,20 @@
 
 import math
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Any
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from jaxframes.base import checks
 from jaxframes.base.static import fingerprint
-from jaxframes.base.trees import PyTree, as_array, leaf_name
+from jaxframes.base.trees import Numbers, PyTree, as_array, leaf_name
 
 
-def numpy_for(*values: Any) -> Any:
+def numpy_for(*values: Any) -> ModuleType:
     """NumPy while bounds are concrete, so that they stay so under jit; else `jax.numpy`."""
     return jnp if checks.is_traced(values) else np
 
@@ -27,14 +28,14 @@ class Spec:
     low: Any
     high: Any
 
-    def contains(self, value: Any) -> jax.Array:
+    def contains(self, value: object) -> jax.Array:
         """Whether `value` has this shape and lies within the bounds."""
         value = jnp.asarray(value)
         if value.shape != self.shape:
             return jnp.asarray(False)
         return jnp.all((self.low <= value) & (value <= self.high))
 
-    def sample(self, key: chex.PRNGKey) -> jax.Array:
+    def sample(self, key: jax.Array) -> jax.Array:
         raise NotImplementedError
 
     def __eq__(self, other: object) -> bool:
@@ -67,7 +68,7 @@ class Box(Spec):
         low: Any = -math.inf,
         high: Any = math.inf,
         shape: Sequence[int] | None = None,
-        dtype: Any = np.float32,
+        dtype: DTypeLike = np.float32,
     ) -> None:
         xp = numpy_for(low, high)
         low, high = xp.asarray(low), xp.asarray(high)
@@ -78,7 +79,7 @@ class Box(Spec):
         if xp is np and np.any(self.low > self.high):
             raise ValueError(f"low={low} is above high={high}. Swap them.")
 
-    def _bound(self, name: str, bound: Any, xp: Any) -> Any:
+    def _bound(self, name: str, bound: Any, xp: ModuleType) -> Any:
         checks.broadcasts(name, bound, self.shape)
         if not jnp.issubdtype(self.dtype, jnp.inexact) and bound.dtype != self.dtype:
             limits = np.iinfo(np.uint8 if self.dtype == bool else self.dtype)
@@ -90,7 +91,7 @@ class Box(Spec):
         with np.errstate(over="ignore"):
             return xp.broadcast_to(bound.astype(self.dtype), self.shape)
 
-    def sample(self, key: chex.PRNGKey) -> jax.Array:
+    def sample(self, key: jax.Array) -> jax.Array:
         """Uniform between finite bounds, and a clipped normal draw where one is infinite."""
         low, high = jnp.asarray(self.low), jnp.asarray(self.high)
         if self.dtype == bool:
@@ -159,7 +160,7 @@ class Discrete(Spec):
         """The mask, `[..., max_n]`, that is true for each choice that an element has."""
         return np.arange(self.max_n) <= self.high[..., None]
 
-    def sample(self, key: chex.PRNGKey, mask: Any = None) -> jax.Array:
+    def sample(self, key: jax.Array, mask: Any = None) -> jax.Array:
         """A uniform draw among the choices that `mask`, of shape `[..., max_n]`, allows."""
         if mask is None:
             return jax.random.randint(key, self.shape, 0, self.n, self.dtype)
@@ -179,7 +180,7 @@ class Discrete(Spec):
         return f"Discrete({self.n}, {self.shape})" if self.shape else f"Discrete({self.n})"
 
 
-def discrete_like(spec: Discrete, n: Any, shape: Sequence[int]) -> Discrete:
+def discrete_like(spec: Discrete, n: Numbers, shape: Sequence[int]) -> Discrete:
     new = Discrete(n, shape, spec.dtype)
     new.chunk_axes = spec.chunk_axes
     return new
@@ -231,7 +232,7 @@ def describe(tree: PyTree) -> str:
     return repr(named).replace("'<", "").replace(">'", "")
 
 
-def widened(spec: Spec, name: str, value: Any) -> Spec:
+def widened(spec: Spec, name: str, value: object) -> Spec:
     """A spec whose bounds also hold `value`."""
     xp = numpy_for(spec.low, spec.high, value)
     checks.fill(name, value, spec.dtype)

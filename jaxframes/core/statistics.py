@@ -6,10 +6,12 @@ from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+from jax.tree_util import KeyPath
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxframes.base.module import Module
 from jaxframes.base.reductions import over_axes
-from jaxframes.base.trees import PyTree, align, as_arrays, map_nodes, new_buffers, nodes
+from jaxframes.base.trees import PyTree, Tree, align, as_arrays, map_nodes, new_buffers, nodes
 from jaxframes.core.specs import describe
 
 
@@ -25,7 +27,7 @@ def take_shared(tree: PyTree) -> tuple[PyTree, tuple[PyTree, ...]]:
     return map_nodes(lambda _: Shared(), tree, Shared), values
 
 
-def put_shared(tree: PyTree, values: tuple[PyTree, ...]) -> PyTree:
+def put_shared(tree: Tree, values: tuple[PyTree, ...]) -> Tree:
     remaining = iter(values)
     return map_nodes(lambda _: Shared(next(remaining)), tree, Shared)
 
@@ -76,7 +78,7 @@ class Pooled(Module):
     _grouped: frozenset[Any] | bool = False
 
     @abc.abstractmethod
-    def empty(self, shape: tuple[int, ...], dtype: Any) -> PyTree:
+    def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> PyTree:
         """The statistics of no samples, for an array of this shape and dtype."""
 
     @abc.abstractmethod
@@ -130,7 +132,7 @@ class Pooled(Module):
     def _map(self, fn: Callable[..., Any], x: PyTree, *others: PyTree) -> PyTree:
         """Maps `fn(number of leading sample axes, leaf, ...)` over the arrays of `x`."""
 
-        def call(path: Any, *leaves: Any) -> Any:
+        def call(path: KeyPath, *leaves: Any) -> Any:
             if isinstance(self._grouped, bool):
                 return fn(int(self._grouped), *leaves)
             return fn(int(bool(path) and getattr(path[0], "key", None) in self._grouped), *leaves)
@@ -140,9 +142,6 @@ class Pooled(Module):
     def _going_on_from(self, statistics: PyTree) -> Self:
         return self._replace(_saved=self.frozen(statistics).statistics)
 
-    def _counting(self, counted: Any) -> Self:
-        return self._replace(_counted=self._counted & counted)
-
     def _warn_of_statistics(self) -> None:
         """Called when a user freezes it."""
 
@@ -150,26 +149,21 @@ class Pooled(Module):
         return super()._as_call() if self.statistics is None else f"frozen {super()._as_call()}"
 
 
-def pooling(tree: PyTree, axis_names: tuple[Any, ...], counted: Any) -> PyTree:
+def pooling(tree: Tree, axis_names: tuple[Any, ...], counted: ArrayLike) -> Tree:
     """Tells each `Pooled` in `tree` its batch, and whether this env's samples count."""
     return map_nodes(lambda x: x._replace(_pool_axes=axis_names, _counted=counted), tree, Pooled)
 
 
-def with_sample_axes(pooled: Any, entries: frozenset[Any] | bool) -> Any:
+def with_sample_axes(pooled: Pooled, entries: frozenset[Any] | bool) -> Any:
     """`pooled`, for a value whose `entries` (True for all of it) hold a sample at each index."""
     return pooled._replace(_grouped=entries)
 
 
-def with_statistics(tree: PyTree, statistics: Sequence[PyTree]) -> PyTree:
-    """`tree` with its `Pooled` nodes frozen, in order."""
-    remaining = iter(statistics)
-    return map_nodes(lambda pooled: pooled.frozen(next(remaining)), tree, Pooled)
-
-
-def going_on_from(tree: PyTree, statistics: Sequence[PyTree]) -> PyTree:
-    """`tree` with its `Pooled` nodes starting from these, in order. A frozen one keeps its own."""
-    remaining = iter(statistics)
-    return map_nodes(lambda x: x._going_on_from(next(remaining)), tree, Pooled)  # noqa: SLF001
+def with_statistics(tree: Tree, statistics: PyTree, *, learning: bool = False) -> Tree:
+    """`tree` with its `Pooled` nodes frozen to these, in order, or going on from them."""
+    entries = iter(one_for_each(statistics, len(nodes(tree, Pooled))))
+    hook = "_going_on_from" if learning else "frozen"
+    return map_nodes(lambda pooled: getattr(pooled, hook)(next(entries)), tree, Pooled)
 
 
 def one_for_each(statistics: PyTree, needed: int) -> tuple[PyTree, ...]:
@@ -195,8 +189,8 @@ def step_counting_final(
 ) -> tuple[PyTree, PyTree, PyTree]:
     """`step_with_final` from `step` alone. Each real value counts once, before either output."""
 
-    def step_final(state: PyTree, counted: Any) -> tuple[PyTree, PyTree]:
-        counting = map_nodes(lambda x: x._counting(counted), stream, Pooled)  # noqa: SLF001
+    def step_final(state: PyTree, counted: ArrayLike) -> tuple[PyTree, PyTree]:
+        counting = map_nodes(lambda x: x._replace(_counted=x._counted & counted), stream, Pooled)  # noqa: SLF001
         return counting.step(state, final_x, jnp.asarray(False), key=key)
 
     def with_statistics_of(other: PyTree) -> PyTree:

@@ -2,18 +2,19 @@
 
 import abc
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Generic, NamedTuple
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from jaxframes.base import checks
 from jaxframes.base.module import Module, compiled, honour_overrides
 from jaxframes.base.static import Static
 from jaxframes.base.tracing import depends_on, scan
-from jaxframes.base.trees import Path, PyTree, as_arrays, leaf_name, new_containers
+from jaxframes.base.trees import Numbers, Path, PyTree, as_arrays, leaf_name, new_containers
+from jaxframes.core.env import State
 from jaxframes.core.specs import conform, shapes_of, unbounded_like
 from jaxframes.core.statistics import is_learning, step_counting_final
 from jaxframes.core.transform import Key, Stage
@@ -29,6 +30,7 @@ class Part(NamedTuple):
         on_leaf: Given the path from there to one array, returns a stream without memory that does
             the same to that array alone, or None if there is no such stream.
         members: The size of a leading axis that it is mapped over, or 0.
+        reach: If it has memory, how many steps back that goes, where this is bounded.
     """
 
     stream: "StreamTransform | None"
@@ -36,13 +38,14 @@ class Part(NamedTuple):
     ring: PyTree = None
     on_leaf: "Callable[[Path], StreamTransform | None]" = lambda path: None
     members: int = 0
+    reach: int | None = None
 
 
-class StreamTransform(Module):
+class StreamTransform(Module, Generic[State]):
     """Maps a sequence of values: in a pipe, in your own loop, or on stored data.
 
     A subclass gives `init` and `step`, for one env. Where `first` is true, `step` must give
-    what `init` would.
+    what `init` would. Subclass `StreamTransform[MyState]` to have a type checker follow the state.
 
     `step_with_final`, `run_offline` and `storage_parts` follow from those two. A class may give
     faster forms of them, which a subclass loses if it overrides `init` or `step`.
@@ -71,18 +74,18 @@ class StreamTransform(Module):
     keep_raw: bool = False
     takes_pytrees: ClassVar[bool] = False
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
+    def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
         honour_overrides(cls, StreamTransform, ("step_with_final", "run_offline", "storage_parts"))
 
     @abc.abstractmethod
-    def init(self, x: PyTree, *, key: Key = None) -> tuple[PyTree, PyTree]:
+    def init(self, x: PyTree, *, key: Key = None) -> tuple[State, PyTree]:
         """Starts an episode with the value `x`, and returns `(state, y)`."""
 
     @abc.abstractmethod
     def step(
-        self, state: PyTree, x: PyTree, first: Any = False, *, key: Key = None
-    ) -> tuple[PyTree, PyTree]:
+        self, state: State, x: PyTree, first: ArrayLike = False, *, key: Key = None
+    ) -> tuple[State, PyTree]:
         """Takes the next value, and returns `(state, y)`."""
 
     def output_spec(self, spec: PyTree) -> PyTree:
@@ -93,7 +96,7 @@ class StreamTransform(Module):
 
         return unbounded_like(jax.eval_shape(first_output, shapes_of(spec)))
 
-    def offline(self, xs: PyTree, first: Any, *, time_axis: int = 0) -> PyTree:
+    def offline(self, xs: PyTree, first: Numbers, *, time_axis: int = 0) -> PyTree:
         """What `step` gives along stored data. The first stored step counts as a start.
 
         Args:
@@ -107,11 +110,10 @@ class StreamTransform(Module):
         Raises:
             ValueError: If the transform is random or is still learning.
         """
-        xs, first, time_axis = self._check_stored(xs, first, time_axis)
-        return _compiled_offline(self, xs, first, None, Static(time_axis))
+        return self._on_stored(first, time_axis, xs)
 
     def offline_next(
-        self, xs: PyTree, first: Any, next_xs: PyTree, *, time_axis: int = 0
+        self, xs: PyTree, first: Numbers, next_xs: PyTree, *, time_axis: int = 0
     ) -> PyTree:
         """The output for each transition's successor, also at an episode's end.
 
@@ -124,16 +126,9 @@ class StreamTransform(Module):
         Returns:
             The outputs, whose leaves begin with the shape of `first`.
         """
-        xs, first, time_axis = self._check_stored(xs, first, time_axis)
-        next_xs = as_arrays(next_xs)
-        if shapes_of(next_xs) != shapes_of(xs):
-            raise ValueError(
-                f"next_xs is {shapes_of(next_xs)}, but xs is {shapes_of(xs)}. Pass one successor "
-                "for each value, of the same dtype."
-            )
-        return _compiled_offline(self, xs, first, next_xs, Static(time_axis))
+        return self._on_stored(first, time_axis, xs, as_arrays(next_xs))
 
-    def _check_stored(self, xs: PyTree, first: Any, time_axis: int) -> tuple[Any, jax.Array, int]:
+    def _on_stored(self, first: Numbers, time_axis: int, xs: PyTree, *next_xs: PyTree) -> PyTree:
         if self.stochastic:
             raise ValueError(f"{self!r} is random, so it cannot run offline. Store its outputs.")
         if is_learning(self):
@@ -141,11 +136,17 @@ class StreamTransform(Module):
                 f"{self!r} has running statistics, so it cannot run offline. Use "
                 "jf.freeze(transform, statistics) first."
             )
-        return check_stored(xs, first, time_axis)
+        xs, flags, time_axis = check_stored(xs, first, time_axis)
+        if next_xs and shapes_of(*next_xs) != shapes_of(xs):
+            raise ValueError(
+                f"next_xs is {shapes_of(*next_xs)}, but xs is {shapes_of(xs)}. Pass one successor "
+                "for each value, of the same dtype."
+            )
+        return _offline(self, flags, Static(time_axis), xs, *next_xs)
 
     def step_with_final(
-        self, state: PyTree, x: PyTree, final_x: PyTree, first: jax.Array, key: Key
-    ) -> tuple[PyTree, PyTree, PyTree]:
+        self, state: State, x: PyTree, final_x: PyTree, first: jax.Array, key: Key
+    ) -> tuple[State, PyTree, PyTree]:
         """`step`, and also the output had the episode gone on to `final_x`."""
         if is_learning(self):
             return step_counting_final(self, state, x, final_x, first, key)
@@ -172,7 +173,7 @@ class StreamTransform(Module):
             run = jax.vmap(run, position, position)
         return run(xs, first, next_xs)
 
-    def storage_parts(self, state: PyTree, spec: PyTree) -> Iterator[Part]:
+    def storage_parts(self, state: State, spec: PyTree) -> Iterator[Part]:
         """Tells compact rollouts and replay what this does to values of `spec`, in order."""
 
         def output(first: jax.Array, x: PyTree) -> PyTree:
@@ -186,38 +187,49 @@ class StreamTransform(Module):
         yield Part(self, on_leaf=on_leaf)
 
 
-def offline_outputs(
-    stream: StreamTransform, xs: PyTree, first: jax.Array, next_xs: PyTree, time_axis: int
-) -> PyTree:
-    """`stream.run_offline`, on each array apart unless the stream takes pytrees."""
-
-    def run(xs: PyTree, next_xs: PyTree = None) -> PyTree:
-        return stream.run_offline(xs, first, next_xs, time_axis)
-
-    inputs = (xs,) if next_xs is None else (xs, next_xs)
-    return run(*inputs) if stream.takes_pytrees else jax.tree.map(run, *inputs)
+def reach_of(stream: StreamTransform, spec: PyTree) -> int | None:
+    """How many earlier inputs an output can depend on, or None if that has no known bound."""
+    if stream.stochastic:
+        return None
+    state = jax.eval_shape(lambda x: stream.init(x)[0], shapes_of(spec))
+    reaches: dict[Path, int] = {(): 0}  # By entry, since those side by side do not add up.
+    for part in stream.storage_parts(state, spec):
+        if part.stream and part.reach is None and part.on_leaf(()) is None:
+            return None
+        source = part.path if part.stream else ()  # An overwritten entry may come from any other.
+        reaches[part.path] = (part.reach or 0) + max(
+            reach for at, reach in reaches.items() if at[: len(source)] == source[: len(at)]
+        )
+    return max(reaches.values())
 
 
 @compiled
-def _compiled_offline(
-    stream: StreamTransform, xs: PyTree, first: jax.Array, next_xs: PyTree, time_axis: Static
+def _offline(
+    stream: StreamTransform, first: jax.Array, time_axis: Static, *values: PyTree
 ) -> PyTree:
-    return offline_outputs(stream, xs, first, next_xs, time_axis.value)
+    def run(xs: PyTree, next_xs: PyTree = None) -> PyTree:
+        return stream.run_offline(xs, first, next_xs, time_axis.value)
+
+    return run(*values) if stream.takes_pytrees else jax.tree.map(run, *values)
 
 
-def check_stored(xs: PyTree, first: Any, time_axis: int) -> tuple[PyTree, jax.Array, int]:
+def check_stored(xs: PyTree, first: Numbers, time_axis: int) -> tuple[PyTree, jax.Array, int]:
     xs, first = as_arrays(xs), checks.flags("first", first)
     time_axis = checks.integer("time_axis", time_axis)
     time_axis = checks.axis("time_axis", time_axis, first.ndim, first.shape)
-    for path, leaf in jax.tree.leaves_with_path(xs):
-        if leaf.shape[: first.ndim] != first.shape:
-            raise ValueError(
-                f"first has shape {first.shape}, but {leaf_name('xs', path)} has shape "
-                f"{leaf.shape}. Pass one flag for each stored value, with its time and batch axes."
-            )
+    require_leading("xs", xs, "first", first.shape)
     if first.shape[time_axis] == 0:
         raise ValueError(f"first has shape {first.shape}, with no steps. Pass at least one.")
     return xs, first, time_axis
+
+
+def require_leading(name: str, xs: PyTree, flags: str, lead: tuple[int, ...]) -> None:
+    for path, x in jax.tree.leaves_with_path(xs):
+        if x.shape[: len(lead)] != lead:
+            raise ValueError(
+                f"{flags} has shape {lead}, but {leaf_name(name, path)} has shape {x.shape}. Pass "
+                "one flag for each stored value, with its time and batch axes."
+            )
 
 
 def same_form(x: PyTree, like: PyTree) -> PyTree:
@@ -237,7 +249,7 @@ def same_form(x: PyTree, like: PyTree) -> PyTree:
     return conform("x", x, like)
 
 
-def require_key(stream: StreamTransform, key: Key) -> chex.PRNGKey:
+def require_key(stream: StreamTransform, key: Key) -> jax.Array:
     if key is None:
         raise ValueError(f"key=None, but {stream!r} is random. Pass key=jax.random.key(seed).")
     return checks.key(key)

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 
-from jaxframes.base.trees import PyTree, as_array, as_arrays, new_buffers, zeros_like
+from jaxframes.base.trees import PyTree, as_array, as_arrays, new_buffers, zero_where, zeros_like
 
 # The entries of `info` that `keep_raw=True` adds.
 RAW, RAW_FINAL, RAW_REWARD = "raw_observation", "raw_final_observation", "raw_reward"
+FLAGS = ("first", "valid", "terminated", "truncated")
 
 
 class TimeStep(NamedTuple):
@@ -73,19 +74,9 @@ class TimeStep(NamedTuple):
     ) -> Self:
         """The timestep after one step of one env. Rewards take JAX's default float type."""
         reward = jax.tree.map(lambda leaf: leaf.astype(float), as_arrays(reward))
-        no, yes = jnp.asarray(False), jnp.asarray(True)
-        step = cls(
-            observation,
-            no,
-            action_mask,
-            yes,
-            reward,
-            terminated,
-            truncated,
-            observation,
-            info or {},
-        )
-        return new_buffers(canonical(step))
+        decision: Any = observation, False, action_mask
+        outcome: Any = True, reward, terminated, truncated, observation, info or {}
+        return new_buffers(canonical(cls(*decision, *outcome)))
 
 
 def canonical(timestep: Any) -> Any:
@@ -95,13 +86,9 @@ def canonical(timestep: Any) -> Any:
         return reward if jnp.issubdtype(reward.dtype, jnp.floating) else reward.astype(float)
 
     timestep = as_arrays(timestep)
-    flags = ("first", "valid", "terminated", "truncated", "action_mask")
-    return timestep._replace(
-        reward=jax.tree.map(as_float, timestep.reward),
-        **jax.tree.map(
-            lambda flag: as_array(flag, bool), {name: getattr(timestep, name) for name in flags}
-        ),
-    )
+    flags = {name: getattr(timestep, name) for name in (*FLAGS, "action_mask")}
+    flags = jax.tree.map(lambda flag: as_array(flag, bool), flags)
+    return timestep._replace(reward=jax.tree.map(as_float, timestep.reward), **flags)
 
 
 def with_info(timestep: TimeStep, /, **entries: Any) -> TimeStep:
@@ -124,3 +111,9 @@ def map_nested(fn: Callable[[TimeStep], TimeStep], timestep: TimeStep) -> TimeSt
 def decision_fields(timestep: TimeStep) -> dict[str, Any]:
     """The fields about the next decision: the ones that a reset replaces."""
     return {name: getattr(timestep, name) for name in ("observation", "first", "action_mask")}
+
+
+def blanked(timestep: TimeStep, where: jax.Array) -> TimeStep:
+    """Clears the reward and the flags of transitions that did not happen."""
+    names = "valid", "reward", "terminated", "truncated"
+    return timestep._replace(**zero_where(where, {name: getattr(timestep, name) for name in names}))

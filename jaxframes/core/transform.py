@@ -1,18 +1,17 @@
 """Transforms of an env: the general kind, and the kind that steps it once."""
 
-from typing import Any, ClassVar, Literal, Self, TypeAlias
+from typing import Any, ClassVar, Generic, Literal, Self, TypeAlias, cast
 
-import chex
 import jax
 
 from jaxframes.base.module import Module, honour_overrides
 from jaxframes.base.trees import PyTree, select
-from jaxframes.core.env import Env
+from jaxframes.core.env import Env, State
 from jaxframes.core.timestep import TimeStep
 
 Stage = Literal["timing", "reset", "statistics"] | None
 STAGES = ("timing", "reset", "statistics")
-Key: TypeAlias = chex.PRNGKey | None
+Key: TypeAlias = jax.Array | None
 Pair = tuple[PyTree, PyTree]  # The state of the env beneath, and the transform's own.
 
 
@@ -45,18 +44,16 @@ class Transform(Module):
     stage: ClassVar[Stage] = None
     keeps_observations: ClassVar[bool] = False
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
+    def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
         honour_overrides(cls, Transform, ("keeps_observations",))
 
-    def init(self, env: Env, key: chex.PRNGKey) -> tuple[Pair, TimeStep]:
+    def init(self, env: Env, key: jax.Array) -> tuple[Pair, TimeStep]:
         """Starts `env`, and returns `((its state, own state), timestep)`."""
         inner, timestep = env.init(key)
         return (inner, None), timestep
 
-    def step(
-        self, env: Env, key: chex.PRNGKey, state: Pair, action: PyTree
-    ) -> tuple[Pair, TimeStep]:
+    def step(self, env: Env, key: jax.Array, state: Pair, action: PyTree) -> tuple[Pair, TimeStep]:
         """Steps `env`. Split `key` once if you need randomness, else pass it on unchanged."""
         inner, timestep = env.step(key, state[0], action)
         return (inner, state[1]), timestep
@@ -81,14 +78,15 @@ class Transform(Module):
         return self
 
 
-class StepTransform(Transform):
+class StepTransform(Transform, Generic[State]):
     """Changes the action on its way down and the timestep on its way up, around one step.
 
     Override any of the three hooks. Each returns the transform's own state first. They get `env`,
     the env beneath, for its specs and attributes, and do not step it.
 
     Below an `AutoReset`, `start` runs at each episode's start. Above one it runs once, so
-    `on_timestep` must restart the state where `timestep.first` is true.
+    `on_timestep` must restart the state where `timestep.first` is true. Subclass
+    `StepTransform[MyState]` to have a type checker follow the state.
 
     Attributes:
         stochastic: True if a hook needs `key`. Otherwise each is given None.
@@ -102,29 +100,27 @@ class StepTransform(Transform):
 
     stochastic: bool = False
 
-    def start(self, env: Env, timestep: TimeStep, key: Key) -> tuple[PyTree, TimeStep]:
+    def start(self, env: Env, timestep: TimeStep, key: Key) -> tuple[State, TimeStep]:
         """Returns `(state, timestep)`, given the timestep from `env.init`."""
-        return None, timestep
+        return cast(State, None), timestep
 
-    def on_action(self, env: Env, state: PyTree, action: PyTree, key: Key) -> tuple[PyTree, PyTree]:
+    def on_action(self, env: Env, state: State, action: PyTree, key: Key) -> tuple[State, PyTree]:
         """Returns `(state, the action for env)`. A next-step reset discards both."""
         return state, action
 
     def on_timestep(
-        self, env: Env, state: PyTree, timestep: TimeStep, action: PyTree, key: Key
-    ) -> tuple[PyTree, TimeStep]:
+        self, env: Env, state: State, timestep: TimeStep, action: PyTree, key: Key
+    ) -> tuple[State, TimeStep]:
         """Returns `(state, timestep)`. `action` is the one that `on_action` was given."""
         return state, timestep
 
-    def init(self, env: Env, key: chex.PRNGKey) -> tuple[Pair, TimeStep]:
+    def init(self, env: Env, key: jax.Array) -> tuple[Pair, TimeStep]:
         key, own_key = self._split(key)
         inner, timestep = env.init(key)
         own, timestep = self.start(env, timestep, own_key)
         return (inner, own), timestep
 
-    def step(
-        self, env: Env, key: chex.PRNGKey, state: Pair, action: PyTree
-    ) -> tuple[Pair, TimeStep]:
+    def step(self, env: Env, key: jax.Array, state: Pair, action: PyTree) -> tuple[Pair, TimeStep]:
         key, own_key = self._split(key)
         own, inner_action = self.on_action(env, state[1], action, own_key)
         inner, timestep = env.step(key, state[0], inner_action)
@@ -135,9 +131,18 @@ class StepTransform(Transform):
         own, timestep = self.on_timestep(env, own, timestep, action, own_key)
         return (inner, own), timestep
 
-    def _split(self, key: chex.PRNGKey) -> tuple[chex.PRNGKey, Key]:
+    def _split(self, key: jax.Array) -> tuple[jax.Array, Key]:
         """A key for the env beneath, and one for the hooks."""
         if not self.stochastic:
             return key, None
         env_key, own_key = jax.random.split(key)
         return env_key, own_key
+
+
+class EachTimestep(StepTransform[None]):
+    """Has no state, so what `start` does to the first timestep it does to every one."""
+
+    def on_timestep(
+        self, env: Env, state: None, timestep: TimeStep, action: PyTree, key: Key
+    ) -> tuple[None, TimeStep]:
+        return self.start(env, timestep, key)

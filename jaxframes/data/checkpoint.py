@@ -6,10 +6,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import KeyPath
 
 from jaxframes.base.trees import PyTree, as_array, is_key, path_name
 from jaxframes.core.env import Env, require_env
-from jaxframes.data.settings import describe_pipe, fits
+from jaxframes.data.checkpoint_header import describe_pipe, fits
 
 FORMAT = 1
 
@@ -90,7 +91,7 @@ def from_checkpoint(env: Env, checkpoint: dict[str, Any] | bytes, like: PyTree =
             "that saved it, and pass like= if more than its state was saved."
         )
 
-    def restore(path: Any, expected: jax.ShapeDtypeStruct) -> Any:
+    def restore(path: KeyPath, expected: jax.ShapeDtypeStruct) -> Any:
         if expected.size == 0:
             return jnp.zeros(expected.shape, expected.dtype)
         name = _name(path)
@@ -114,7 +115,7 @@ def from_checkpoint(env: Env, checkpoint: dict[str, Any] | bytes, like: PyTree =
     return jax.tree.map_with_path(restore, like)
 
 
-def _is_wide(leaf: Any) -> bool:
+def _is_wide(leaf: object) -> bool:
     """Whether this is a number on the host that JAX's 32-bit types would change."""
     if not isinstance(leaf, int | float | np.ndarray | np.generic):
         return False
@@ -124,7 +125,7 @@ def _is_wide(leaf: Any) -> bool:
     return narrowed.dtype != exact.dtype and not np.array_equal(narrowed, exact, equal_nan=True)
 
 
-def _name(path: Any) -> str:
+def _name(path: KeyPath) -> str:
     return path_name(path) or "state"
 
 

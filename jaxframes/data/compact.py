@@ -1,6 +1,7 @@
 """A rollout's observations, kept as one frame a step."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -9,9 +10,10 @@ import jax.numpy as jnp
 from jaxframes.base.module import Module
 from jaxframes.base.platforms import tpu_or
 from jaxframes.base.trees import PyTree, get_entry, repeated, set_entry
-from jaxframes.core.pipe import Pipe, PipeState
 from jaxframes.core.timestep import TimeStep
-from jaxframes.data.frames import StackedLeaf, rebuild_all, rings, stacked_leaves
+from jaxframes.data.stacked_leaves import StackedLeaf, rebuild_all, rings, stacked_leaves
+from jaxframes.pipe.pipe import Pipe
+from jaxframes.pipe.state import PipeState
 from jaxframes.streams import slots
 from jaxframes.streams.ring import Ring
 from jaxframes.streams.window import span
@@ -65,7 +67,7 @@ class CompactObservations(Module):
     def __len__(self) -> int:
         return self.shape[0]
 
-    def __iter__(self) -> Any:
+    def __iter__(self) -> Iterator[PyTree]:
         return (self[i] for i in range(len(self)))
 
     def _rows(self) -> jax.Array:
@@ -124,7 +126,7 @@ class FrameRecorder:
     def __init__(self, pipe: Pipe, state: PipeState) -> None:
         self.pipe, self.leaves = pipe, stacked_leaves(pipe, state)
 
-    def row(self, state: PipeState, timestep: TimeStep) -> Any:
+    def row(self, state: PipeState, timestep: TimeStep) -> tuple[PyTree, jax.Array, jax.Array]:
         """The observation with one frame for each stack, its age, and whether it is new."""
         frames, age = timestep.observation, jnp.zeros(timestep.first.shape, jnp.int32)
         by_path = rings(self.pipe, state)

@@ -1,6 +1,7 @@
 """Tools for a stored data set that is too large to transform all at once."""
 
 import math
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -9,22 +10,45 @@ import numpy as np
 
 from jaxframes.base import checks
 from jaxframes.base.module import compiled
-from jaxframes.base.trees import PyTree, as_arrays, is_number_list, leaf_name
-from jaxframes.core.containers import Chain
+from jaxframes.base.tracing import scan
+from jaxframes.base.trees import Numbers, PyTree, Tree, as_arrays, is_number_list
 from jaxframes.core.specs import unbounded_like
 from jaxframes.core.statistics import Pool, is_learning
-from jaxframes.core.stream import StreamTransform
-from jaxframes.data.snippets import last_outputs, reach_of
+from jaxframes.core.stream import StreamTransform, reach_of, require_leading
+from jaxframes.pipe.containers import Chain
 from jaxframes.streams.normalize import Normalizer
 
 CHUNK_ELEMENTS = 2**22  # How much of a data set is on the device at a time.
+MAX_UNROLLED = 8
+
+
+def last_outputs(stream: StreamTransform, xs: PyTree, first: jax.Array) -> PyTree:
+    """The last output of each snippet. They are `[time, samples, ...]`, and cover its reach."""
+
+    def at(tree: Tree, index: int | slice) -> Tree:
+        return jax.tree.map(lambda x: x[index], tree)
+
+    def run(xs: PyTree, first: jax.Array) -> PyTree:
+        state, y = stream.init(at(xs, 0))
+        if len(first) > 2:
+            state, _ = scan(
+                lambda state, inputs: (stream.step(state, *inputs)[0], None),
+                state,
+                at((xs, first), slice(1, -1)),
+                unroll=len(first) <= MAX_UNROLLED,
+            )
+        return stream.step(state, *at((xs, first), -1))[1] if len(first) > 1 else y
+
+    return jax.vmap(run, 1)(xs, jnp.asarray(first))
+
+
 _last_outputs = compiled(last_outputs)
 
 
 def offline_at(
     transform: StreamTransform,
     xs: PyTree,
-    first: Any,
+    first: Numbers,
     indices: Any,
     *,
     time_axis: int = 0,
@@ -80,7 +104,7 @@ def offline_at(
     return jax.tree.map(lambda y: y.reshape(shape + y.shape[1:]), outputs)
 
 
-def fit_statistics(normalizer: Normalizer, xs: PyTree, valid: Any = None) -> PyTree:
+def fit_statistics(normalizer: Normalizer, xs: PyTree, valid: Numbers | None = None) -> PyTree:
     """The statistics that `normalizer` would have after seeing each stored value once.
 
     The data goes to the device in chunks, so it may be memory-mapped.
@@ -123,7 +147,7 @@ def fit_statistics(normalizer: Normalizer, xs: PyTree, valid: Any = None) -> PyT
 
 
 @compiled
-def _updated(normalizer: Normalizer, statistics: PyTree, samples: Any, real: Any) -> PyTree:
+def _updated(normalizer: Normalizer, statistics: PyTree, samples: jax.Array, real: Any) -> PyTree:
     return normalizer.update(statistics, samples, Pool(real, ()))
 
 
@@ -132,16 +156,11 @@ def _stored(name: str, xs: PyTree, lead: tuple[int, ...], flags: str = "first") 
     xs = jax.tree.map(
         lambda x: x if hasattr(x, "shape") else np.array(x), xs, is_leaf=is_number_list
     )
-    for path, x in jax.tree.leaves_with_path(xs):
-        if x.shape[: len(lead)] != lead:
-            raise ValueError(
-                f"{flags} has shape {lead}, but {leaf_name(name, path)} has shape {x.shape}. Pass "
-                "one flag for each stored value, with its time and batch axes."
-            )
+    require_leading(name, xs, flags, lead)
     return xs
 
 
-def _coordinates(xp: Any, indices: Any, sizes: tuple[int, ...]) -> tuple[Any, list[Any]]:
+def _coordinates(xp: ModuleType, indices: Any, sizes: tuple[int, ...]) -> tuple[Any, list[Any]]:
     """The shape of `indices`, and their flat positions along each axis."""
     limits = sizes if isinstance(indices, tuple) else (math.prod(sizes),)
     given = [xp.asarray(x) for x in (indices if isinstance(indices, tuple) else [indices])]

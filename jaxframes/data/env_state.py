@@ -2,17 +2,15 @@
 
 from typing import Any, NamedTuple
 
-import chex
 import jax
 import jax.numpy as jnp
 
 from jaxframes.base.trees import PyTree
-from jaxframes.core import host
 from jaxframes.core.env import Env
-from jaxframes.core.layer import innermost
-from jaxframes.core.pipe import Pipe
 from jaxframes.core.timestep import TimeStep, map_nested, with_info
 from jaxframes.core.transform import Pair, Transform
+from jaxframes.pipe.layer import innermost
+from jaxframes.pipe.pipe import Pipe, batch_of, with_transforms
 
 ENTRY = "jaxframes_env_state"  # Apart from any entry of the env's own.
 
@@ -26,12 +24,10 @@ class _Sealed(NamedTuple):
 class StateInInfo(Transform):
     """It stands first in the pipe."""
 
-    def init(self, env: Env, key: chex.PRNGKey) -> tuple[Pair, TimeStep]:
+    def init(self, env: Env, key: jax.Array) -> tuple[Pair, TimeStep]:
         return self._shown(env, *super().init(env, key))
 
-    def step(
-        self, env: Env, key: chex.PRNGKey, state: Pair, action: PyTree
-    ) -> tuple[Pair, TimeStep]:
+    def step(self, env: Env, key: jax.Array, state: Pair, action: PyTree) -> tuple[Pair, TimeStep]:
         return self._shown(env, *super().step(env, key, state, action))
 
     def _shown(self, env: Env, state: Pair, timestep: TimeStep) -> tuple[Pair, TimeStep]:
@@ -40,9 +36,8 @@ class StateInInfo(Transform):
 
 def showing_state(pipe: Pipe) -> Pipe:
     """`pipe`, with the backend's state in each timestep's `info`."""
-    if isinstance(pipe.env, host.HostEnv):
-        host.refuse("its state cannot be recorded", "Take 'env_state' out of record")
-    pipe = pipe._replace(transforms=(StateInInfo(), *pipe.transforms))
+    batch_of(pipe).require_device("its state cannot be recorded", "Take 'env_state' out of record")
+    pipe = with_transforms(pipe, (StateInInfo(), *pipe.transforms))
     if ENTRY not in jax.eval_shape(pipe.init, jax.random.key(0))[1].info:
         raise ValueError(
             "record has 'env_state', which travels in info, but a transform replaces all of info. "

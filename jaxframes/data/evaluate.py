@@ -1,24 +1,22 @@
 """Scores a policy on whole episodes."""
 
 import warnings
-from collections.abc import Callable
 from typing import Any
 
-import chex
 import jax
 import jax.numpy as jnp
 
 from jaxframes.base import checks
 from jaxframes.base.tracing import steady_carry
-from jaxframes.base.trees import PyTree, nodes, repeated, zeros_like
+from jaxframes.base.trees import PyTree, Tree, repeated, zeros_like
 from jaxframes.core.env import Env, batch_shape, require_env
-from jaxframes.core.pipe import Pipe
-from jaxframes.core.statistics import Pooled, is_learning, one_for_each, with_statistics
+from jaxframes.core.statistics import is_learning, with_statistics
 from jaxframes.core.stream import StreamTransform
 from jaxframes.core.timestep import TimeStep, with_info
-from jaxframes.core.transform import Key, StepTransform
-from jaxframes.data.rollout import Carry, checked_output, random_policy
-from jaxframes.transforms.auto_reset import AutoReset
+from jaxframes.core.transform import EachTimestep, Key
+from jaxframes.data.rollout import Carry, Policy, checked_output, random_policy
+from jaxframes.pipe.pipe import Pipe, with_transforms
+from jaxframes.transforms.auto_reset import AutoReset, with_reset
 from jaxframes.transforms.episode import EpisodeStats, EpisodeTotals
 
 TOTALS, ENDED = "jaxframes_task_totals", "jaxframes_task_ended"  # Entries of `info`.
@@ -32,22 +30,17 @@ class _TaskTotals(EpisodeStats):
         return with_info(timestep, **{TOTALS: totals})
 
 
-class _TaskEnded(StepTransform):
+class _TaskEnded(EachTimestep):
     """Stands right after the resets, since a later layer may show each life as an episode."""
 
     def start(self, env: Env, timestep: TimeStep, key: Key) -> tuple[None, TimeStep]:
         return None, with_info(timestep, **{ENDED: timestep.done & timestep.valid})
 
-    def on_timestep(
-        self, env: Env, state: None, timestep: TimeStep, action: PyTree, key: Key
-    ) -> tuple[None, TimeStep]:
-        return self.start(env, timestep, key)
-
 
 def evaluate(
     env: Env,
-    policy: Callable[[chex.PRNGKey, TimeStep, PyTree], PyTree] | None,
-    key: chex.PRNGKey,
+    policy: Policy | None,
+    key: jax.Array,
     num_episodes: int,
     *,
     statistics: PyTree = None,
@@ -115,34 +108,28 @@ def evaluate(
 def _scoring(pipe: Pipe, statistics: PyTree) -> Pipe:
     """`pipe` with fixed statistics, fresh starts, and the task's own totals in `info`."""
     if statistics is not None:
-        pipe = with_statistics(pipe, one_for_each(statistics, len(nodes(pipe, Pooled))))
+        pipe = with_statistics(pipe, statistics)
     if live := [x for x in pipe.transforms if isinstance(x, StreamTransform) and is_learning(x)]:
         warnings.warn(
             f"statistics=None, so {live[0]!r} starts from nothing, and the policy sees other "
             "values than in training. Pass statistics=jf.get_statistics(state).",
             stacklevel=3,
         )
-    entries = list(pipe.transforms)
-    resets = [layer.reset_mode is not None for layer in pipe.layers]
-    if any(resets):
-        after = resets.index(True)
-    else:
-        after = 1 + [*(x.stage for x in entries), "statistics"].index("statistics")
-        entries.insert(after - 1, AutoReset())
+    pipe = with_reset(pipe)
+    entries, after = list(pipe.transforms), [bool(x.reset_mode) for x in pipe.layers].index(True)
     if after and isinstance(reset := entries[after - 1], AutoReset):
         strategy = "masked" if reset.strategy == "cached" else reset.strategy
         entries[after - 1] = reset._replace(stagger=False, strategy=strategy)
-    entries.insert(after, _TaskEnded())
-    return pipe._replace(transforms=(_TaskTotals(), *entries))
+    return with_transforms(pipe, (_TaskTotals(), *entries[:after], _TaskEnded(), *entries[after:]))
 
 
 def _run(
-    pipe: Pipe, act: Any, key: chex.PRNGKey, start: Carry, num_episodes: int, max_steps: int
+    pipe: Pipe, act: Policy, key: jax.Array, start: Carry, num_episodes: int, max_steps: int
 ) -> EpisodeTotals:
     """Of `n` envs, env `i` runs the episodes `i`, `i + n` and so on."""
     num_envs = pipe.num_envs or 1
 
-    def by_env(tree: PyTree) -> PyTree:
+    def by_env(tree: Tree) -> Tree:
         if jax.sharding.get_abstract_mesh().explicit_axes:  # Then nothing is gathered for us.
             tree = jax.sharding.reshard(tree, jax.sharding.PartitionSpec())
         return tree if pipe.num_envs else repeated(tree, 1)

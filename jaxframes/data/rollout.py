@@ -1,9 +1,8 @@
 """Runs a policy in an env, as one scan."""
 
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
-import chex
 import jax
 import jax.numpy as jnp
 
@@ -12,17 +11,24 @@ from jaxframes.base.platforms import tpu_or
 from jaxframes.base.tracing import scan
 from jaxframes.base.trees import PyTree, as_arrays, repeated
 from jaxframes.core.env import Env, batch_shape, require_env
-from jaxframes.core.masked import step_where
-from jaxframes.core.pipe import Pipe, PipeState, checked_state
 from jaxframes.core.specs import Discrete, Spec, conform
 from jaxframes.core.timestep import TimeStep
 from jaxframes.data.compact import FrameRecorder
 from jaxframes.data.env_state import showing_state, split_info, with_state, without_state
+from jaxframes.data.flatten_substeps import partial_records
 from jaxframes.data.progress import progress_bar
-from jaxframes.data.substeps import partial_records
 from jaxframes.data.trajectory import FIELDS, Trajectory
+from jaxframes.pipe.masked import step_where
+from jaxframes.pipe.pipe import Pipe, checked_state
+from jaxframes.pipe.state import PipeState
 
 DEFAULT_RECORD = tuple(name for name in FIELDS if name not in ("action_mask", "env_state"))
+
+
+class Policy(Protocol):
+    """A function that gives the actions of the whole batch, or a `PolicyOutput`."""
+
+    def __call__(self, key: jax.Array, timestep: TimeStep, policy_state: PyTree, /) -> PyTree: ...
 
 
 class PolicyOutput(NamedTuple):
@@ -55,8 +61,8 @@ class Carry(NamedTuple):
 
 def rollout(
     env: Env,
-    policy: Callable[[chex.PRNGKey, TimeStep, PyTree], PyTree] | None,
-    key: chex.PRNGKey,
+    policy: Policy | None,
+    key: jax.Array,
     num_steps: int,
     *,
     start: Any = None,
@@ -120,7 +126,7 @@ def rollout(
 
     show = progress_bar(num_steps) if checks.flag("progress", progress) else None
 
-    def step(carry: Carry, key: chex.PRNGKey, t: jax.Array) -> tuple[Carry, dict[str, Any]]:
+    def step(carry: Carry, key: jax.Array, t: jax.Array) -> tuple[Carry, dict[str, Any]]:
         state, before, policy_state = carry
         if show:
             show(t + 1)
@@ -179,7 +185,7 @@ def _scan_and_observe(
     it from being overwritten, so it is written as soon as it is made, into the next step's row.
     """
 
-    def write(rows: PyTree, values: PyTree, t: Any) -> PyTree:
+    def write(rows: PyTree, values: PyTree, t: int | jax.Array) -> PyTree:
         return jax.tree.map(
             lambda a, x, before: jax.lax.dynamic_update_index_in_dim(a, x, len(before) + t, 0),
             rows,
@@ -213,21 +219,21 @@ def _checked_start(start: Any) -> Any:
     return start
 
 
-def sample_action(spec: PyTree, key: chex.PRNGKey, mask: PyTree = None) -> PyTree:
+def sample_action(spec: PyTree, key: jax.Array, mask: PyTree = None) -> PyTree:
     """One env's random action, among those that `mask` allows."""
     specs, structure = jax.tree.flatten(spec)
     masks = [None] * len(specs) if mask is None else structure.flatten_up_to(mask)
 
-    def sample(leaf: Spec, key: chex.PRNGKey, mask: jax.Array | None) -> jax.Array:
+    def sample(leaf: Spec, key: jax.Array, mask: jax.Array | None) -> jax.Array:
         return leaf.sample(key, mask) if isinstance(leaf, Discrete) else leaf.sample(key)
 
     return structure.unflatten(map(sample, specs, jax.random.split(key, len(specs)), masks))
 
 
-def random_policy(env: Env) -> Callable[[chex.PRNGKey, TimeStep, PyTree], PyTree]:
+def random_policy(env: Env) -> Policy:
     spec = env.action_spec
 
-    def policy(key: chex.PRNGKey, timestep: TimeStep, _: PyTree) -> PyTree:
+    def policy(key: jax.Array, timestep: TimeStep, _: PyTree) -> PyTree:
         if env.num_envs is None:
             return sample_action(spec, key, timestep.action_mask)
         keys = jax.random.split(key, env.num_envs)

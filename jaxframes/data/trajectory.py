@@ -7,27 +7,15 @@ import jax.numpy as jnp
 
 from jaxframes.base import checks
 from jaxframes.base.module import Module
-from jaxframes.base.trees import Path, PyTree, select
+from jaxframes.base.trees import Numbers, Path, PyTree, select
 from jaxframes.core.env import ResetMode
 from jaxframes.core.stream import check_stored
 from jaxframes.data.compact import CompactObservations
-from jaxframes.streams.stored import running_max, take_along_time
+from jaxframes.streams.time_axis import running_max, take_along_time
 from jaxframes.streams.window import Padding, padding_value
 
-FIELDS = (
-    "observation",
-    "first",
-    "action_mask",
-    "action",
-    "extras",
-    "reward",
-    "terminated",
-    "truncated",
-    "valid",
-    "next_observation",
-    "info",
-    "env_state",
-)
+FIELDS: tuple[str, ...] = ("observation", "first", "action_mask", "action", "extras", "reward")
+FIELDS += ("terminated", "truncated", "valid", "next_observation", "info", "env_state")
 
 
 class Trajectory(Module):
@@ -106,7 +94,9 @@ def require_fields(trajectory: Trajectory, user: str, *names: str) -> None:
         raise ValueError(f"{user} needs {missing}. Add them to rollout's record=.")
 
 
-def first_from_done(done: Any, *, time_axis: int = 0, mode: ResetMode = "same_step") -> jax.Array:
+def first_from_done(
+    done: Numbers, *, time_axis: int = 0, mode: ResetMode = "same_step"
+) -> jax.Array:
     """Turns the done flags of data recorded elsewhere into `first`.
 
     Args:
@@ -128,7 +118,7 @@ def first_from_done(done: Any, *, time_axis: int = 0, mode: ResetMode = "same_st
 
 
 def future_window(
-    xs: PyTree, first: Any, num_steps: int, *, time_axis: int = 0, padding: Padding = "repeat"
+    xs: PyTree, first: Numbers, num_steps: int, *, time_axis: int = 0, padding: Padding = "repeat"
 ) -> tuple[PyTree, jax.Array]:
     """Each stored value and the ones after it, as far as its episode and the data go.
 

@@ -1,1 +1,1 @@
-"""Pipes out, with other libraries' interfaces."""
+"""Pipes out, to other libraries' trainers."""

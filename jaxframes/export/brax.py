@@ -4,7 +4,6 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-import chex
 import jax
 import jax.numpy as jnp
 
@@ -14,16 +13,16 @@ from jaxframes.base.keys import legacy_key
 from jaxframes.base.optional import require
 from jaxframes.base.trees import PyTree, for_summing, zero_where, zeros_like
 from jaxframes.core.env import Env
-from jaxframes.core.layer import start_shapes
-from jaxframes.core.pipe import Pipe
 from jaxframes.core.specs import Box
 from jaxframes.core.statistics import is_learning
 from jaxframes.core.timestep import TimeStep
-from jaxframes.export.shared import exportable, with_base_params, with_reset
-from jaxframes.transforms.auto_reset import AutoReset
+from jaxframes.export.exportable import exportable, most_substeps, with_base_params
+from jaxframes.pipe.layer import start_shapes
+from jaxframes.pipe.pipe import Pipe, with_transforms
+from jaxframes.transforms.auto_reset import AutoReset, before_reset, with_reset
 from jaxframes.transforms.episode import TimeLimit
 from jaxframes.transforms.skip import FrameSkip
-from jaxframes.transforms.substeps import SubstepLoop, most_substeps
+from jaxframes.transforms.substeps import SubstepLoop
 
 
 def to_brax(env: Env) -> "BraxExport":
@@ -64,7 +63,7 @@ def _summing_metrics(pipe: Pipe) -> Pipe:
             return transform
         return transform._replace(sum_info=(*transform.sum_info, ("metrics",)))
 
-    return pipe._replace(transforms=tuple(map(summing, pipe.transforms, pipe.layers)))
+    return with_transforms(pipe, tuple(map(summing, pipe.transforms, pipe.layers)))
 
 
 def _repeating(pipe: Pipe, limit: TimeLimit, action_repeat: int) -> Pipe:
@@ -76,10 +75,8 @@ def _repeating(pipe: Pipe, limit: TimeLimit, action_repeat: int) -> Pipe:
         )
     resets = [one for one in pipe.transforms if one.stage == "reset"] or [AutoReset()]
     others = [one for one in pipe.transforms if one.stage != "reset"]
-    pipe = pipe._replace(transforms=(*others, limit, FrameSkip(action_repeat), *resets))
-    for layer in pipe.layers[1:]:
-        layer.transform.check(layer.inner)
-    return _summing_metrics(pipe)
+    repeating = with_transforms(pipe, (*others, limit, FrameSkip(action_repeat), *resets))
+    return _summing_metrics(repeating)
 
 
 class BraxExport:
@@ -114,7 +111,7 @@ class BraxExport:
         if any(isinstance(x, FrameSkip) and isinstance(x.num_steps, tuple) for x in transforms):
             raise AttributeError("This env has no dt, since its skip draws its number of steps.")
         repeat = getattr(self._pipe.env, "action_repeat", 1)
-        return self._pipe.backend.dt * repeat * most_substeps(transforms)
+        return self._pipe.backend.dt * repeat * most_substeps(self._pipe)
 
     @property
     def render(self) -> Callable[..., Any]:
@@ -125,14 +122,14 @@ class BraxExport:
             state = self._pipe.backend_state(getattr(state, "pipeline_state", state))
             return getattr(state, "pipeline_state", state)  # Playground draws its whole state.
 
-        def render(trajectory: Any, *args: Any, **kwargs: Any) -> Any:
+        def render(trajectory: Any, *args: Any, **kwargs: object) -> Any:
             many = isinstance(trajectory, list) or type(trajectory) is tuple
             shown = list(map(own_state, trajectory)) if many else own_state(trajectory)
             return draw(shown, *args, **kwargs)
 
         return render
 
-    def reset(self, rng: chex.PRNGKey) -> Any:
+    def reset(self, rng: jax.Array) -> Any:
         key, rng = jax.random.split(checks.key(rng))
         return self._as_state(*self._pipe.init(key), rng, {}, {})
 
@@ -149,7 +146,7 @@ class BraxExport:
         return self._as_state(*stepped, rng, state.metrics, state.info)
 
     def _as_state(
-        self, state: PyTree, timestep: TimeStep, rng: chex.PRNGKey, metrics: Any, info: Any
+        self, state: PyTree, timestep: TimeStep, rng: jax.Array, metrics: Any, info: Any
     ) -> Any:
         """`metrics` and `info` may hold entries of outer wrappers, which are passed on."""
         truncation = (timestep.truncated & ~timestep.terminated).astype(jnp.float32)
@@ -176,8 +173,10 @@ class BraxExport:
         `action_repeat` repeats the whole pipe, so a stack in it holds consecutive steps.
         """
         pipe, limit = env._pipe, TimeLimit(episode_length)  # noqa: SLF001 (its own)
-        once = action_repeat == 1
-        pipe = with_reset(pipe, limit) if once else _repeating(pipe, limit, action_repeat)
+        if action_repeat == 1:
+            pipe = with_reset(before_reset(pipe, limit))
+        else:
+            pipe = _repeating(pipe, limit, action_repeat)
         params, axes = randomization_fn(pipe.params) if randomization_fn else (None, None)
         return BraxBatch(pipe, pipe.transforms.index(limit), action_repeat, params, axes)
 
@@ -195,8 +194,8 @@ class BraxBatch(BraxExport):
     def _one(self, params: PyTree) -> BraxExport:
         return BraxExport(with_base_params(self._pipe, params))
 
-    def reset(self, rng: chex.PRNGKey) -> Any:
-        def reset_one(params: PyTree, rng: chex.PRNGKey) -> Any:
+    def reset(self, rng: jax.Array) -> Any:
+        def reset_one(params: PyTree, rng: jax.Array) -> Any:
             state = self._one(params).reset(rng)
             totals = {**state.metrics, "sum_reward": state.reward, "length": state.done}
             return _with_totals(state, zeros_like(jax.tree.map(for_summing, totals)), state.done)

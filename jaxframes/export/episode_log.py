@@ -25,16 +25,16 @@ class LogState(NamedTuple):
     num_steps: jax.Array
 
 
-class EpisodeLog(StepTransform):
+class EpisodeLog(StepTransform[LogState]):
     """Shows the last finished episode's totals at every step, and counts the steps."""
 
-    def start(self, env: Env, timestep: TimeStep, key: Key) -> tuple[PyTree, TimeStep]:
+    def start(self, env: Env, timestep: TimeStep, key: Key) -> tuple[LogState, TimeStep]:
         state = LogState(zeros_like(finished_episode(timestep)), jnp.zeros((), jnp.int32))
         return state, with_info(timestep, **state.latest, timestep=state.num_steps)
 
     def on_timestep(
-        self, env: Env, state: PyTree, timestep: TimeStep, action: PyTree, key: Key
-    ) -> tuple[PyTree, TimeStep]:
+        self, env: Env, state: LogState, timestep: TimeStep, action: PyTree, key: Key
+    ) -> tuple[LogState, TimeStep]:
         latest = select(timestep.done, finished_episode(timestep), state.latest)
         state = LogState(latest | {"returned_episode": timestep.done}, state.num_steps + 1)
         return state, with_info(timestep, **state.latest, timestep=state.num_steps)

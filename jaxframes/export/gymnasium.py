@@ -3,7 +3,8 @@
 from typing import Any
 
 from jaxframes.core.env import Env, require_env
-from jaxframes.export.shared import require_one_agent, with_reset
+from jaxframes.export.exportable import require_one_agent
+from jaxframes.transforms.auto_reset import with_reset
 
 
 def to_gymnasium(env: Env) -> Any:
@@ -30,4 +31,4 @@ def to_gymnasium(env: Env) -> Any:
     require_one_agent(env)
     if env.num_envs is None:
         raise ValueError("env is a single env. Pass env.vectorize(num_envs), even for one.")
-    return PipeVectorEnv(with_reset(env.pipe(), mode="next_step"))
+    return PipeVectorEnv(with_reset(env.pipe(), "next_step"))

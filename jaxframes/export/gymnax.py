@@ -3,7 +3,7 @@
 import copy
 from typing import Any, Literal, NamedTuple
 
-import chex
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -11,15 +11,15 @@ from jaxframes.adapters.foreign import NO_LIMIT
 from jaxframes.adapters.gymnax import GymnaxEnv
 from jaxframes.base import checks
 from jaxframes.base.trees import PyTree, is_key
-from jaxframes.core import host
 from jaxframes.core.env import Env, batch_shape, env_label
-from jaxframes.core.layer import start_shapes
-from jaxframes.core.pipe import Pipe, PipeState
 from jaxframes.core.specs import Discrete, Spec, numpy_for
 from jaxframes.export.episode_log import EpisodeLog, finished_episode
-from jaxframes.export.shared import exportable, with_base_params, with_reset
+from jaxframes.export.exportable import exportable, most_substeps, with_base_params
+from jaxframes.pipe.layer import start_shapes
+from jaxframes.pipe.pipe import Pipe, batch_of, with_transforms
+from jaxframes.pipe.state import PipeState
+from jaxframes.transforms.auto_reset import before_reset, with_reset
 from jaxframes.transforms.episode import EpisodeStats, TimeLimit
-from jaxframes.transforms.substeps import most_substeps
 
 
 def to_gymnax(
@@ -51,15 +51,13 @@ def to_gymnax(
     >>> observation, state, reward, done, info = env.step(key, state, 1, env.default_params)
     """
     pipe = exportable(env)
-    if isinstance(pipe.env, host.HostEnv):
-        host.refuse("it lacks the time limit and parameters of gymnax", "Use rollout on it")
-    logs = pipe.num_envs is not None if log_episodes is None else log_episodes
-    return GymnaxExport(
-        pipe,
-        checks.choice("step_values", step_values, (5, 6)),
-        checks.flag("final_observation", final_observation),
-        checks.flag("log_episodes", logs),
+    batch_of(pipe).require_device(
+        "it lacks the time limit and parameters of gymnax", "Use rollout on it"
     )
+    logs = pipe.num_envs is not None if log_episodes is None else log_episodes
+    keeps_final = checks.flag("final_observation", final_observation)
+    logs = checks.flag("log_episodes", logs)
+    return GymnaxExport(pipe, checks.choice("step_values", step_values, (5, 6)), keeps_final, logs)
 
 
 class ExportParams(NamedTuple):
@@ -68,7 +66,7 @@ class ExportParams(NamedTuple):
     max_steps_in_episode: Any
     env: PyTree
 
-    def replace(self, **changes: Any) -> "ExportParams":
+    def replace(self, **changes: object) -> "ExportParams":
         return self._replace(**changes)
 
 
@@ -79,13 +77,13 @@ class GymnaxExport:
 
     def __init__(self, pipe: Pipe, step_values: int, keeps_final: bool, logs: bool) -> None:
         if logs and "episode_return" not in start_shapes(pipe.layers[-1])[1].info:
-            pipe = pipe._replace(transforms=(EpisodeStats(), *pipe.transforms))
+            pipe = with_transforms(pipe, (EpisodeStats(), *pipe.transforms))
         self._pipe, self._step_values = pipe, step_values
         self._keeps_final, self._logs = keeps_final, logs
         self.name = env_label(pipe.env)
         self.default_params = ExportParams(pipe.time_limit or NO_LIMIT, pipe.params)
 
-    def __deepcopy__(self, memo: Any) -> "GymnaxExport":
+    def __deepcopy__(self, memo: object) -> "GymnaxExport":
         # The pipe never changes, and its backend may not survive a copy.
         return copy.copy(self)
 
@@ -99,26 +97,25 @@ class GymnaxExport:
         asked, usual = params.max_steps_in_episode, self.default_params.max_steps_in_episode
         pipe = _with_longer_limits(with_base_params(self._pipe, params.env), asked, usual)
         # Left as it was, it must not cut short an env whose own limit was raised.
-        pipe = with_reset(pipe, TimeLimit(numpy_for(asked).where(asked == usual, NO_LIMIT, asked)))
-        return pipe._replace(transforms=(*pipe.transforms, EpisodeLog())) if self._logs else pipe
+        limit = TimeLimit(numpy_for(asked).where(asked == usual, NO_LIMIT, asked))
+        pipe = with_reset(before_reset(pipe, limit))
+        return pipe.pipe(EpisodeLog()) if self._logs else pipe
 
-    def _one_key(self, key: Any) -> chex.PRNGKey:
+    def _one_key(self, key: Any) -> jax.Array:
         batch = np.shape(key) if is_key(key) else np.shape(key)[:-1]
         return key[0] if batch == (self._pipe.num_envs,) else key
 
-    def reset(
-        self, key: chex.PRNGKey, params: ExportParams | None = None
-    ) -> tuple[PyTree, PipeState]:
+    def reset(self, key: jax.Array, params: ExportParams | None = None) -> tuple[PyTree, PipeState]:
         state, timestep = self._env(params).init(self._one_key(key))
         return timestep.observation, state
 
-    def first_action_mask(self, key: chex.PRNGKey, params: ExportParams | None = None) -> PyTree:
+    def first_action_mask(self, key: jax.Array, params: ExportParams | None = None) -> PyTree:
         """The mask for the observation of `reset(key, params)`, which has no `info` to hold it."""
         return self._env(params).init(self._one_key(key))[1].action_mask
 
     def step(
         self,
-        key: chex.PRNGKey,
+        key: jax.Array,
         state: PipeState,
         action: PyTree,
         params: ExportParams | None = None,
@@ -149,13 +146,13 @@ class GymnaxExport:
         return spec.max_n if isinstance(spec, Discrete) else int(np.prod(spec.shape))
 
 
-def _with_longer_limits(pipe: Pipe, asked: Any, usual: int) -> Pipe:
+def _with_longer_limits(pipe: Pipe, asked: int | jax.Array, usual: int) -> Pipe:
     """The pipe with its own time limits raised, if more steps than `usual` are `asked` for."""
     if usual == NO_LIMIT or (not checks.is_traced(asked) and asked <= usual):
         return pipe
-    substeps = most_substeps(pipe.transforms)
+    substeps = most_substeps(pipe)
 
-    def raised(limit: Any) -> Any:
+    def raised(limit: int | jax.Array) -> int | jax.Array:
         xp = numpy_for(asked, limit)
         needed = xp.minimum(asked, NO_LIMIT // substeps) * substeps
         new = xp.where(asked > usual, xp.maximum(limit, needed), limit)
@@ -173,9 +170,10 @@ def _with_longer_limits(pipe: Pipe, asked: Any, usual: int) -> Pipe:
             "Raise its limit where you make it."
         )
     transforms = [
-        TimeLimit(raised(x.num_steps)) if type(x) is TimeLimit else x for x in pipe.transforms
+        x._replace(num_steps=raised(x.num_steps)) if isinstance(x, TimeLimit) else x
+        for x in pipe.transforms
     ]
-    return pipe._replace(env=env, transforms=tuple(transforms))
+    return with_transforms(pipe._replace(env=env), transforms)
 
 
 def _space(spec: PyTree) -> Any:

@@ -11,10 +11,10 @@ from gymnasium.vector.utils import batch_space, iterate
 from jaxframes.adapters.gymnasium_spaces import space_tree, to_space
 from jaxframes.base import checks
 from jaxframes.base.trees import PyTree, is_key, path_name
-from jaxframes.core.masked import reset_where
-from jaxframes.core.pipe import Pipe
 from jaxframes.core.statistics import with_statistics
 from jaxframes.core.timestep import TimeStep
+from jaxframes.pipe.masked import reset_where
+from jaxframes.pipe.pipe import Pipe
 
 
 class PipeVectorEnv(VectorEnv):

@@ -32,10 +32,8 @@ def to_actors(
     >>> jf.to_actors([True, False], 3).tolist()
     [True, False, True, False, True, False]
     """
-    num_agents, order = (
-        checks.count("num_agents", num_agents),
-        checks.choice("order", order, ORDERS),
-    )
+    num_agents = checks.count("num_agents", num_agents)
+    order = checks.choice("order", order, ORDERS)
 
     def flatten(path: object, leaf: jax.Array) -> jax.Array:
         if leaf.ndim == 1 or (per_env and leaf.ndim):
@@ -67,10 +65,8 @@ def from_actors(
     >>> jf.from_actors([1, 2, 3, 4, 5, 6], 3).tolist()
     [[1, 3, 5], [2, 4, 6]]
     """
-    num_agents, order = (
-        checks.count("num_agents", num_agents),
-        checks.choice("order", order, ORDERS),
-    )
+    num_agents = checks.count("num_agents", num_agents)
+    order = checks.choice("order", order, ORDERS)
 
     def unflatten(path: object, leaf: jax.Array) -> jax.Array:
         if leaf.ndim == 0 or len(leaf) % num_agents:

@@ -5,11 +5,11 @@ import jax.numpy as jnp
 
 from jaxframes.base.trees import PyTree, get_entry, zero_where, zeros_like
 from jaxframes.core.env import Env
-from jaxframes.core.layer import start_shapes
 from jaxframes.core.specs import widened_all
 from jaxframes.core.timestep import TimeStep
 from jaxframes.core.transform import Key, StepTransform
 from jaxframes.multiagent.members import agents_of
+from jaxframes.pipe.layer import start_shapes
 
 
 class ZeroDeadAgents(StepTransform):

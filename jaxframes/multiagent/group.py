@@ -12,7 +12,7 @@ from jaxframes.base.trees import PyTree
 from jaxframes.core.env import Env
 from jaxframes.core.specs import Discrete, describe, unstacked_specs
 from jaxframes.core.timestep import TimeStep
-from jaxframes.core.transform import Key, StepTransform
+from jaxframes.core.transform import EachTimestep, Key
 from jaxframes.multiagent.members import agents_of, stack, unstack
 from jaxframes.transforms.substeps import has_substep_axis
 
@@ -45,7 +45,7 @@ def default_group_map(names: Iterable[str]) -> dict[str, list[str]]:
     return groups
 
 
-class GroupAgents(StepTransform):
+class GroupAgents(EachTimestep):
     """Turns dicts by agent into `{group: [agents, ...]}`, and actions back.
 
     That holds for observations, rewards, action masks, and each `info` entry that is a dict by
@@ -129,7 +129,7 @@ class GroupAgents(StepTransform):
             for group, members in self._groups(env).items()
         }
 
-    def start(self, env: Env, timestep: TimeStep, key: Key) -> tuple[PyTree, TimeStep]:
+    def start(self, env: Env, timestep: TimeStep, key: Key) -> tuple[None, TimeStep]:
         return None, self._grouped(env, timestep)
 
     def on_action(self, env: Env, state: None, action: PyTree, key: Key) -> tuple[None, PyTree]:
@@ -137,11 +137,6 @@ class GroupAgents(StepTransform):
         for group, members in self._groups(env).items():
             actions.update(zip(members, unstack(action[group], len(members)), strict=True))
         return None, actions
-
-    def on_timestep(
-        self, env: Env, state: PyTree, timestep: TimeStep, action: PyTree, key: Key
-    ) -> tuple[PyTree, TimeStep]:
-        return None, self._grouped(env, timestep)
 
 
 def member_spec(spec: PyTree, index: int = 0) -> PyTree:

@@ -1,23 +1,25 @@
 """Tells a shared policy which agent it is."""
 
 import warnings
+from types import ModuleType
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import KeyPath
 
 from jaxframes.base import checks
 from jaxframes.base.trees import PyTree
 from jaxframes.core.env import Env
 from jaxframes.core.specs import Box, Discrete, Spec, numpy_for, rearranged
 from jaxframes.core.timestep import TimeStep, map_observations
-from jaxframes.core.transform import Key, StepTransform
+from jaxframes.core.transform import EachTimestep, Key
 from jaxframes.multiagent.group import default_group_map
 from jaxframes.multiagent.members import agents_of, by_agent, map_agents
 
 
-class AgentIndicator(StepTransform):
+class AgentIndicator(EachTimestep):
     """Appends a one-hot of the agent to each array that it observes.
 
     A vector gains elements, and an image constant planes; a 2-D frame first gains a channel
@@ -67,7 +69,7 @@ class AgentIndicator(StepTransform):
                 warnings.warn(
                     f"The observations' upper bounds differ, so AgentIndicator's value is "
                     f"{_default_value(highs)}. Pass value= to choose it.",
-                    stacklevel=4,
+                    stacklevel=6,
                 )
                 return
 
@@ -77,7 +79,7 @@ class AgentIndicator(StepTransform):
         specs = by_agent(env, env.observation_spec)
 
         def mark(agent: str, part: PyTree) -> PyTree:
-            def mark_leaf(path: Any, spec: Spec, x: Any) -> Any:
+            def mark_leaf(path: KeyPath, spec: Spec, x: Any) -> Any:
                 if isinstance(spec, Discrete) and spec.shape == ():
                     if isinstance(x, Spec):
                         return Discrete(spec.n * count, dtype=spec.dtype)
@@ -96,7 +98,7 @@ class AgentIndicator(StepTransform):
 
         return map_agents(env, mark, observation)
 
-    def _append(self, xp: Any, x: Any, code: Any) -> Any:
+    def _append(self, xp: ModuleType, x: Any, code: Any) -> Any:
         if x.ndim < 2:
             return xp.concatenate([x.reshape(-1), code])
         image = xp.expand_dims(x, self.channel_axis) if x.ndim == 2 else x
@@ -107,13 +109,8 @@ class AgentIndicator(StepTransform):
     def observation_spec(self, env: Env) -> PyTree:
         return self._marked(env, env.observation_spec)
 
-    def start(self, env: Env, timestep: TimeStep, key: Key) -> tuple[PyTree, TimeStep]:
+    def start(self, env: Env, timestep: TimeStep, key: Key) -> tuple[None, TimeStep]:
         return None, map_observations(lambda x: self._marked(env, x), timestep)
-
-    def on_timestep(
-        self, env: Env, state: PyTree, timestep: TimeStep, action: PyTree, key: Key
-    ) -> tuple[PyTree, TimeStep]:
-        return self.start(env, timestep, key)
 
 
 def _default_value(highs: Any) -> Any:

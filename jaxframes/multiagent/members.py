@@ -1,7 +1,6 @@
 """One agent at a time, whether or not the env is grouped."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +10,7 @@ from jaxframes.core.env import Env
 from jaxframes.core.specs import Spec, stacked_specs, unstacked_specs
 
 
-def agents_of(env: Env, user: Any) -> tuple[str, ...]:
+def agents_of(env: Env, user: object) -> tuple[str, ...]:
     if not env.agents:
         raise ValueError(
             f"{user!r} needs several agents, but env.agents is {env.agents!r}. Use from_jaxmarl, "

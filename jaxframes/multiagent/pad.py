@@ -1,5 +1,6 @@
 """Gives unlike agents one shape."""
 
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -11,17 +12,12 @@ from jaxframes.base.trees import PyTree, zero_where
 from jaxframes.core.env import Env
 from jaxframes.core.specs import Box, Discrete, Spec, describe, discrete_like, rearranged
 from jaxframes.core.timestep import TimeStep, map_observations, with_info
-from jaxframes.core.transform import Key, StepTransform
-from jaxframes.multiagent.members import (
-    agents_of,
-    by_agent,
-    from_agents,
-    map_agents,
-)
+from jaxframes.core.transform import EachTimestep, Key
+from jaxframes.multiagent.members import agents_of, by_agent, from_agents, map_agents
 from jaxframes.transforms.auto_reset import FINAL_MASK
 
 
-def _pad(xp: Any, x: Any, shape: tuple[int, ...]) -> Any:
+def _pad(xp: ModuleType, x: Any, shape: tuple[int, ...]) -> Any:
     widths = [(0, size - own) for size, own in zip(shape, x.shape, strict=True)]
     return xp.pad(x, widths) if widths else x
 
@@ -61,7 +57,7 @@ def _padded_spec(common: Spec, own: Spec) -> Spec:
     return rearranged(lambda xp, bound: _pad(xp, bound, common.shape), own)
 
 
-class PadAgents(StepTransform):
+class PadAgents(EachTimestep):
     """Pads observations and actions to a common shape, so that unlike agents can share a policy.
 
     Observations gain zeros at the end of each axis. `action_mask` is false for padded choices
@@ -127,7 +123,7 @@ class PadAgents(StepTransform):
         masks = {a: jax.tree.map(pad_mask, common, specs[a], mask) for a, mask in masks.items()}
         return from_agents(env, masks)
 
-    def start(self, env: Env, timestep: TimeStep, key: Key) -> tuple[PyTree, TimeStep]:
+    def start(self, env: Env, timestep: TimeStep, key: Key) -> tuple[None, TimeStep]:
         timestep = timestep._replace(action_mask=self._padded_mask(env, timestep.action_mask))
         if FINAL_MASK in timestep.info:
             final = zero_where(~timestep.valid, self._padded_mask(env, timestep.info[FINAL_MASK]))
@@ -141,8 +137,3 @@ class PadAgents(StepTransform):
 
         specs = by_agent(env, env.action_spec)
         return None, map_agents(env, lambda a, x: jax.tree.map(unpad, specs[a], x), action)
-
-    def on_timestep(
-        self, env: Env, state: PyTree, timestep: TimeStep, action: PyTree, key: Key
-    ) -> tuple[PyTree, TimeStep]:
-        return self.start(env, timestep, key)

@@ -1,5 +1,6 @@
 """Latency."""
 
+from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -8,10 +9,10 @@ import numpy as np
 
 from jaxframes.base import checks
 from jaxframes.base.trees import PyTree
-from jaxframes.core.stream import StreamTransform, require_key
+from jaxframes.core.stream import Part, StreamTransform, require_key
 from jaxframes.core.transform import Key
 from jaxframes.streams.ring import Ring
-from jaxframes.streams.window import Padding, Window, padded_spec
+from jaxframes.streams.window import Padding, Window, padded_spec, span
 
 
 class DelayState(NamedTuple):
@@ -67,14 +68,17 @@ class Delay(Window):
         self.draws_each_episode = self.stochastic and resample == "episode"
 
     @property
-    def lags(self) -> Any:  # type: ignore[override]
+    def lags(self) -> np.ndarray:  # type: ignore[override]
         return np.array([np.max(self.num_steps) if self.capacity is None else self.capacity])
 
     def combine(self, window: jax.Array) -> jax.Array:
         return window.squeeze(0)
 
-    # This also holds for this class's state. A delayed value is stored as any other is.
+    # Overriding `init` turns off Window's fast path, so turn it on again.
     step_with_final = Window.step_with_final
+
+    def storage_parts(self, state: DelayState, spec: PyTree) -> Iterator[Part]:
+        yield Part(self, reach=span(self) - 1)  # With no ring: a delayed value is stored whole.
 
     def run_offline(self, xs: PyTree, first: jax.Array, next_xs: PyTree, time_axis: int) -> PyTree:
         run = Window.run_offline if self.capacity is None else StreamTransform.run_offline
@@ -91,7 +95,9 @@ class Delay(Window):
         ring, y = self._start(x, delay[None])
         return DelayState(ring, delay), y
 
-    def _advance(self, state: Any, x: Any, final_x: Any, first: Any, key: Key) -> Any:
+    def _advance(
+        self, state: Any, x: Any, final_x: Any, first: Any, key: Key
+    ) -> tuple[PyTree, PyTree, PyTree]:
         self._require_state(state, DelayState)
         drawn = self._draw(key)
         going_on = state.delay if self.draws_each_episode else drawn
@@ -103,7 +109,7 @@ class Delay(Window):
         return jax.tree.map(lambda leaf: padded_spec(self, leaf), spec)
 
 
-def _within(num_steps: Any, capacity: int) -> Any:
+def _within(num_steps: Any, capacity: int) -> np.ndarray | jax.Array:
     """A delay or its two bounds as an array, whose form does not depend on their values."""
     if not checks.is_traced(num_steps):
         given = num_steps.tolist() if hasattr(num_steps, "tolist") else num_steps

@@ -1,12 +1,13 @@
 """Imperfect signals: values that stick, lag behind, or arrive seldom."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from jaxframes.base import checks
-from jaxframes.base.trees import PyTree, as_arrays, new_buffers, select
+from jaxframes.base.trees import Numbers, PyTree, as_arrays, new_buffers, select
 from jaxframes.core.specs import widened_all
 from jaxframes.core.stream import StreamTransform, require_key, same_form
 from jaxframes.core.transform import Key
@@ -22,7 +23,7 @@ class _FromPrevious(StreamTransform):
         return self.step(as_arrays(x), x, True, key=key)
 
     @staticmethod
-    def _previous(state: PyTree, x: PyTree, first: Any, name: str, start: PyTree) -> PyTree:
+    def _previous(state: PyTree, x: PyTree, first: ArrayLike, name: str, start: PyTree) -> PyTree:
         origin = x if start is None else checks.fill_like(name, start, x)
         return select(checks.flags("first", first, ()), origin, state)
 
@@ -51,7 +52,7 @@ class Sticky(_FromPrevious):
         self.default = default
 
     def step(
-        self, state: PyTree, x: PyTree, first: Any = False, *, key: Key = None
+        self, state: PyTree, x: PyTree, first: ArrayLike = False, *, key: Key = None
     ) -> tuple[PyTree, PyTree]:
         x = same_form(x, state)
         sticks = jax.random.bernoulli(require_key(self, key), self.probability)
@@ -77,14 +78,14 @@ class Smooth(_FromPrevious):
     leaf_fields = ("initial",)
 
     def __init__(
-        self, weight: Any = 1.0, *, max_change: Any = None, initial: PyTree = None
+        self, weight: Numbers = 1.0, *, max_change: Numbers | None = None, initial: PyTree = None
     ) -> None:
         self.weight = checks.number("weight", weight, 0, 1)
         self.max_change = None if max_change is None else checks.number("max_change", max_change, 0)
         self.initial = initial
 
     def step(
-        self, state: PyTree, x: PyTree, first: Any = False, *, key: Key = None
+        self, state: PyTree, x: PyTree, first: ArrayLike = False, *, key: Key = None
     ) -> tuple[PyTree, PyTree]:
         def follow(previous: jax.Array, target: jax.Array) -> jax.Array:
             checks.floating(self, target.dtype)
@@ -109,7 +110,7 @@ class HoldState(NamedTuple):
     age: jax.Array  # Steps since it was taken.
 
 
-class Hold(StreamTransform):
+class Hold(StreamTransform[HoldState]):
     """A slow sensor: takes an episode's first value and every n-th after it, and holds each.
 
     Args:
@@ -129,7 +130,7 @@ class Hold(StreamTransform):
         return HoldState(new_buffers(x), jnp.zeros((), jnp.int32)), x
 
     def step(
-        self, state: HoldState, x: PyTree, first: Any = False, *, key: Key = None
+        self, state: HoldState, x: PyTree, first: ArrayLike = False, *, key: Key = None
     ) -> tuple[HoldState, PyTree]:
         takes = checks.flags("first", first, ()) | (state.age >= self.num_steps - 1)
         y = select(takes, same_form(x, state.held), state.held)

@@ -6,9 +6,11 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from jaxframes.base import checks
 from jaxframes.base.trees import (
+    Entries,
     PyTree,
     align,
     as_arrays,
@@ -37,7 +39,9 @@ def check_curve(name: str, kind: Any) -> Curve:
     raise ValueError(f"{name}={kind!r} is unknown. Pass one of {list(CURVES)}, or a function.")
 
 
-def _ramp(start: jax.Array, end: jax.Array, steps: np.ndarray, length: Any, kind: Curve) -> Any:
+def _ramp(
+    start: jax.Array, end: jax.Array, steps: np.ndarray, length: int | jax.Array, kind: Curve
+) -> jax.Array:
     """The values at `steps` of a ramp that reaches `end` at step `length`."""
     dtype = np.promote_types(end.dtype, np.float32)
     divisor = length.astype(dtype) if isinstance(length, jax.Array) else length
@@ -113,7 +117,7 @@ class Interpolate(StreamTransform):
         kind: Curve = "linear",
         *,
         initial_action: PyTree = None,
-        entries: Any = None,
+        entries: Entries | None = None,
     ) -> None:
         self.num_steps = checks.count("num_steps", num_steps, high=checks.MAX_WINDOW)
         self.kind = check_curve("kind", kind)
@@ -141,7 +145,9 @@ class Interpolate(StreamTransform):
             return x
         return checks.fill_like("initial_action", self.initial_action, x)
 
-    def ramp_toward(self, previous: PyTree, x: PyTree, first: jax.Array, length: Any) -> PyTree:
+    def ramp_toward(
+        self, previous: PyTree, x: PyTree, first: jax.Array, length: int | jax.Array
+    ) -> PyTree:
         # It reaches `x` after `length` of its `num_steps` steps, as a skip of random length needs.
         steps = np.arange(1, self.num_steps + 1)
 
@@ -157,7 +163,7 @@ class Interpolate(StreamTransform):
         return self.step(x, x, True)
 
     def step(
-        self, state: PyTree, x: PyTree, first: Any = False, *, key: Key = None
+        self, state: PyTree, x: PyTree, first: ArrayLike = False, *, key: Key = None
     ) -> tuple[PyTree, PyTree]:
         x = same_form(x, state)
         return new_buffers(x), self.ramp_toward(

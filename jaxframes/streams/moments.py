@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from jaxframes.base import checks
 from jaxframes.base.trees import PyTree, as_arrays, is_number_list, nodes
@@ -34,14 +35,19 @@ class ByMoments(Pooled):
     """What `Normalize` and `NormalizeReward` share."""
 
     def __init__(
-        self, epsilon: float, clip: float | None, max_magnitude: float, keep_raw: bool
+        self,
+        *,
+        epsilon: float = 1e-8,
+        clip: float | None = None,
+        max_magnitude: float = 1e9,
+        keep_raw: bool = False,
     ) -> None:
         self.keep_raw = checks.flag("keep_raw", keep_raw)
         self.epsilon = checks.number("epsilon", epsilon, 0)
         self.clip = None if clip is None else checks.number("clip", clip, 0)
         self.max_magnitude = checks.number("max_magnitude", max_magnitude, 0, 1e15)
 
-    def empty(self, shape: tuple[int, ...], dtype: Any) -> Statistics:
+    def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> Statistics:
         dtype = np.float64 if dtype == np.float64 else np.float32
         return _completed(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype), count=0)
 
@@ -72,7 +78,9 @@ class ByMoments(Pooled):
     def _going_on_from(self, statistics: PyTree) -> Self:
         return self._replace(_saved=as_statistics(statistics, counted=True))
 
-    def _scaled(self, x: jax.Array, centre: Any, variance: jax.Array, usable: Any) -> jax.Array:
+    def _scaled(
+        self, x: jax.Array, centre: jax.Array | None, variance: jax.Array, usable: jax.Array
+    ) -> jax.Array:
         scale = jnp.where(usable, jax.lax.rsqrt(variance + self.epsilon), 1)
         y = x.astype(scale.dtype)
         y = (y if centre is None else y - centre) * scale
@@ -134,7 +142,7 @@ def _count(fields: Mapping[str, Any]) -> Any:
     return count
 
 
-def _attributes(record: Any) -> dict[str, Any]:
+def _attributes(record: object) -> dict[str, Any]:
     names = "mean", "variance", "var", "std", "count"
     return {name: getattr(record, name) for name in names if hasattr(record, name)}
 

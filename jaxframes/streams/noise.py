@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any, Literal
 
-import chex
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
 from jaxframes.base import checks
 from jaxframes.base.trees import PyTree, as_arrays, is_number_list, select
@@ -59,7 +59,7 @@ class Noise(StreamTransform):
         return self.step(None, x, key=key)
 
     def step(
-        self, state: PyTree, x: PyTree, first: Any = False, *, key: Key = None
+        self, state: PyTree, x: PyTree, first: ArrayLike = False, *, key: Key = None
     ) -> tuple[PyTree, PyTree]:
         x = as_arrays(x)
         leaves, structure = jax.tree.flatten(x)
@@ -71,7 +71,7 @@ class Noise(StreamTransform):
         y = self._map(lambda scale, x, unit: x + broadcast_like("scale", scale, x) * unit, x, units)
         return units if self.resample == "episode" else None, y
 
-    def _unit(self, x: jax.Array, key: chex.PRNGKey) -> jax.Array:
+    def _unit(self, x: jax.Array, key: jax.Array) -> jax.Array:
         checks.floating(self, x.dtype)
         if self.distribution == "normal":
             return jax.random.normal(key, x.shape, x.dtype)
@@ -109,7 +109,7 @@ class Noise(StreamTransform):
         return self._map(wider, spec)
 
 
-def _is_numbers(value: Any) -> bool:
+def _is_numbers(value: object) -> bool:
     """Whether this is one array written as lists or tuples, and not a pytree of scales."""
     return isinstance(value, tuple | list) and is_number_list(
         [[0] if _is_numbers(part) else part for part in value]

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from jaxframes.base import checks
 from jaxframes.base.trees import Path, PyTree, as_arrays, get_entry, leaf_name
@@ -18,7 +19,7 @@ from jaxframes.streams.moments import ByMoments, Statistics
 from jaxframes.streams.stateless import float_dtype
 
 
-class Normalizer(Pooled, StreamTransform):
+class Normalizer(Pooled, StreamTransform[Shared]):
     """A stream that learns statistics of its values, pooled over the batch, and can be frozen.
 
     A subclass gives `empty`, `update` and `apply`, as `Pooled` describes them. Each observation
@@ -44,13 +45,15 @@ class Normalizer(Pooled, StreamTransform):
         return self.step(self.start_statistics(as_arrays(x)), x)
 
     def step(
-        self, state: Shared, x: PyTree, first: Any = False, *, key: Key = None
+        self, state: Shared, x: PyTree, first: ArrayLike = False, *, key: Key = None
     ) -> tuple[Shared, PyTree]:
         x = as_arrays(x)
         state = self.add_samples(state, [x], [True])
         return state, self.apply_statistics(state, x)
 
-    def step_with_final(self, state: Any, x: Any, final_x: Any, first: Any, key: Key) -> Any:
+    def step_with_final(
+        self, state: Any, x: Any, final_x: Any, first: ArrayLike, key: Key
+    ) -> tuple[PyTree, PyTree, PyTree]:
         state = self.add_samples(state, [x, final_x], [True, first])
         return state, self.apply_statistics(state, x), self.apply_statistics(state, final_x)
 
@@ -83,16 +86,6 @@ class Normalize(ByMoments, Normalizer):
     >>> statistics.mean.shape, int(statistics.count)
     ((4,), 8)
     """
-
-    def __init__(
-        self,
-        *,
-        epsilon: float = 1e-8,
-        clip: float | None = None,
-        max_magnitude: float = 1e9,
-        keep_raw: bool = False,
-    ) -> None:
-        super().__init__(epsilon, clip, max_magnitude, keep_raw)
 
     def apply(self, statistics: Statistics, x: jax.Array) -> jax.Array:
         return self._scaled(x, statistics.mean, statistics.variance, statistics.count > 0)

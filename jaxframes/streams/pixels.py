@@ -1,11 +1,13 @@
 """Transforms of images."""
 
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from jaxframes.base import checks
 from jaxframes.core.specs import Box, Spec, numpy_for, rearranged
@@ -41,7 +43,7 @@ class _Blend(Stateless):
         return x if x.dtype == np.float64 else x.astype(jnp.float32)
 
     @staticmethod
-    def _narrowed(y: jax.Array, dtype: Any) -> jax.Array:
+    def _narrowed(y: jax.Array, dtype: DTypeLike) -> jax.Array:
         return (y if jnp.issubdtype(dtype, jnp.floating) else jnp.round(y)).astype(dtype)
 
     def _spec(self, spec: Spec) -> Spec:
@@ -192,7 +194,7 @@ class MoveAxis(Stateless):
         self.source = checks.integer("source", source)
         self.destination = checks.integer("destination", destination)
 
-    def _apply(self, x: Any, xp: Any = jnp) -> Any:
+    def _apply(self, x: Any, xp: ModuleType = jnp) -> Any:
         source = checks.axis("source", self.source, x.ndim, x.shape)
         return xp.moveaxis(x, source, checks.axis("destination", self.destination, x.ndim, x.shape))
 

@@ -1,5 +1,6 @@
 """Frame stacking."""
 
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -10,7 +11,7 @@ from jaxframes.base import checks
 from jaxframes.base.trees import PyTree
 from jaxframes.core.specs import rearranged
 from jaxframes.core.stream import check_stored
-from jaxframes.streams.stored import episode_age
+from jaxframes.streams.time_axis import episode_age
 from jaxframes.streams.window import Padding, Window, lags_of, padded_spec
 
 
@@ -66,7 +67,7 @@ class FrameStack(Window):
             )
 
     @property
-    def lags(self) -> Any:  # type: ignore[override]
+    def lags(self) -> np.ndarray:  # type: ignore[override]
         lags = np.arange(self.num_frames) * self.stride
         return lags if self.newest_first else lags[::-1]
 
@@ -87,7 +88,7 @@ class FrameStack(Window):
         return jax.lax.slice_in_dim(output, slot * width, (slot + 1) * width, axis=axis)
 
     def output_spec(self, spec: PyTree) -> PyTree:
-        def stack(xp: Any, bound: Any) -> Any:
+        def stack(xp: ModuleType, bound: Any) -> Any:
             frames = xp.broadcast_to(bound, (len(self.lags), *bound.shape))
             return self.combine(xp.moveaxis(frames, 0, self.slot_axis(bound.shape)))
 

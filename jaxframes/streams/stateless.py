@@ -7,9 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxframes.base import checks
-from jaxframes.base.trees import PyTree, as_arrays, as_paths, get_entry
+from jaxframes.base.trees import Entries, Numbers, PyTree, as_arrays, as_paths, get_entry
 from jaxframes.core.specs import (
     Box,
     Spec,
@@ -24,7 +25,7 @@ from jaxframes.core.stream import Part, StreamTransform
 from jaxframes.core.transform import Key
 
 
-class Stateless(StreamTransform):
+class Stateless(StreamTransform[None]):
     """A function of one value, so episode boundaries do not matter. It can also be called."""
 
     takes_pytrees = True
@@ -45,7 +46,7 @@ class Stateless(StreamTransform):
         return None, self(x)
 
     def step(
-        self, state: None, x: PyTree, first: Any = False, *, key: Key = None
+        self, state: None, x: PyTree, first: ArrayLike = False, *, key: Key = None
     ) -> tuple[None, PyTree]:
         return None, self(x)
 
@@ -102,7 +103,7 @@ class Clip(Stateless):
     [0, 3, 5]
     """
 
-    def __init__(self, low: Any = None, high: Any = None) -> None:
+    def __init__(self, low: Numbers | None = None, high: Numbers | None = None) -> None:
         self.low = -np.inf if low is None else checks.number("low", low)
         self.high = np.inf if high is None else checks.number("high", high)
         Box(self.low, self.high)  # Refuses crossed bounds.
@@ -124,11 +125,11 @@ class Clip(Stateless):
         return with_bounds(spec, xp.asarray(low), xp.asarray(high))
 
 
-def float_dtype(dtype: Any) -> np.dtype:
+def float_dtype(dtype: DTypeLike) -> np.dtype:
     return np.dtype(dtype if jnp.issubdtype(dtype, jnp.floating) else np.float32)
 
 
-def broadcast_like(name: str, value: Any, like: Any) -> jax.Array:
+def broadcast_like(name: str, value: object, like: Any) -> jax.Array:
     """A hyper-parameter, in the shape and dtype of `like`."""
     checks.broadcasts(name, value, like.shape)
     return jnp.broadcast_to(jnp.asarray(value).astype(like.dtype), like.shape)
@@ -145,7 +146,7 @@ class Scale(Stateless):
     [1.0, 3.0]
     """
 
-    def __init__(self, factor: Any, offset: Any = 0.0) -> None:
+    def __init__(self, factor: Numbers, offset: Numbers = 0.0) -> None:
         self.factor = checks.number("factor", factor)
         self.offset = checks.number("offset", offset)
 
@@ -179,7 +180,7 @@ class Cast(Stateless):
     'uint8'
     """
 
-    def __init__(self, dtype: Any) -> None:
+    def __init__(self, dtype: DTypeLike) -> None:
         try:
             self.dtype = np.dtype(jax.dtypes.canonicalize_dtype(dtype))
         except TypeError as error:
@@ -213,7 +214,7 @@ class Flatten(Stateless):
 
     leafwise = False
 
-    def __init__(self, entries: Any = None) -> None:
+    def __init__(self, entries: Entries | None = None) -> None:
         self.entries = None if entries is None else as_paths("entries", entries)
 
     def _leaves(self, tree: PyTree) -> tuple[list[Any], Any]:

@@ -17,7 +17,7 @@ from jaxframes.core.stream import Part, StreamTransform, same_form
 from jaxframes.core.transform import Key
 from jaxframes.streams import slots
 from jaxframes.streams.ring import Ring
-from jaxframes.streams.stored import episode_age, take_along_time
+from jaxframes.streams.time_axis import episode_age, take_along_time
 
 Padding = Literal["repeat", "zeros"] | ArrayLike | Sequence[float]
 
@@ -54,7 +54,7 @@ class Window(StreamTransform):
     _fill: Any = None
     _named_padding: str | None = "repeat"
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
+    def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
         honour_overrides(cls, Window, ("newest",), ("combine", "lags"))
         if "combine" in vars(cls) and "output_spec" not in vars(cls):
@@ -65,7 +65,7 @@ class Window(StreamTransform):
         return self._named_padding or self._fill
 
     @padding.setter
-    def padding(self, padding: Any) -> None:
+    def padding(self, padding: Padding) -> None:
         self._fill = padding_value(padding)
         self._named_padding = padding if isinstance(padding, str) else None
 
@@ -88,11 +88,13 @@ class Window(StreamTransform):
         return self._start(x, lags_of(self))
 
     def step(
-        self, state: PyTree, x: PyTree, first: Any = False, *, key: Key = None
+        self, state: PyTree, x: PyTree, first: ArrayLike = False, *, key: Key = None
     ) -> tuple[PyTree, PyTree]:
         return self._advance(state, x, None, checks.flags("first", first, ()), key)[:2]
 
-    def step_with_final(self, state: Any, x: Any, final_x: Any, first: Any, key: Key) -> Any:
+    def step_with_final(
+        self, state: Any, x: Any, final_x: Any, first: ArrayLike, key: Key
+    ) -> tuple[PyTree, PyTree, PyTree]:
         return self._advance(state, x, final_x, first, key)
 
     def run_offline(self, xs: PyTree, first: jax.Array, next_xs: PyTree, time_axis: int) -> PyTree:
@@ -105,19 +107,27 @@ class Window(StreamTransform):
         return rebuilt(self, back, episode_age(first, time_axis) + ahead, newest=next_xs)
 
     def storage_parts(self, state: PyTree, spec: PyTree) -> Iterator[Part]:
-        yield Part(self, ring=state)
+        yield Part(self, ring=state, reach=span(self) - 1)
 
-    def _start(self, x: PyTree, lags: Any) -> tuple[Ring, PyTree]:
+    def _start(self, x: PyTree, lags: np.ndarray | jax.Array) -> tuple[Ring, PyTree]:
         x = as_arrays(x)
         ring, lags = Ring.start(x, span(self)), jnp.asarray(lags, jnp.int32)
         # Below an AutoReset this runs at every step, and a broadcast fuses where a gather does not.
         return ring, _outputs(self, repeated(x, len(lags)), lags > 0)
 
-    def _advance(self, state: Any, x: Any, final_x: Any, first: Any, key: Key) -> Any:
+    def _advance(
+        self, state: Any, x: Any, final_x: Any, first: Any, key: Key
+    ) -> tuple[PyTree, PyTree, PyTree]:
         return self._push(state, x, final_x, first, lags_of(self), lags_of(self))
 
     def _push(
-        self, old: Ring, x: PyTree, final_x: PyTree, first: jax.Array, old_lags: Any, lags: Any
+        self,
+        old: Ring,
+        x: PyTree,
+        final_x: PyTree,
+        first: jax.Array,
+        old_lags: np.ndarray | jax.Array,
+        lags: np.ndarray | jax.Array,
     ) -> tuple[Ring, PyTree, PyTree]:
         """`step_with_final`. At an episode's start, `lags` may differ from `old_lags`."""
         self._require_state(old, Ring)
@@ -228,7 +238,7 @@ def padded_spec(window: Window, spec: Spec) -> Spec:
     return spec if value is None else widened(spec, "padding", value)
 
 
-def padding_value(padding: Any) -> Any:
+def padding_value(padding: Padding) -> Any:
     """The number or the array to pad with, or None to repeat a frame."""
     if isinstance(padding, str) and padding in ("repeat", "zeros"):
         return None if padding == "repeat" else 0

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from jaxframes.base.trees import PyTree, is_key, leaf_name
+from jaxframes.core.specs import Spec
 
 
 def expect(holds: Any, fault: str) -> None:
@@ -39,6 +40,12 @@ def same_values(actual: PyTree, expected: PyTree, fault: str) -> None:
         chex.assert_trees_all_close(*trees, rtol=tolerance, atol=tolerance / 10)
     except AssertionError as error:
         raise AssertionError(f"{fault}\n{error}") from None
+
+
+def within_bounds(leaf: jax.Array, spec: Spec) -> bool:
+    value, low, high = map(numbers, (leaf, spec.low, spec.high))
+    slack = 1e-5 * np.abs(value)  # Bounds and values are rounded by different code.
+    return not np.any((value + slack < low) | (value - slack > high))
 
 
 def numbers(leaf: Any) -> np.ndarray:

@@ -4,7 +4,6 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,17 +11,15 @@ import numpy as np
 from jaxframes.base import checks
 from jaxframes.base.trees import PyTree, leaf_name, select
 from jaxframes.core.env import Env, batch_shape, require_env
-from jaxframes.core.pipe import Pipe
 from jaxframes.core.specs import Discrete, Spec, neutral
-from jaxframes.core.timestep import RAW, RAW_FINAL, TimeStep, with_info
+from jaxframes.core.timestep import FLAGS, RAW, RAW_FINAL, TimeStep, with_info
 from jaxframes.data.rollout import random_policy
-from jaxframes.testing.compare import expect, named_leaves, numbers, same_form
+from jaxframes.pipe.pipe import Pipe
+from jaxframes.testing.compare import expect, named_leaves, numbers, same_form, within_bounds
 from jaxframes.testing.stream import check_restart, streams_of
 
-FLAGS = ("first", "valid", "terminated", "truncated")
 
-
-def check_env(env: Env, *, num_steps: int = 16, key: Any = None) -> None:
+def check_env(env: Env, *, num_steps: int = 16, key: jax.Array | None = None) -> None:
     """Checks that an env or a pipe keeps the contract.
 
     It checks structures, specs and purity, the flags around resets, and that `jit`, `vmap` and
@@ -72,7 +69,7 @@ def _batched(env: Env, spec: PyTree) -> PyTree:
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(batch_shape(env) + x.shape, x.dtype), spec)
 
 
-def _check_structures(env: Env, key: chex.PRNGKey) -> None:
+def _check_structures(env: Env, key: jax.Array) -> None:
     state, start = _traced("init", lambda env: env.init(key), env)
     action = _batched(env, env.action_spec)
     new, after = _traced("step", lambda env, *args: env.step(key, *args), env, state, action)
@@ -94,7 +91,7 @@ def _check_structures(env: Env, key: chex.PRNGKey) -> None:
             expect(mask.shape[-1:] == (spec.max_n,), f"{name} has no axis of {spec.max_n} choices.")
 
 
-def _check_purity(env: Env, key: chex.PRNGKey) -> None:
+def _check_purity(env: Env, key: jax.Array) -> None:
     def run() -> Any:
         state, _ = env.init(key)
         before = jax.tree.flatten(state)
@@ -115,10 +112,10 @@ def _check_purity(env: Env, key: chex.PRNGKey) -> None:
     )
 
 
-def _check_values(env: Env, key: chex.PRNGKey, num_steps: int) -> None:
+def _check_values(env: Env, key: jax.Array, num_steps: int) -> None:
     policy = random_policy(env)
 
-    def advance(carry: Any, key: chex.PRNGKey) -> tuple[Any, TimeStep]:
+    def advance(carry: Any, key: jax.Array) -> tuple[Any, TimeStep]:
         policy_key, env_key = jax.random.split(key)
         new = env.step(env_key, carry[0], policy(policy_key, carry[1], None))
         if env.reset_mode is None:  # The last transition is replayed, so no ended env is stepped.
@@ -150,10 +147,8 @@ def _check_observations(env: Env, timestep: TimeStep, when: str) -> None:
     for field in ("observation", "final_observation"):
         specs = named_leaves(f"timestep.{field}", env.observation_spec)
         for name, leaf in named_leaves(f"timestep.{field}", getattr(timestep, field)).items():
-            value, low, high = map(numbers, (leaf, specs[name].low, specs[name].high))
-            slack = 1e-5 * np.abs(value)  # Bounds and values are rounded by different code.
             expect(
-                np.isfinite(value).all() and (low <= value + slack) & (value - slack <= high),
+                np.isfinite(numbers(leaf)).all() and within_bounds(leaf, specs[name]),
                 f"{name} {when} is {leaf}, outside its spec {specs[name]}.",
             )
     finals = named_leaves("timestep.final_observation", timestep.final_observation)

@@ -3,22 +3,20 @@
 from collections.abc import Iterator
 from typing import Any
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxframes.base.trees import PyTree
-from jaxframes.core.attach import observation_stream
-from jaxframes.core.layer import start_shapes
-from jaxframes.core.pipe import Pipe
+from jaxframes.base.trees import PyTree, Tree
 from jaxframes.core.specs import shapes_of, unbounded_like
 from jaxframes.core.statistics import is_learning, take_shared, with_statistics
 from jaxframes.core.stream import StreamTransform
 from jaxframes.data.rollout import sample_action
+from jaxframes.pipe.layer import start_shapes
+from jaxframes.pipe.pipe import Pipe
 from jaxframes.streams.window import Window, knows_newest
-from jaxframes.testing.compare import expect, named_leaves, numbers, same_form, same_values
-from jaxframes.transforms.attach import OnAction, OnReward
+from jaxframes.testing.compare import expect, named_leaves, same_form, same_values, within_bounds
+from jaxframes.transforms.on_transitions import OnAction, OnReward
 
 EPISODE = 8  # Steps in each of the episodes that are tried.
 
@@ -31,21 +29,21 @@ def streams_of(pipe: Pipe) -> Iterator[tuple[StreamTransform, PyTree]]:
             yield transform.stream(env), layer.action_spec
         elif isinstance(transform, OnReward):
             yield transform.stream(env), unbounded_like(start_shapes(env)[1].reward)
-        elif (stream := observation_stream(layer)) is not None:
+        elif stream := layer.stream:
             yield stream, env.observation_spec
 
 
-def _values(spec: PyTree, key: chex.PRNGKey, *shape: int) -> PyTree:
+def _values(spec: PyTree, key: jax.Array, *shape: int) -> PyTree:
     keys = jax.random.split(key, int(np.prod(shape)))
     values = jax.vmap(lambda key: sample_action(spec, key))(keys)
     return jax.tree.map(lambda x: x.reshape(shape + x.shape[1:]), values)
 
 
-def _at(tree: PyTree, index: Any) -> PyTree:
+def _at(tree: Tree, index: Any) -> Tree:
     return jax.tree.map(lambda x: x[index], tree)
 
 
-def _started(stream: StreamTransform, x: PyTree, key: chex.PRNGKey) -> tuple[PyTree, PyTree]:
+def _started(stream: StreamTransform, x: PyTree, key: jax.Array) -> tuple[PyTree, PyTree]:
     return stream.init(x, key=key if stream.stochastic else None)
 
 
@@ -59,7 +57,7 @@ def _steps(stream: StreamTransform, state: PyTree, xs: PyTree, first: Any, key: 
     return jax.lax.scan(step, state, (xs, first, jax.random.split(key, len(first))))
 
 
-def _frozen(stream: StreamTransform, spec: PyTree, key: chex.PRNGKey) -> StreamTransform:
+def _frozen(stream: StreamTransform, spec: PyTree, key: jax.Array) -> StreamTransform:
     """Running statistics outlast episodes by design, so they are fixed first."""
     if not is_learning(stream):
         return stream
@@ -71,20 +69,20 @@ def _frozen(stream: StreamTransform, spec: PyTree, key: chex.PRNGKey) -> StreamT
 
 
 def check_restart(
-    stream: StreamTransform, spec: PyTree, key: chex.PRNGKey, with_nan: bool = False
+    stream: StreamTransform, spec: PyTree, key: jax.Array, with_nan: bool = False
 ) -> None:
     """Asserts that an episode's outputs are the same after any past, and as from `init`."""
     if stream.stage == "statistics" and not is_learning(stream):
         return  # It has said that its state outlasts episodes.
     start = np.arange(EPISODE) == 0
 
-    def outputs(key: chex.PRNGKey) -> tuple[PyTree, PyTree]:
+    def outputs(key: jax.Array) -> tuple[PyTree, PyTree]:
         fixed, keys = _frozen(stream, spec, key), jax.random.split(key, 6)
         xs, pasts = _values(spec, keys[0], EPISODE), _values(spec, keys[1], 4, EPISODE)
         if with_nan:
             pasts = jax.tree.map(_ending_in_nan, pasts)
 
-        def after(past: PyTree, past_key: chex.PRNGKey) -> PyTree:
+        def after(past: PyTree, past_key: jax.Array) -> PyTree:
             state, _ = _started(fixed, _at(past, 0), past_key)
             state, _ = _steps(fixed, state, past, np.zeros(EPISODE, bool), past_key)
             return _steps(fixed, state, xs, start, key)[1]
@@ -112,7 +110,7 @@ def _ending_in_nan(pasts: jax.Array) -> jax.Array:
     return pasts.at[-1, -1].set(jnp.nan) if jnp.issubdtype(pasts.dtype, jnp.floating) else pasts
 
 
-def check_stream(stream: StreamTransform, spec: PyTree, key: chex.PRNGKey) -> None:
+def check_stream(stream: StreamTransform, spec: PyTree, key: jax.Array) -> None:
     """All that can be checked of a stream without an env."""
     state, y = jax.eval_shape(lambda x: _started(stream, x, key), shapes_of(spec))
     xs, next_xs = (_values(spec, one, 3 * EPISODE) for one in jax.random.split(key))
@@ -139,10 +137,8 @@ def check_stream(stream: StreamTransform, spec: PyTree, key: chex.PRNGKey) -> No
     same_values(both, expected, f"{stream!r}'s step_with_final differs from its step.")
     bounds = named_leaves("y", declared)
     for name, leaf in named_leaves("y", ys).items():
-        value, low, high = map(numbers, (leaf, bounds[name].low, bounds[name].high))
-        slack = 1e-5 * np.abs(value)
         fault = f"{stream!r} gives a {name} outside its output_spec {bounds[name]}."
-        expect(~((value + slack < low) | (value - slack > high)), fault)
+        expect(within_bounds(leaf, bounds[name]), fault)
     if isinstance(stream, Window) and knows_newest(stream):
         newest = jax.tree.map(lambda _, y: jax.vmap(stream.newest)(y), xs, ys)
         same_values(newest, xs, f"{stream!r}'s newest does not give the value at lag 0.")

@@ -2,25 +2,21 @@
 
 from typing import Any
 
-import chex
 import jax
 
 from jaxframes.base import checks
 from jaxframes.base.keys import constant_like
-from jaxframes.base.tracing import depends_on
-from jaxframes.base.trees import PyTree
-from jaxframes.core.attach import AnyTransform, observation_stream
-from jaxframes.core.containers import on_pytrees
 from jaxframes.core.env import Env
-from jaxframes.core.freeze import get_statistics
-from jaxframes.core.layer import Layer, stand_in, start_shapes
-from jaxframes.core.pipe import Pipe
 from jaxframes.core.specs import Spec
 from jaxframes.core.statistics import is_learning, with_statistics
 from jaxframes.core.stream import StreamTransform
 from jaxframes.core.timestep import TimeStep, decision_fields
 from jaxframes.core.transform import Pair, Transform
 from jaxframes.data.rollout import random_policy, rollout
+from jaxframes.pipe.containers import on_pytrees
+from jaxframes.pipe.freeze import get_statistics
+from jaxframes.pipe.layer import AnyTransform
+from jaxframes.pipe.pipe import Pipe
 from jaxframes.testing.compare import same_values
 from jaxframes.testing.env import check_env
 from jaxframes.testing.stream import check_stream
@@ -30,7 +26,9 @@ from jaxframes.transforms.episode import TimeLimit
 MAX_STEPS = 4  # In each of the episodes that are tried.
 
 
-def check_transform(transform: AnyTransform, env_or_spec: Any, *, key: Any = None) -> None:
+def check_transform(
+    transform: AnyTransform, env_or_spec: Any, *, key: jax.Array | None = None
+) -> None:
     """Checks that a transform keeps the contract.
 
     No value may cross an episode boundary, not even a NaN, and an episode after a reset must go as
@@ -60,7 +58,7 @@ def check_transform(transform: AnyTransform, env_or_spec: Any, *, key: Any = Non
             "or for a stream transform a spec such as Box(-1, 1, (3,))."
         )
     layer = env.pipe(transform).layers[-1]
-    if (stream := observation_stream(layer)) is not None:
+    if stream := layer.stream:
         check_stream(stream, env.observation_spec, key)
     check_env(env.pipe(transform), key=key)
     modes: Any = "same_step", "next_step"
@@ -69,23 +67,16 @@ def check_transform(transform: AnyTransform, env_or_spec: Any, *, key: Any = Non
         above = [transform, *resets] if transform.stage == "timing" else [*resets, transform]
         pipe = env.pipe(TimeLimit(MAX_STEPS), _SameStart(), *above)
         check_env(pipe, key=key)
-        _check_episodes(pipe, transform, key, same_starts=not _draws_at_start(layer))
+        _check_episodes(pipe, transform, key, same_starts=not layer.effects.draws_at_start)
     return None
 
 
 class _SameStart(Transform):
-    def init(self, env: Env, key: chex.PRNGKey) -> tuple[Pair, TimeStep]:
+    def init(self, env: Env, key: jax.Array) -> tuple[Pair, TimeStep]:
         return super().init(env, constant_like(key))
 
 
-def _draws_at_start(layer: Layer) -> bool:
-    def start(key: chex.PRNGKey, state: PyTree, timestep: TimeStep) -> PyTree:
-        return layer.transform.init(stand_in(layer.inner, state, timestep), key)
-
-    return depends_on(start, jax.random.key(0), *start_shapes(layer.inner))
-
-
-def _check_episodes(pipe: Pipe, transform: Any, key: chex.PRNGKey, same_starts: bool) -> None:
+def _check_episodes(pipe: Pipe, transform: AnyTransform, key: jax.Array, same_starts: bool) -> None:
     """Episodes have one start and one key for all steps, so equal actions must repeat them."""
     if is_learning(pipe):
         pipe = with_statistics(pipe, get_statistics(rollout(pipe, None, key, MAX_STEPS)[0]))

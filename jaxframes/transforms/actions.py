@@ -1,5 +1,6 @@
 """Transforms that read the env's action spec."""
 
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -8,6 +9,8 @@ import numpy as np
 
 from jaxframes.base import checks
 from jaxframes.base.trees import (
+    Entry,
+    Numbers,
     PyTree,
     as_path,
     get_entry,
@@ -78,7 +81,7 @@ class RescaleAction(StepTransform):
     Box(0.0, 1.0, (1,), float32)
     """
 
-    def __init__(self, low: Any = -1.0, high: Any = 1.0) -> None:
+    def __init__(self, low: Numbers = -1.0, high: Numbers = 1.0) -> None:
         self.low, self.high = checks.number("low", low), checks.number("high", high)
         if not checks.is_traced(low, high):
             width = np.subtract(self.high, self.low)
@@ -112,7 +115,7 @@ class RescaleAction(StepTransform):
         return None, jax.tree.map(rescale, self.action_spec(env), env.action_spec, action)
 
 
-class PreviousAction(StepTransform):
+class PreviousAction(StepTransform[None]):
     """Puts the last action into the observation, so that a stack after it has action history.
 
     Discrete actions become one-hot, as in `OneHot`. An episode starts with zeros. Each agent
@@ -130,7 +133,7 @@ class PreviousAction(StepTransform):
     [0.0, 1.0]
     """
 
-    def __init__(self, entry: Any = "previous_action", *, concatenate: bool = False) -> None:
+    def __init__(self, entry: Entry = "previous_action", *, concatenate: bool = False) -> None:
         as_path("entry", entry)
         self.entry = entry
         self.concatenate = checks.flag("concatenate", concatenate)
@@ -171,7 +174,7 @@ class PreviousAction(StepTransform):
                 "Put Flatten() or Cast(float) first, or use concatenate=False."
             )
 
-        def append(xp: Any, vector: Any, *parts: Any) -> Any:
+        def append(xp: ModuleType, vector: Any, *parts: Any) -> Any:
             flat = [part.reshape(*vector.shape[:-1], -1).astype(vector.dtype) for part in parts]
             return xp.concatenate([vector, *flat], axis=-1)
 
@@ -192,13 +195,13 @@ class PreviousAction(StepTransform):
     def observation_spec(self, env: Env) -> PyTree:
         return self._joined(env, env.observation_spec, self._encoded_spec(env))
 
-    def start(self, env: Env, timestep: TimeStep, key: Key) -> tuple[PyTree, TimeStep]:
+    def start(self, env: Env, timestep: TimeStep, key: Key) -> tuple[None, TimeStep]:
         y = self._joined(env, timestep.observation, zeros_like(self._encoded_spec(env)))
         return None, timestep._replace(observation=y, final_observation=y)
 
     def on_timestep(
-        self, env: Env, state: PyTree, timestep: TimeStep, action: PyTree, key: Key
-    ) -> tuple[PyTree, TimeStep]:
+        self, env: Env, state: None, timestep: TimeStep, action: PyTree, key: Key
+    ) -> tuple[None, TimeStep]:
         def encode(spec: Spec, x: jax.Array) -> jax.Array:
             return one_hot(spec, x) if isinstance(spec, Discrete) else x
 

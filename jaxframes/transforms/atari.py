@@ -2,12 +2,12 @@
 
 import jax.numpy as jnp
 
-from jaxframes.core.pipe import AnyTransform
+from jaxframes.pipe.layer import AnyTransform
 from jaxframes.streams.pixels import Grayscale, Resize
 from jaxframes.streams.stack import FrameStack
 from jaxframes.streams.stateless import Map
-from jaxframes.transforms.attach import OnReward
 from jaxframes.transforms.noop import NoopReset
+from jaxframes.transforms.on_transitions import OnReward
 from jaxframes.transforms.skip import FrameSkip
 
 

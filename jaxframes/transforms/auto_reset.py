@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, Self
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,12 +14,14 @@ from jaxframes.base.keys import draws_repeat, rekeyed
 from jaxframes.base.module import join_arrays, split_arrays
 from jaxframes.base.platforms import by_platform
 from jaxframes.base.tracing import steady_carry, without_side_effects
-from jaxframes.base.trees import PyTree, repeated, select, zeros_like
+from jaxframes.base.trees import PyTree, Tree, repeated, select, zeros_like
 from jaxframes.core.env import Env, ResetMode
-from jaxframes.core.layer import start_shapes
 from jaxframes.core.specs import neutral
 from jaxframes.core.timestep import TimeStep, decision_fields, with_info
 from jaxframes.core.transform import Pair, Transform
+from jaxframes.pipe.layer import start_shapes
+from jaxframes.pipe.order import reset_place
+from jaxframes.pipe.pipe import Pipe, with_transforms
 
 FINAL_MASK = "final_action_mask"
 
@@ -87,8 +88,8 @@ class AutoReset(Transform):
     def check(self, env: Env) -> None:
         if self.strategy == "cached" and env.draws_each_episode:
             raise ValueError(
-                "strategy='cached' replays one start, but the env or a transform before AutoReset "
-                "draws anew each episode. Use 'lazy' or 'masked', or move that transform after it."
+                "strategy='cached' replays one start, but the env or a transform draws anew each "
+                "episode. Use 'lazy' or 'masked', or move such a transform after AutoReset."
             )
         if self.stagger and not (self._limit is not None or env.time_limit):
             raise ValueError(
@@ -103,7 +104,7 @@ class AutoReset(Transform):
         knows = self.stagger and env.time_limit
         return self._replace(_limit=np.array(env.time_limit, np.int32)) if knows else self
 
-    def init(self, env: Env, key: chex.PRNGKey) -> tuple[Pair, TimeStep]:
+    def init(self, env: Env, key: jax.Array) -> tuple[Pair, TimeStep]:
         inner, timestep = env.init(key)
         own: Any = AutoResetState(
             ended=jnp.asarray(False) if self.mode == "next_step" else None,
@@ -127,9 +128,7 @@ class AutoReset(Transform):
             own = own._replace(steps_left=steps_left)
         return own, self._with_final_mask(timestep, timestep.action_mask)
 
-    def step(
-        self, env: Env, key: chex.PRNGKey, state: Pair, action: PyTree
-    ) -> tuple[Pair, TimeStep]:
+    def step(self, env: Env, key: jax.Array, state: Pair, action: PyTree) -> tuple[Pair, TimeStep]:
         inner, own = state
         step_key = jax.random.fold_in(key, 0)
 
@@ -169,21 +168,31 @@ class AutoReset(Transform):
         return (inner, own._replace(ended=timestep.done)), timestep
 
 
-def _start(env: Env, key: chex.PRNGKey) -> PyTree:
+def with_reset(pipe: Pipe, mode: ResetMode = "same_step") -> Pipe:
+    """The pipe with a reset: its own, or a new `AutoReset`."""
+    return pipe if pipe.reset_mode else before_reset(pipe, AutoReset(mode=mode))
+
+
+def before_reset(pipe: Pipe, transform: Transform) -> Pipe:
+    place, own = reset_place(pipe.transforms), pipe.transforms
+    return with_transforms(pipe, (*own[:place], transform, *own[place:]))
+
+
+def _start(env: Env, key: jax.Array) -> PyTree:
     # With default keys, the second half of split(key). The halves are made apart, so that XLA can
     # drop one that the env ignores, and a lazy reset makes this one only for the envs that ended.
     state, timestep = env.init(jax.random.fold_in(key, 1))
     return state, decision_fields(timestep)
 
 
-def _restart_lazily(env: Env, key: chex.PRNGKey, ended: jax.Array, current: PyTree) -> PyTree:
+def _restart_lazily(env: Env, key: jax.Array, ended: jax.Array, current: PyTree) -> PyTree:
     """`select(ended, _start(env, key), current)`, without starting the envs that go on.
 
     Under any `vmap` the rule below sees the whole batch, so this needs no help from the pipe.
     """
     layout, arrays = split_arrays(env)
 
-    def start(arrays: list[Any], key: chex.PRNGKey) -> PyTree:
+    def start(arrays: list[Any], key: jax.Array) -> PyTree:
         return _start(join_arrays(layout, arrays), key)
 
     @jax.custom_batching.custom_vmap
@@ -231,7 +240,7 @@ def _restart_lazily(env: Env, key: chex.PRNGKey, ended: jax.Array, current: PyTr
     return restart((arrays, key), ended, current)
 
 
-def _rows(tree: PyTree) -> PyTree:
+def _rows(tree: Tree) -> Tree:
     """One flat row for each env. To scatter into anything else, a TPU pads it many times over."""
     return jax.tree.map(lambda x: jax.lax.collapse(x, 1) if x.ndim > 2 else x, tree)
 

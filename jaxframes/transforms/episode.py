@@ -12,7 +12,7 @@ from jaxframes.core.timestep import TimeStep, with_info
 from jaxframes.core.transform import Key, StepTransform
 
 
-class TimeLimit(StepTransform):
+class TimeLimit(StepTransform[jax.Array]):
     """Truncates an episode after some steps, counted at its place in the pipe.
 
     Args:
@@ -34,12 +34,12 @@ class TimeLimit(StepTransform):
             return {}
         return {"time_limit": min(self.num_steps, env.time_limit or self.num_steps)}
 
-    def start(self, env: Env, timestep: TimeStep, key: Key) -> tuple[PyTree, TimeStep]:
+    def start(self, env: Env, timestep: TimeStep, key: Key) -> tuple[jax.Array, TimeStep]:
         return jnp.zeros((), jnp.int32), timestep
 
     def on_timestep(
-        self, env: Env, state: PyTree, timestep: TimeStep, action: PyTree, key: Key
-    ) -> tuple[PyTree, TimeStep]:
+        self, env: Env, state: jax.Array, timestep: TimeStep, action: PyTree, key: Key
+    ) -> tuple[jax.Array, TimeStep]:
         steps = state + 1
         truncated = timestep.truncated | (steps >= jnp.asarray(self.num_steps, jnp.int32))
         return steps, timestep._replace(truncated=truncated)
@@ -50,7 +50,7 @@ class EpisodeTotals(NamedTuple):
     episode_length: jax.Array
 
 
-class EpisodeStats(StepTransform):
+class EpisodeStats(StepTransform[EpisodeTotals]):
     """Adds `info["episode_return"]` and `info["episode_length"]`.
 
     They are the totals so far, and so the finished episode's where `done`. They count the
@@ -62,14 +62,14 @@ class EpisodeStats(StepTransform):
     4
     """
 
-    def start(self, env: Env, timestep: TimeStep, key: Key) -> tuple[PyTree, TimeStep]:
+    def start(self, env: Env, timestep: TimeStep, key: Key) -> tuple[EpisodeTotals, TimeStep]:
         returns = zeros_like(jax.tree.map(for_summing, timestep.reward))
         totals = EpisodeTotals(returns, jnp.zeros((), jnp.int32))
         return totals, self._reported(timestep, totals)
 
     def on_timestep(
-        self, env: Env, state: PyTree, timestep: TimeStep, action: PyTree, key: Key
-    ) -> tuple[PyTree, TimeStep]:
+        self, env: Env, state: EpisodeTotals, timestep: TimeStep, action: PyTree, key: Key
+    ) -> tuple[EpisodeTotals, TimeStep]:
         added = EpisodeTotals(timestep.reward, timestep.valid)
         totals = jax.tree.map(lambda total, x: total + x.astype(total.dtype), state, added)
         kept = totals if env.reset_mode is None else zero_where(timestep.done, totals)

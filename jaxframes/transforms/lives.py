@@ -10,7 +10,7 @@ from jaxframes.base import checks
 from jaxframes.base.trees import PyTree, as_array, select, zero_where
 from jaxframes.core.env import Env
 from jaxframes.core.specs import neutral
-from jaxframes.core.timestep import TimeStep, with_info
+from jaxframes.core.timestep import TimeStep, blanked, with_info
 from jaxframes.core.transform import Key, StepTransform
 
 
@@ -19,7 +19,7 @@ class LivesState(NamedTuple):
     restarts: jax.Array  # With next-step resets: a life was just lost, so the next step is a start.
 
 
-class EpisodicLife(StepTransform):
+class EpisodicLife(StepTransform[LivesState]):
     """Where `lives(timestep)` falls, the layers above see a termination and a start.
 
     The game goes on. Put this after the resets and any `EpisodeStats` that should count whole
@@ -55,16 +55,18 @@ class EpisodicLife(StepTransform):
             )
         return count.astype(jnp.float32)
 
-    def start(self, env: Env, timestep: TimeStep, key: Key) -> tuple[PyTree, TimeStep]:
+    def start(self, env: Env, timestep: TimeStep, key: Key) -> tuple[LivesState, TimeStep]:
         state = LivesState(self._count(timestep), jnp.asarray(False))
         return state, with_info(timestep, game_over=timestep.done)
 
-    def on_action(self, env: Env, state: PyTree, action: PyTree, key: Key) -> tuple[PyTree, PyTree]:
+    def on_action(
+        self, env: Env, state: LivesState, action: PyTree, key: Key
+    ) -> tuple[LivesState, PyTree]:
         return state, select(state.restarts, neutral(env.action_spec), action)
 
     def on_timestep(
-        self, env: Env, state: PyTree, timestep: TimeStep, action: PyTree, key: Key
-    ) -> tuple[PyTree, TimeStep]:
+        self, env: Env, state: LivesState, timestep: TimeStep, action: PyTree, key: Key
+    ) -> tuple[LivesState, TimeStep]:
         reached = self._count(timestep._replace(observation=timestep.final_observation))
         lost = timestep.valid & (reached < state.lives) & ~state.restarts
         # After a same-step reset, `info` is still the old game's.
@@ -75,7 +77,5 @@ class EpisodicLife(StepTransform):
         timestep = timestep._replace(terminated=timestep.terminated | lost)
         if env.reset_mode == "same_step":
             return state._replace(lives=lives), timestep._replace(first=timestep.first | goes_on)
-        names = "valid", "reward", "terminated", "truncated"
-        blanks = zero_where(state.restarts, {name: getattr(timestep, name) for name in names})
-        timestep = timestep._replace(first=timestep.first | state.restarts, **blanks)
+        timestep = blanked(timestep, state.restarts)._replace(first=timestep.first | state.restarts)
         return LivesState(lives, goes_on), timestep

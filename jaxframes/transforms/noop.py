@@ -3,20 +3,19 @@
 import functools
 from typing import Any
 
-import chex
 import jax
 import jax.numpy as jnp
 
 from jaxframes.base import checks
 from jaxframes.base.keys import draws_repeat, rekeyed
 from jaxframes.base.tracing import scan, without_side_effects
-from jaxframes.base.trees import PyTree, select
+from jaxframes.base.trees import Entries, PyTree, select
 from jaxframes.core.env import Env
 from jaxframes.core.specs import neutral
 from jaxframes.core.timestep import TimeStep, decision_fields, map_observations
 from jaxframes.core.transform import Pair, Transform
 from jaxframes.transforms.masks import warn_if_masked
-from jaxframes.transforms.pooling import Entries, checked_entries, with_pool
+from jaxframes.transforms.pooling import Paths, checked_entries, with_pool
 
 
 class NoopReset(Transform):
@@ -39,7 +38,7 @@ class NoopReset(Transform):
     stage = "timing"
     leaf_fields = ("action",)
     max_pool: int = 1
-    pool_entries: Entries = None
+    pool_entries: Paths = None
 
     def __init__(
         self,
@@ -47,15 +46,12 @@ class NoopReset(Transform):
         *,
         action: PyTree = None,
         max_pool: int = 1,
-        pool_entries: Any = None,
+        pool_entries: Entries | None = None,
     ) -> None:
         self.max_steps = checks.count("max_steps", max_steps, high=checks.MAX_WINDOW)
         self.action = action
         self.max_pool = checks.count("max_pool", max_pool, high=checks.MAX_WINDOW)
         self.pool_entries = checked_entries(pool_entries, self.max_pool)
-
-    def attributes(self, env: Env) -> dict[str, Any]:
-        return {"draws_each_episode": True}
 
     def check(self, env: Env) -> None:
         self._idle_action(env)
@@ -68,7 +64,7 @@ class NoopReset(Transform):
             return neutral(env.action_spec)
         return checks.fill_like("action", self.action, env.action_spec)
 
-    def init(self, env: Env, key: chex.PRNGKey) -> tuple[Pair, TimeStep]:
+    def init(self, env: Env, key: jax.Array) -> tuple[Pair, TimeStep]:
         start_key, length_key, steps_key = jax.random.split(key, 3)
         length = jax.random.randint(length_key, (), 1, self.max_steps + 1, jnp.int32)
         state, start = env.init(start_key)

@@ -45,7 +45,7 @@ class NormalizeReward(ByMoments, StepTransform):
         max_magnitude: float = 1e9,
         keep_raw: bool = False,
     ) -> None:
-        super().__init__(epsilon, clip, max_magnitude, keep_raw)
+        super().__init__(epsilon=epsilon, clip=clip, max_magnitude=max_magnitude, keep_raw=keep_raw)
         self.discount = checks.number("discount", discount, 0, 1)
 
     def apply(self, statistics: Statistics, x: jax.Array) -> jax.Array:
@@ -54,9 +54,8 @@ class NormalizeReward(ByMoments, StepTransform):
 
     def start(self, env: Env, timestep: TimeStep, key: Key) -> tuple[ReturnState, TimeStep]:
         returns = zeros_like(jax.tree.map(for_summing, timestep.reward))
-        return ReturnState(returns, self.start_statistics(timestep.reward)), self._with_raw(
-            timestep
-        )
+        statistics = self.start_statistics(timestep.reward)
+        return ReturnState(returns, statistics), self._with_raw(timestep)
 
     def on_timestep(
         self, env: Env, state: ReturnState, timestep: TimeStep, action: PyTree, key: Key

@@ -7,7 +7,7 @@ from jaxframes.base.trees import PyTree
 from jaxframes.core.env import Env
 from jaxframes.core.specs import Box, Discrete, Spec
 from jaxframes.core.timestep import TimeStep, map_observations
-from jaxframes.core.transform import Key, StepTransform
+from jaxframes.core.transform import EachTimestep, Key
 
 
 def one_hot(spec: Discrete, x: jax.Array) -> jax.Array:
@@ -18,7 +18,7 @@ def one_hot_spec(spec: Discrete) -> Box:
     return Box(0, 1, (*spec.shape, spec.max_n))
 
 
-class OneHot(StepTransform):
+class OneHot(EachTimestep):
     """Makes each `Discrete` array of the observation one-hot, in float32. The rest pass.
 
     The new axis is the last, and as long as the array's largest count.
@@ -34,14 +34,9 @@ class OneHot(StepTransform):
 
         return jax.tree.map(encode, env.observation_spec)
 
-    def start(self, env: Env, timestep: TimeStep, key: Key) -> tuple[PyTree, TimeStep]:
+    def start(self, env: Env, timestep: TimeStep, key: Key) -> tuple[None, TimeStep]:
         def encode(spec: Spec, x: jax.Array) -> jax.Array:
             return one_hot(spec, x) if isinstance(spec, Discrete) else x
 
         specs = env.observation_spec
         return None, map_observations(lambda x: jax.tree.map(encode, specs, x), timestep)
-
-    def on_timestep(
-        self, env: Env, state: PyTree, timestep: TimeStep, action: PyTree, key: Key
-    ) -> tuple[PyTree, TimeStep]:
-        return self.start(env, timestep, key)

@@ -1,19 +1,17 @@
 """Pushes, and other disturbances of the backend's state."""
 
 from collections.abc import Callable
-from typing import Any
 
-import chex
 import jax
 import jax.numpy as jnp
 
 from jaxframes.base import checks
 from jaxframes.base.trees import PyTree, select
 from jaxframes.core.env import Env
-from jaxframes.core.layer import start_shapes
 from jaxframes.core.specs import conform
 from jaxframes.core.timestep import TimeStep
 from jaxframes.core.transform import Pair, Transform
+from jaxframes.pipe.layer import start_shapes
 
 
 class Perturb(Transform):
@@ -35,36 +33,31 @@ class Perturb(Transform):
     """
 
     def __init__(
-        self, fn: Callable[[chex.PRNGKey, PyTree], PyTree], every: int | tuple[int, int] = 1
+        self, fn: Callable[[jax.Array, PyTree], PyTree], every: int | tuple[int, int] = 1
     ) -> None:
         self.fn = checks.function("fn", fn)
         self.every = checks.count_or_range("every", every, low=1)
-
-    def attributes(self, env: Env) -> dict[str, Any]:
-        return {"draws_each_episode": env.draws_each_episode or isinstance(self.every, tuple)}
 
     def check(self, env: Env) -> None:
         state = env.backend_state(start_shapes(env)[0])
         jax.eval_shape(self._disturbed, jax.random.key(0), state)
 
-    def _interval(self, key: chex.PRNGKey) -> jax.Array:
+    def _interval(self, key: jax.Array) -> jax.Array:
         if isinstance(self.every, int):
             return jnp.asarray(self.every, jnp.int32)
         return jax.random.randint(key, (), self.every[0], self.every[1] + 1, jnp.int32)
 
-    def _disturbed(self, key: chex.PRNGKey, state: PyTree) -> PyTree:
+    def _disturbed(self, key: jax.Array, state: PyTree) -> PyTree:
         # Flattening copies the containers, which a user's function may well write into.
         new = self.fn(key, jax.tree.map(lambda leaf: leaf, state))
         return conform("the state that fn returns", new, state)
 
-    def init(self, env: Env, key: chex.PRNGKey) -> tuple[Pair, TimeStep]:
+    def init(self, env: Env, key: jax.Array) -> tuple[Pair, TimeStep]:
         key, interval_key = jax.random.split(key)
         inner, timestep = env.init(key)
         return (inner, self._interval(interval_key)), timestep
 
-    def step(
-        self, env: Env, key: chex.PRNGKey, state: Pair, action: PyTree
-    ) -> tuple[Pair, TimeStep]:
+    def step(self, env: Env, key: jax.Array, state: Pair, action: PyTree) -> tuple[Pair, TimeStep]:
         key, push_key, interval_key = jax.random.split(key, 3)
         inner, steps_left = state
         is_due, calm = steps_left <= 1, env.backend_state(inner)

@@ -1,13 +1,11 @@
 """Which entries of an observation show the maximum over several frames."""
 
-from typing import Any
+from jaxframes.base.trees import Entries, Path, PyTree, Tree, as_paths, get_entry, set_entry
 
-from jaxframes.base.trees import Path, PyTree, as_paths, get_entry, set_entry
-
-Entries = tuple[Path, ...] | None  # None is the whole observation.
+Paths = tuple[Path, ...] | None  # None is the whole observation.
 
 
-def checked_entries(pool_entries: Any, max_pool: int) -> Entries:
+def checked_entries(pool_entries: Entries | None, max_pool: int) -> Paths:
     if pool_entries is None:
         return None
     if max_pool == 1:
@@ -15,7 +13,7 @@ def checked_entries(pool_entries: Any, max_pool: int) -> Entries:
     return as_paths("pool_entries", pool_entries)
 
 
-def with_pool(entries: Entries, last: PyTree, pool: PyTree) -> PyTree:
+def with_pool(entries: Paths, last: Tree, pool: PyTree) -> Tree:
     """The observation `last`, with these entries taken from `pool`."""
     if entries is None:
         return pool

@@ -2,16 +2,15 @@
 
 from collections.abc import Callable
 
-import chex
 import jax
 
 from jaxframes.base import checks
 from jaxframes.base.trees import PyTree, as_arrays, new_containers
 from jaxframes.core.env import Env
-from jaxframes.core.layer import innermost, start_shapes
 from jaxframes.core.specs import declared_or_inferred, neutral, unbounded_like
 from jaxframes.core.timestep import TimeStep
 from jaxframes.core.transform import Pair, Transform
+from jaxframes.pipe.layer import innermost, start_shapes
 
 
 class Rewrite(Transform):
@@ -62,15 +61,13 @@ class Rewrite(Transform):
         jax.eval_shape(probe, *start_shapes(env))
         return declared_or_inferred("spec", self.spec, inferred[0])
 
-    def init(self, env: Env, key: chex.PRNGKey) -> tuple[Pair, TimeStep]:
+    def init(self, env: Env, key: jax.Array) -> tuple[Pair, TimeStep]:
         inner, timestep = env.init(key)
         new = self._rewritten(env, inner, timestep, neutral(env.action_spec))
         return (inner, None), TimeStep.start(
             new.observation, reward=new.reward, action_mask=new.action_mask, info=new.info
         )
 
-    def step(
-        self, env: Env, key: chex.PRNGKey, state: Pair, action: PyTree
-    ) -> tuple[Pair, TimeStep]:
+    def step(self, env: Env, key: jax.Array, state: Pair, action: PyTree) -> tuple[Pair, TimeStep]:
         inner, timestep = env.step(key, state[0], action)
         return (inner, None), self._rewritten(env, inner, timestep, action)

@@ -1,13 +1,13 @@
 """Frame skip, and action chunks on the same loop."""
 
+from types import ModuleType
 from typing import Any, NamedTuple
 
-import chex
 import jax
 import jax.numpy as jnp
 
 from jaxframes.base import checks
-from jaxframes.base.trees import PyTree
+from jaxframes.base.trees import Entries, PyTree
 from jaxframes.core.env import Env
 from jaxframes.core.specs import Discrete, Spec, neutral, rearranged
 from jaxframes.core.timestep import TimeStep
@@ -25,10 +25,6 @@ class RampState(NamedTuple):
 
 def _at(actions: PyTree, index: jax.Array) -> PyTree:
     return jax.tree.map(lambda leaf: slots.read(leaf, index), actions)
-
-
-def _shorter_limit(env: Env, num_steps: int) -> dict[str, Any]:
-    return {"time_limit": env.time_limit and -(-env.time_limit // num_steps)}
 
 
 class FrameSkip(SubstepLoop):
@@ -74,9 +70,9 @@ class FrameSkip(SubstepLoop):
         max_pool: int = 1,
         discount: float = 1.0,
         initial_action: PyTree = None,
-        entries: Any = None,
-        sum_info: Any = (),
-        pool_entries: Any = None,
+        entries: Entries | None = None,
+        sum_info: Entries = (),
+        pool_entries: Entries | None = None,
     ) -> None:
         self.num_steps = steps = checks.count_or_range("num_steps", num_steps, low=1)
         self._shortest, longest = (steps, steps) if isinstance(steps, int) else steps
@@ -95,9 +91,6 @@ class FrameSkip(SubstepLoop):
     def records(self) -> tuple[str, ...]:
         return super().records or (() if self._ramp is None else ("substep_actions",))
 
-    def attributes(self, env: Env) -> dict[str, Any]:
-        return _shorter_limit(env, self._shortest)
-
     def check(self, env: Env) -> None:
         super().check(env)
         if self._longest > 1:
@@ -105,15 +98,14 @@ class FrameSkip(SubstepLoop):
         if self._ramp is not None:
             jax.eval_shape(lambda ramp=self._ramp: ramp.init(neutral(env.action_spec)))
 
-    def init(self, env: Env, key: chex.PRNGKey) -> tuple[Pair, TimeStep]:
-        inner, timestep = env.init(key)
-        action = neutral(env.action_spec)
-        own = None if self._ramp is None else RampState(action, jnp.asarray(True))
-        return (inner, own), self._started(timestep, action)
+    def init(self, env: Env, key: jax.Array) -> tuple[Pair, TimeStep]:
+        (inner, _), timestep = super().init(env, key)
+        return (
+            inner,
+            self._ramp and RampState(neutral(env.action_spec), jnp.asarray(True)),
+        ), timestep
 
-    def step(
-        self, env: Env, key: chex.PRNGKey, state: Pair, action: PyTree
-    ) -> tuple[Pair, TimeStep]:
+    def step(self, env: Env, key: jax.Array, state: Pair, action: PyTree) -> tuple[Pair, TimeStep]:
         inner, own = state
         length: Any = self._longest
         if self._shortest < self._longest:
@@ -157,19 +149,16 @@ class ActionChunk(SubstepLoop):
         substeps: bool = False,
         max_pool: int = 1,
         discount: float = 1.0,
-        sum_info: Any = (),
-        pool_entries: Any = None,
+        sum_info: Entries = (),
+        pool_entries: Entries | None = None,
     ) -> None:
         self.num_steps = checks.count("num_steps", num_steps, high=checks.MAX_WINDOW)
         super().__init__(self.num_steps, substeps, max_pool, discount, sum_info, pool_entries)
 
-    def attributes(self, env: Env) -> dict[str, Any]:
-        return _shorter_limit(env, self.num_steps)
-
     def action_spec(self, env: Env) -> PyTree:
         axis = int(env.groups is not None)
 
-        def chunk(xp: Any, bound: Any) -> Any:
+        def chunk(xp: ModuleType, bound: Any) -> Any:
             return xp.repeat(xp.expand_dims(bound, axis), self.num_steps, axis)
 
         def chunked(leaf: Spec) -> Spec:
@@ -180,13 +169,7 @@ class ActionChunk(SubstepLoop):
 
         return jax.tree.map(chunked, env.action_spec)
 
-    def init(self, env: Env, key: chex.PRNGKey) -> tuple[Pair, TimeStep]:
-        inner, timestep = env.init(key)
-        return (inner, None), self._started(timestep, neutral(env.action_spec))
-
-    def step(
-        self, env: Env, key: chex.PRNGKey, state: Pair, action: PyTree
-    ) -> tuple[Pair, TimeStep]:
+    def step(self, env: Env, key: jax.Array, state: Pair, action: PyTree) -> tuple[Pair, TimeStep]:
         if env.groups is not None:
             action = jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), action)
         inner, timestep = self._run(

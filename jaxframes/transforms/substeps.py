@@ -1,37 +1,37 @@
 """What `FrameSkip` and `ActionChunk` share: several steps of an env as one."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
-import chex
 import jax
 import jax.numpy as jnp
 
 from jaxframes.base import checks
 from jaxframes.base.trees import (
+    Entries,
+    Numbers,
     PyTree,
     as_paths,
     for_summing,
     get_entry,
     repeated,
     set_entry,
-    zero_where,
     zeros_like,
 )
 from jaxframes.core.env import Env
-from jaxframes.core.layer import start_shapes
-from jaxframes.core.timestep import TimeStep, map_nested, with_info
-from jaxframes.core.transform import Transform
-from jaxframes.transforms.passes import Passes
-from jaxframes.transforms.pooling import Entries, checked_entries, with_pool
+from jaxframes.core.specs import neutral
+from jaxframes.core.timestep import TimeStep, blanked, map_nested, with_info
+from jaxframes.core.transform import Pair, Transform
+from jaxframes.pipe.layer import start_shapes
+from jaxframes.transforms.pooling import Paths, checked_entries, with_pool
+from jaxframes.transforms.substep_scan import Passes
 
 
 class SubstepLoop(Transform):
     """Runs sub-steps until the episode ends, sums their rewards, and can record them."""
 
     stage = "timing"
-    pool_entries: Entries = None
+    pool_entries: Paths = None
 
     def __init__(
         self,
@@ -39,8 +39,8 @@ class SubstepLoop(Transform):
         substeps: bool,
         max_pool: int,
         discount: float,
-        sum_info: Any,
-        pool_entries: Any,
+        sum_info: Entries,
+        pool_entries: Entries | None,
     ) -> None:
         self._longest = longest
         self.substeps = checks.flag("substeps", substeps)
@@ -51,20 +51,20 @@ class SubstepLoop(Transform):
         self.sum_info = as_paths("sum_info", sum_info)
 
     @property
-    def max_substeps(self) -> int:
-        return self._longest
-
-    @property
     def records(self) -> tuple[str, ...]:
         # The entries of `info` that hold a value for each sub-step.
         return ("substeps", "substep_actions") if self.substeps else ()
+
+    def attributes(self, env: Env) -> dict[str, Any]:
+        fewest = getattr(self, "_shortest", self._longest)
+        return {"time_limit": env.time_limit and -(-env.time_limit // fewest)}
 
     def check(self, env: Env) -> None:
         with_pool(self.pool_entries, env.observation_spec, env.observation_spec)
         for path in self.sum_info:
             get_entry(start_shapes(env)[1].info, path)
 
-    def _terms(self, timestep: TimeStep, weight: Any = 1.0) -> dict[str, Any]:
+    def _terms(self, timestep: TimeStep, weight: Numbers = 1.0) -> dict[str, Any]:
         """What one sub-step adds to the sums."""
         summed = timestep.reward, [get_entry(timestep.info, path) for path in self.sum_info]
         reward, info = jax.tree.map(for_summing, summed)
@@ -85,23 +85,24 @@ class SubstepLoop(Transform):
         reward = jax.tree.map(rounded, sums["reward"], timestep.reward)
         return timestep._replace(reward=reward, info=info)
 
-    def _started(self, timestep: TimeStep, action: PyTree) -> TimeStep:
-        """The first timestep, with blanks for what `_run` adds to `info`."""
+    def init(self, env: Env, key: jax.Array) -> tuple[Pair, TimeStep]:
+        """The first timestep has blanks for what `_run` adds to `info`."""
+        (inner, timestep), action = env.init(key), neutral(env.action_spec)
         blanks = {name: timestep if name == "substeps" else action for name in self.records}
         timestep = self._with_sums(timestep, self._terms(timestep))
-        return with_info(timestep, **zeros_like(repeated(blanks, self._longest)))
+        return (inner, None), with_info(timestep, **zeros_like(repeated(blanks, self._longest)))
 
     def _run(
         self,
         env: Env,
-        key: chex.PRNGKey,
+        key: jax.Array,
         state: PyTree,
         action_at: Callable[[jax.Array], PyTree],
-        length: Any,
+        length: int | jax.Array,
     ) -> tuple[PyTree, TimeStep]:
         """Runs `length` sub-steps, or fewer if the episode ends."""
 
-        def substep(key: chex.PRNGKey, state: PyTree, number: jax.Array) -> tuple[PyTree, TimeStep]:
+        def substep(key: jax.Array, state: PyTree, number: jax.Array) -> tuple[PyTree, TimeStep]:
             return env.step(jax.random.fold_in(key, number), state, action_at(number))
 
         num_pooled = min(self.max_pool, self._longest)
@@ -116,23 +117,9 @@ class SubstepLoop(Transform):
             actions = jax.vmap(action_at)(jnp.minimum(indices, num_run - 1))
             timestep = with_info(timestep, substep_actions=actions)
         if self.substeps:
-            timestep = with_info(timestep, substeps=blanked(recorded, indices >= num_run))
+            recorded = map_nested(lambda one: blanked(one, indices >= num_run), recorded)
+            timestep = with_info(timestep, substeps=recorded)
         return state, timestep
-
-
-def most_substeps(transforms: Sequence[Any]) -> int:
-    """The most steps of the backend that the skips and chunks among these run for one action."""
-    return math.prod(x.max_substeps for x in transforms if isinstance(x, SubstepLoop))
-
-
-def blanked(timestep: TimeStep, padding: jax.Array) -> TimeStep:
-    """Clears the reward and the flags of the sub-steps that did not run, and of theirs."""
-
-    def blank(one: TimeStep) -> TimeStep:
-        names = ("valid", "reward", "terminated", "truncated")
-        return one._replace(**zero_where(padding, {name: getattr(one, name) for name in names}))
-
-    return map_nested(blank, timestep)
 
 
 def has_substep_axis(info: dict[str, Any], name: str) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 
 from jaxframes.base import tracing
+from jaxframes.base.dataflow import inner_programs
 from jaxframes.base.platforms import by_platform
 from jaxframes.base.trees import PyTree, repeated, zeros_like
 
@@ -20,10 +21,7 @@ MAX_WHOLE, MAX_PARTIAL = 7, 3
 
 def _num_operations(program: Any) -> int:
     """Counts the equations of a jaxpr, and of those inside it."""
-    return sum(
-        1 + sum(_num_operations(x) for x in jax.tree.leaves(equation.params) if hasattr(x, "eqns"))
-        for equation in program.eqns
-    )
+    return sum(1 + sum(map(_num_operations, inner_programs(x))) for x in program.eqns)
 
 
 def num_copies(length: int, num_operations: int) -> int:

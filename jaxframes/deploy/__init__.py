@@ -1,0 +1,1 @@
+"""A pipe and its policy, for a robot that has no simulator."""

@@ -1,0 +1,161 @@
+"""Runs a pipe's own layers over a tape, which records actions and plays back readings.
+
+So no transform needs a second implementation for the robot.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxframes.base.trees import PyTree, repeated, zeros_like
+from jaxframes.core.env import Env
+from jaxframes.core.specs import conform
+from jaxframes.core.timestep import FLAGS, TimeStep
+from jaxframes.core.transform import Pair, Transform
+from jaxframes.deploy.rings import oldest_first, with_known_counters
+from jaxframes.deploy.roles import Role, roles_of
+from jaxframes.pipe.layer import Layer, start_shapes
+from jaxframes.pipe.pipe import Pipe
+from jaxframes.pipe.sim_only import on_robot
+from jaxframes.pipe.state import nest, unnest
+
+SCOPE = "jaxframes layer: "  # Begins the name under which each layer's operations are traced.
+Readings = Callable[[jax.Array], PyTree]  # The reading that follows a number of commands.
+
+
+class Unseen(NamedTuple):
+    """What only the simulator has. It is traced, to prove that no command depends on it."""
+
+    key: jax.Array
+    state: PyTree
+    timesteps: list[TimeStep]  # The bare env's, and then each layer's.
+
+
+class Recording(NamedTuple):
+    commands: PyTree
+    length: jax.Array
+
+
+class _Tape(Transform):
+    """Stands in for the bare env, which it never steps."""
+
+    leaf_fields = ("start", "shown")
+
+    def __init__(self, env_state: PyTree, blank: Recording, shown: TimeStep) -> None:
+        self.start, self.shown = nest(env_state, [blank]), shown
+
+    def init(self, env: Env, key: jax.Array) -> tuple[Pair, TimeStep]:
+        return self.start, self.shown
+
+    def step(self, env: Env, key: jax.Array, state: Pair, action: PyTree) -> tuple[Pair, TimeStep]:
+        inner, (commands, count) = state
+        action = conform("the command", action, env.action_spec)
+        commands = jax.tree.map(lambda rows, one: rows.at[count].set(one), commands, action)
+        return (inner, Recording(commands, count + 1)), self.shown
+
+
+class _Played(Layer):
+    """A layer in which no episode ends, and which has the specs that it had in training."""
+
+    def __init__(
+        self,
+        inner: Env,
+        transform: Transform,
+        trained: Layer,
+        show: Callable[[Pair, TimeStep], TimeStep],
+        label: str,
+    ) -> None:
+        super().__init__(inner, transform)
+        self.trained, self.show, self.label = trained, show, label
+        self.reset_mode, self.time_limit = None, trained.time_limit
+        self.draws_each_episode = False
+
+    @property
+    def observation_spec(self) -> PyTree:
+        return self.trained.observation_spec
+
+    @property
+    def action_spec(self) -> PyTree:
+        return self.trained.action_spec
+
+    def init(self, key: jax.Array) -> tuple[Pair, TimeStep]:
+        with jax.named_scope(SCOPE + self.label):
+            return self._shown(*super().init(key), first=True)
+
+    def step(self, key: jax.Array, state: Pair, action: PyTree) -> tuple[Pair, TimeStep]:
+        with jax.named_scope(SCOPE + self.label):
+            return self._shown(*super().step(key, state, action), first=False)
+
+    def _shown(self, state: Pair, timestep: TimeStep, first: bool) -> tuple[Pair, TimeStep]:
+        flags: Any = dict(
+            zip(FLAGS, map(jnp.asarray, (first, not first, False, False)), strict=True)
+        )
+        return state, self.show(state, timestep)._replace(**flags)
+
+
+class Playback:
+    """A pipe for one env, without its simulator."""
+
+    def __init__(self, pipe: Pipe) -> None:
+        self.pipe, self.roles = pipe, roles_of(pipe)
+        self._on_robot = on_robot(pipe).layers[1:]
+        self.labels = [repr(entry) for entry in pipe.transforms]
+        # The index in `pipe.layers` of the one whose observation is the reading.
+        self.sensor = self.roles.index(Role.SENSOR) + 1 if Role.SENSOR in self.roles else 0
+        self.reading_spec = pipe.layers[self.sensor].observation_spec
+        self.command_spec = pipe.layers[0].action_spec
+        self.unseen = Unseen(
+            key=jax.eval_shape(jax.random.key, 0),
+            state=start_shapes(pipe.env)[0],
+            timesteps=[start_shapes(layer)[1] for layer in pipe.layers],
+        )
+
+    def start(self, unseen: Unseen, reading: PyTree) -> tuple[PyTree, TimeStep, jax.Array]:
+        """The layers' first states, the policy's timestep, and how many commands that took."""
+        outermost = self._outermost(unseen, lambda _: reading, self._blank(1))
+        state, timestep = outermost.init(unseen.key)
+        recording, *own = unnest(state, len(self.pipe.layers))[1]
+        return oldest_first(own), timestep, recording.length
+
+    def step(
+        self, unseen: Unseen, own: PyTree, action: PyTree, readings: Readings, room: int
+    ) -> tuple[PyTree, TimeStep, Recording]:
+        """One step of the pipe, with `room` for that many commands."""
+        blank, own = self._blank(room), with_known_counters(self._on_robot, own)
+        state = nest(unseen.state, [blank, *own])
+        state, timestep = self._outermost(unseen, readings, blank).step(unseen.key, state, action)
+        recording, *own = unnest(state, len(self.pipe.layers))[1]
+        return oldest_first(own), timestep, recording
+
+    def _blank(self, room: int) -> Recording:
+        return Recording(repeated(zeros_like(self.command_spec), room), jnp.zeros((), jnp.int32))
+
+    def _outermost(self, unseen: Unseen, readings: Readings, blank: Recording) -> Layer:
+        trained, labels = self.pipe.layers, ["the env", *self.labels]
+        roles = [Role.KEPT, *self.roles]
+        transforms: list[Transform] = [_Tape(unseen.state, blank, unseen.timesteps[0])]
+        transforms += [on_robot(layer.transform) for layer in trained[1:]]
+
+        def show(i: int, runs: bool, state: Pair, timestep: TimeStep) -> TimeStep:
+            if not runs:  # The layers above may still expect what it would have added.
+                own = unseen.timesteps[i]
+                mask = own.action_mask if i == self.sensor else timestep.action_mask
+                timestep = timestep._replace(
+                    reward=own.reward,
+                    info=own.info | timestep.info,
+                    action_mask=own.action_mask if mask is None else mask,
+                )
+            if i != self.sensor:
+                return timestep
+            reading = readings(unnest(state, i + 1)[1][0].length)
+            return timestep._replace(observation=reading, final_observation=reading)
+
+        layer = trained[0]
+        for i, (role, transform) in enumerate(zip(roles, transforms, strict=True)):
+            runs = role in (Role.KEPT, Role.PASSIVE, Role.BENEATH)
+            hook, transform = functools.partial(show, i, runs), transform if runs else Transform()
+            layer = _Played(layer, transform, trained[i], hook, labels[i])
+        return layer

@@ -1,0 +1,40 @@
+"""What handing a pipe to another library's trainer needs."""
+
+import math
+import warnings
+
+from jaxframes.core.env import Env, require_env
+from jaxframes.core.statistics import is_learning
+from jaxframes.pipe.pipe import Pipe
+
+
+def require_one_agent(env: Env) -> None:
+    if env.agents is not None:
+        raise ValueError(f"env has the agents {env.agents}. Export a single-agent env.")
+
+
+def exportable(env: Env) -> Pipe:
+    require_env(env)
+    require_one_agent(env)
+    if env.reset_mode == "next_step":
+        raise ValueError(
+            "env has AutoReset(mode='next_step'), but trainers expect a reset in the same step. "
+            "Use AutoReset()."
+        )
+    if is_learning(env) and env.num_envs is None:
+        warnings.warn(
+            "Under a trainer's own vmap each env keeps separate running statistics, and an "
+            "evaluation starts new ones. Freeze them, or use the trainer's normalisation.",
+            stacklevel=3,
+        )
+    return env.pipe()
+
+
+def most_substeps(pipe: Pipe) -> int:
+    """The most steps of the bare env that the pipe runs for one action."""
+    return int(math.prod(layer.effects.num_steps for layer in pipe.layers))
+
+
+def with_base_params(pipe: Pipe, params: object) -> Pipe:
+    """Unlike `Env.with_params`, this keeps what `randomize` draws on top of them."""
+    return pipe if params is None else pipe._replace(env=pipe.env._replace(params=params))

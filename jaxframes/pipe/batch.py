@@ -1,0 +1,148 @@
+"""Runs one env's layers: alone, over a batch on one device, or split over a mesh."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jaxframes.base.module import Module, join_arrays, split_arrays
+from jaxframes.base.trees import PyTree, leaf_name
+from jaxframes.core.env import Env
+from jaxframes.core.statistics import pooling, put_shared, take_shared
+from jaxframes.core.timestep import TimeStep
+from jaxframes.core.transform import Pair
+from jaxframes.pipe.layer import AnyTransform, Layer, layers_of
+from jaxframes.pipe.state import PipeState, nest, unnest
+
+ENV_AXIS = "jaxframes_envs"
+# What each env runs: `(outermost layer, key, nested state, inputs) -> (nested state, timestep)`.
+StepFn = Callable[[Layer, jax.Array, Pair, PyTree], tuple[Pair, TimeStep]]
+Call = tuple[StepFn, jax.Array, PyTree, jax.Array | bool]  # With the key, inputs and `counted`.
+
+
+class OneEnv(Module):
+    """No batch, and the base of each kind of batch."""
+
+    params: Sequence[jax.Array | None] = ()  # For each leaf of the env's; None where all share it.
+    axis_names: tuple[str, ...] = ()
+    sharding: NamedSharding | None = None
+
+    def require_device(self, what: str, fix: str) -> None:
+        """Called by all that an env on the host cannot do."""
+
+    def run(
+        self, env: Env, transforms: Sequence[AnyTransform], state: PipeState | None, call: Call
+    ) -> tuple[PipeState, TimeStep]:
+        """`counted` says, for all envs or for each, whether running statistics take its samples."""
+        # Passed in, since shard_map cannot close over frozen statistics that lie on a mesh.
+        (fn, key, inputs, counted), (layout, arrays) = call, split_arrays(transforms)
+
+        def run_one(shared: Pair, own: tuple[PyTree, ...]) -> Pair:
+            (statistics, arrays), (key, counted, states, inputs, params) = shared, own
+            pooled = pooling(join_arrays(layout, arrays), self.axis_names, counted)
+            outermost = layers_of(with_own_params(env, params), pooled)[-1]
+            nested = states and put_shared(nest(*states), statistics)
+            nested, timestep = fn(outermost, key, nested, inputs)
+            nested, statistics = take_shared(nested)
+            return statistics, (unnest(nested, len(transforms)), timestep)
+
+        states, statistics = (None, ()) if state is None else (state[:2], state.statistics)
+        per_env = key, counted, states, inputs, self.params
+        statistics, ((env_state, own), timestep) = self._map(run_one, (statistics, arrays), per_env)
+        return PipeState(env_state, own, statistics), timestep
+
+    def _map(self, fn: Callable[..., Pair], shared: Pair, per_env: tuple[PyTree, ...]) -> Pair:
+        """Maps `fn(shared, per_env)`, which returns such a pair too, over the envs."""
+        return fn(shared, per_env)
+
+
+class Batch(OneEnv):
+    """A batch size, each env's own parameters, and the devices."""
+
+    leaf_fields = ("params",)
+    mesh: Any
+    mesh_axes: tuple[str, ...]
+
+    def __init__(
+        self, size: int, params: list[jax.Array | None], sharding: Mesh | NamedSharding | None
+    ) -> None:
+        self.size, self.params = size, params
+        self.mesh, self.mesh_axes = (None, ()) if sharding is None else _mesh_axes(sharding, size)
+
+    @property
+    def axis_names(self) -> tuple[str, ...]:  # type: ignore[override]
+        return ENV_AXIS, *self.mesh_axes
+
+    @property
+    def sharding(self) -> NamedSharding | None:  # type: ignore[override]
+        return self.mesh and NamedSharding(self.mesh, PartitionSpec(self.mesh_axes))
+
+    def _map(self, fn: Callable[..., Pair], shared: Pair, per_env: tuple[PyTree, ...]) -> Pair:
+        key, counted, *rest = per_env
+        per_env = jax.random.split(key, self.size), jnp.broadcast_to(counted, self.size), *rest
+        mapped = jax.vmap(fn, (None, 0), (None, 0), axis_name=ENV_AXIS)
+        if self.mesh is None:
+            return mapped(shared, per_env)
+        mesh, specs = self.mesh, (PartitionSpec(), PartitionSpec(self.mesh_axes))
+        if (context := jax.sharding.get_abstract_mesh()).explicit_axes:
+            # Under jax.set_mesh with explicit axes, nothing is resharded for us.
+            mesh, per_env = context, jax.sharding.reshard(per_env, specs[1])
+        # Per shard, or lazy resets would gather ended envs across devices.
+        sharded = jax.shard_map(mapped, mesh=mesh, in_specs=specs, out_specs=specs, check_vma=False)
+        return sharded(shared, per_env)
+
+
+def _mesh_axes(sharding: Mesh | NamedSharding | None, size: int) -> tuple[Mesh, tuple[Any, ...]]:
+    if isinstance(sharding, Mesh):
+        sharding = NamedSharding(sharding, PartitionSpec(sharding.axis_names))
+    if not isinstance(sharding, NamedSharding) or not any(tuple(sharding.spec)[:1]):
+        raise ValueError(
+            f"sharding={sharding!r} does not split the env axis. Pass a Mesh, or "
+            "NamedSharding(mesh, PartitionSpec('envs'))."
+        )
+    mesh, axes = sharding.mesh, tuple(jax.tree.leaves(sharding.spec[0]))
+    shards = math.prod(mesh.shape[axis] for axis in axes)
+    if size % shards:
+        raise ValueError(
+            f"num_envs={size} does not divide over {shards} devices. Use a multiple of {shards}, "
+            f"such as {size + -size % shards}."
+        )
+    assert isinstance(mesh, Mesh)
+    # With automatic axes, callers need not place keys and actions on the mesh themselves.
+    return Mesh(mesh.devices, mesh.axis_names), axes
+
+
+def split_params(own: PyTree, given: PyTree, size: int) -> tuple[PyTree, list[Any]]:
+    """Splits `given` into parameters that all envs share and leaves that have an env axis."""
+    paths, structure = jax.tree.flatten_with_path(own)
+    try:
+        leaves = structure.flatten_up_to(given)
+    except ValueError as error:
+        raise ValueError(
+            f"params has the structure {jax.tree.structure(given)}, but env.params has "
+            f"{structure}. Start from env.params, and replace the leaves that differ."
+        ) from error
+    shared, per_env = [], []
+    for (path, default), leaf in zip(paths, leaves, strict=True):
+        leaf = jnp.asarray(leaf) if isinstance(leaf, list | tuple) else leaf
+        shape, one = jnp.shape(leaf), jnp.shape(default)
+        if shape not in (one, (size, *one)):
+            raise ValueError(
+                f"{leaf_name('params', path)} has shape {shape}. Pass {(size, *one)} for a value "
+                f"per env, or {one} for one that all share."
+            )
+        shared.append(leaf if shape == one else default)
+        per_env.append(None if shape == one else leaf)
+    return structure.unflatten(shared), per_env
+
+
+def with_own_params(env: Env, per_env: Sequence[jax.Array | None]) -> Env:
+    """`env` with each leaf of its parameters replaced, where `per_env` has one that is not None."""
+    if not per_env:
+        return env
+    shared, structure = jax.tree.flatten(env.params)
+    leaves = [a if b is None else b for a, b in zip(shared, per_env, strict=True)]
+    return env._replace(params=structure.unflatten(leaves))

@@ -1,0 +1,72 @@
+"""Takes running statistics out of a state, and fixes a pipe or a transform to them."""
+
+from typing import Any, TypeVar
+
+from jaxframes.base.trees import PyTree, new_buffers, nodes
+from jaxframes.core.env import Env
+from jaxframes.core.statistics import Pooled, Shared, with_statistics
+from jaxframes.pipe.layer import start_shapes
+from jaxframes.pipe.state import PipeState
+
+Freezable = TypeVar("Freezable")
+
+
+def get_statistics(state: PyTree) -> tuple[PyTree, ...]:
+    """Takes the running statistics out of a state.
+
+    Args:
+        state: A pipe's or a stream's state, or a rollout's carry.
+
+    Returns:
+        One entry for each normaliser, in the pipe's order. Each is shaped like the observation or
+        reward that it is of. For the built-in normalisers it holds a `Statistics` for each array.
+    """
+    pipes = nodes(state, PipeState)
+    return pipes[0].statistics if pipes else tuple(one.value for one in nodes(state, Shared))
+
+
+def freeze(env: Freezable, statistics: PyTree) -> Freezable:
+    """The same pipe or transform, applying `statistics` from `init` on and never updating them.
+
+    They have no env axis, so they suit any batch size, `offline`, and a robot's own loop.
+
+    Args:
+        env: A pipe or a transform.
+        statistics: What `get_statistics` gave. For a lone normaliser, its entry will do. A
+            built-in one also takes `(mean, variance)`, or a dict or object with a `mean` and a
+            `variance`, `var` or `std`, such as brax's.
+
+    Returns:
+        A frozen copy of `env`.
+
+    Raises:
+        ValueError: If the statistics do not fit its normalisers.
+
+    Warns:
+        UserWarning: If an element of the observation never varied, so that any offset in it would
+            be magnified.
+
+    >>> pipe = jf.from_gymnax("CartPole-v1").pipe(jf.AutoReset(), jf.Normalize())
+    >>> state, _ = pipe.vectorize(8).init(key)
+    >>> evaluation = jf.freeze(pipe, jf.get_statistics(state))
+    >>> on_robot = jf.freeze(jf.Normalize(), jf.get_statistics(state))
+    """
+    _refuse_unpooled(env)
+    # Copied, so that donating the state that they came from does not delete them.
+    frozen = with_statistics(env, new_buffers(statistics))
+    if isinstance(frozen, Env):
+        start_shapes(frozen.pipe().layers[-1])  # So that statistics of another shape fail now.
+    for pooled in nodes(frozen, Pooled):
+        pooled._warn_of_statistics()  # noqa: SLF001 (no name for users to rely on)
+    return frozen
+
+
+def _refuse_unpooled(transform: Any) -> None:
+    parts = getattr(transform, "transforms", ())
+    for part in parts:
+        _refuse_unpooled(part)
+    if getattr(transform, "stage", None) == "statistics" and not nodes(transform, Pooled):
+        raise ValueError(
+            f"{transform!r} has stage='statistics', but keeps them in its own state, where freeze "
+            "cannot stop them. Make it a subclass of jf.Normalizer or jf.Pooled."
+        )

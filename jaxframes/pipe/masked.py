@@ -1,0 +1,131 @@
+"""Resets and steps only some envs of a batch."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxframes.base import checks
+from jaxframes.base.keys import constant_like, rekeyed
+from jaxframes.base.module import compiled
+from jaxframes.base.tracing import without_side_effects
+from jaxframes.base.trees import Numbers, PyTree, select, zeros_like
+from jaxframes.core.env import Env, batch_shape, require_env
+from jaxframes.core.specs import conform, neutral
+from jaxframes.core.statistics import with_statistics
+from jaxframes.core.timestep import RAW, TimeStep, decision_fields, with_info
+from jaxframes.pipe.layer import Layer
+from jaxframes.pipe.pipe import Pipe, batch_of, checked_state, step_each
+from jaxframes.pipe.state import PipeState, require_same_shapes
+
+
+def reset_where(
+    env: Env, key: jax.Array, state: PyTree, timestep: TimeStep, mask: Numbers
+) -> tuple[PyTree, TimeStep]:
+    """Restarts the envs where `mask` is true.
+
+    It replaces their state, `observation`, `first` and `action_mask`. The fields about the last
+    transition stay, and running statistics are applied but not updated.
+
+    Args:
+        env: An env or a pipe.
+        key: A random key.
+        state: Its state.
+        timestep: Its latest timestep.
+        mask: A flag for each env.
+
+    Returns:
+        The new state and timestep.
+
+    >>> env = jf.from_gymnax("CartPole-v1").pipe(jf.FrameStack(2)).vectorize(2)
+    >>> state, timestep = env.init(key)
+    >>> state, timestep = env.step(key, state, [0, 1])
+    >>> state, timestep = jf.reset_where(env, key, state, timestep, [True, False])
+    >>> timestep.first.tolist()
+    [True, False]
+    """
+    pipe, pipe_state, mask = _as_pipe(env, state, mask)
+    new, timestep = _reset_where(pipe, checks.key(key), pipe_state, timestep, mask)
+    return new if isinstance(env, Pipe) else new.env, timestep
+
+
+def step_where(
+    env: Env, key: jax.Array, state: PyTree, timestep: TimeStep, action: PyTree, mask: Numbers
+) -> tuple[PyTree, TimeStep]:
+    """Steps the envs where `mask` is true.
+
+    An idle env keeps its state, observations, flags and `info`, with `valid` false and reward 0.
+    So a loop with `mask=~timestep.done` runs each env to its end once.
+
+    Args:
+        env: An env or a pipe.
+        key: A random key.
+        state: Its state.
+        timestep: Its latest timestep.
+        action: An action for each env. An idle env's is ignored.
+        mask: A flag for each env.
+
+    Returns:
+        The new state and timestep.
+
+    >>> env = jf.from_gymnax("CartPole-v1").vectorize(2)
+    >>> state, timestep = env.init(key)
+    >>> state, timestep = jf.step_where(env, key, state, timestep, [0, 1], [True, False])
+    >>> timestep.reward.tolist()
+    [1.0, 0.0]
+    """
+    pipe, pipe_state, mask = _as_pipe(env, state, mask)
+    action = conform("action", action, pipe.action_spec, batch_shape(pipe))
+    new, timestep = _step_where(pipe, checks.key(key), pipe_state, timestep, action, mask)
+    return new if isinstance(env, Pipe) else new.env, timestep
+
+
+def _as_pipe(env: Env, state: PyTree, mask: Numbers) -> tuple[Pipe, PipeState, jax.Array]:
+    require_env(env)
+    batch_of(pipe := env.pipe()).require_device(
+        "it cannot step or reset only some", "Use its step and its init"
+    )
+    mask = checks.flags("mask", mask, batch_shape(env))
+    return pipe, checked_state(pipe, state if pipe is env else PipeState(state, (), ())), mask
+
+
+@compiled
+def _reset_where(
+    pipe: Pipe, key: jax.Array, state: PipeState, timestep: TimeStep, mask: jax.Array
+) -> tuple[PipeState, TimeStep]:
+    require_same_shapes(state, jax.eval_shape(pipe.init, key)[0])
+    start_all = with_statistics(pipe, state.statistics).init
+    fresh, start = without_side_effects(start_all, "reset_where starts every env")(key)
+    states, fields = select(
+        mask, (fresh[:2], decision_fields(start)), (state[:2], decision_fields(timestep))
+    )
+    if RAW in timestep.info:
+        timestep = with_info(timestep, **{RAW: select(mask, start.info[RAW], timestep.info[RAW])})
+    return PipeState(states[0], states[1], state.statistics), timestep._replace(**fields)
+
+
+@compiled
+def _step_where(
+    pipe: Pipe, key: jax.Array, state: PipeState, last: TimeStep, action: PyTree, mask: jax.Array
+) -> tuple[PipeState, TimeStep]:
+    def step(env: Layer, key: jax.Array, state: PyTree, inputs: Any) -> tuple[PyTree, TimeStep]:
+        action, active = inputs
+        action = select(active, action, neutral(env.action_spec))
+        state = _safe_state(env, state, active, constant_like(key))
+        return env.step(key, select(active, state, rekeyed(state, key)), action)
+
+    new, timestep = without_side_effects(
+        lambda: step_each(pipe, state, (step, key, (action, mask), mask)),
+        "step_where, or a rollout without AutoReset, also steps the envs that it holds",
+    )()
+    idle = last._replace(valid=jnp.zeros_like(mask), reward=zeros_like(last.reward))
+    states, timestep = select(mask, (new[:2], timestep), (state[:2], idle))
+    return PipeState(states[0], states[1], new.statistics), timestep
+
+
+def _safe_state(env: Env, state: PyTree, active: jax.Array, key: jax.Array) -> PyTree:
+    """Swaps an idle backend for a fresh one: a NaN in a discarded step reaches the gradient."""
+    if isinstance(env, Layer):
+        return _safe_state(env.inner, state[0], active, key), state[1]
+    # The key is constant, so a whole batch, and a whole scan, shares one reset.
+    return select(active, state, env.init(key)[0])

@@ -1,0 +1,40 @@
+"""The order of transforms that is right at episode boundaries."""
+
+from collections.abc import Sequence
+
+from jaxframes.base import checks
+from jaxframes.core.transform import STAGES
+from jaxframes.pipe.layer import AnyTransform
+
+RANKS = {stage: rank for rank, stage in enumerate(STAGES, 1)}
+
+
+def check_order(transforms: Sequence[AnyTransform]) -> None:
+    for transform in transforms:
+        if not isinstance(transform, AnyTransform):
+            raise TypeError(
+                f"transforms holds {transform!r}, which is not a transform. Pass instances, such "
+                "as AutoReset(), and wrap a function in Map(fn)."
+            )
+    ranks = [rank for rank in map(_rank, transforms) if rank]
+    if ranks.count(RANKS["reset"]) > 1:
+        raise ValueError(f"transforms={transforms!r} resets twice. Keep one AutoReset.")
+    if ranks != sorted(ranks):
+        ordered = iter(sorted(filter(_rank, transforms), key=_rank))
+        fixed = [next(ordered) if _rank(one) else one for one in transforms]
+        raise ValueError(
+            f"transforms={transforms!r} is in the wrong order. Those that decide when the env "
+            "steps come first, then AutoReset, then running statistics: use "
+            f"pipe({', '.join(map(repr, fixed))})."
+        )
+
+
+def _rank(transform: AnyTransform) -> int:
+    """0 for one that may stand anywhere."""
+    return 0 if transform.stage is None else RANKS[checks.choice("stage", transform.stage, STAGES)]
+
+
+def reset_place(transforms: Sequence[AnyTransform]) -> int:
+    """The index of the `AutoReset` among these, or that at which one is to be put."""
+    stages = [transform.stage for transform in transforms]
+    return next((i for i, s in enumerate(stages) if s in ("reset", "statistics")), len(stages))

@@ -1,0 +1,222 @@
+"""The pipe: an env, a tuple of transforms and a batch size."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.sharding import Mesh, NamedSharding
+
+from jaxframes.base import checks
+from jaxframes.base.module import compiled
+from jaxframes.base.tracing import jit_is_off
+from jaxframes.base.trees import PyTree
+from jaxframes.core.env import Env, batch_shape, env_label
+from jaxframes.core.specs import conform, describe
+from jaxframes.core.statistics import with_statistics
+from jaxframes.core.timestep import TimeStep
+from jaxframes.core.transform import Transform
+from jaxframes.pipe.batch import Batch, Call, OneEnv, split_params, with_own_params
+from jaxframes.pipe.layer import AnyTransform, Layer, layers_of
+from jaxframes.pipe.order import check_order
+from jaxframes.pipe.sim_only import require_same_on_robot
+from jaxframes.pipe.state import PipeState, require_same_shapes
+
+
+def _outermost(name: str) -> Any:
+    # Not stored: some depend on leaves, which must stay out of the tree structure.
+    return property(lambda pipe: getattr(pipe.layers[-1], name))
+
+
+class Pipe(Env[PipeState]):
+    """An env with its transforms and its batch, as `Env.pipe` and `Env.vectorize` make it.
+
+    Attributes:
+        env: The bare env.
+        transforms: Its transforms, from the env outward.
+    """
+
+    observation_spec = _outermost("observation_spec")
+    action_spec = _outermost("action_spec")
+    backend = _outermost("backend")
+    agents = _outermost("agents")
+    groups = _outermost("groups")
+    reset_mode = _outermost("reset_mode")
+    time_limit = _outermost("time_limit")
+    draws_each_episode = _outermost("draws_each_episode")
+
+    def __init_subclass__(cls) -> None:
+        # Rollouts and masked steps run the layers directly, and would bypass an override.
+        raise TypeError(f"{cls.__name__} cannot subclass Pipe. Write a Transform instead.")
+
+    def __init__(
+        self, env: Env, transforms: Sequence[AnyTransform] = (), batch: Batch | None = None
+    ) -> None:
+        for name in ("observation_spec", "action_spec"):
+            if not hasattr(env, name):
+                raise TypeError(
+                    f"{type(env).__name__} has no {name}. Set it to a Box, a Discrete or a "
+                    "pytree of them."
+                )
+        env._require_batch(batch)  # noqa: SLF001 (no name for users to rely on)
+        self.env, self._batch, self.num_envs = env, batch, batch.size if batch else None
+        self.transforms: tuple[AnyTransform, ...] = ()
+        if transforms:
+            self.transforms = with_transforms(Pipe(env, (), batch), transforms).transforms
+
+    @functools.cached_property
+    def layers(self) -> tuple[Layer, ...]:
+        # One env after each transform, the bare env first.
+        return tuple(layers_of(self.env, self.transforms))
+
+    @property
+    def params(self) -> PyTree:
+        return self.env.params
+
+    def pipe(self, *transforms: AnyTransform) -> "Pipe":
+        if len(transforms) == 1 and isinstance(transforms[0], list | tuple):
+            transforms = tuple(transforms[0])
+        return with_transforms(self, self.transforms + transforms) if transforms else self
+
+    def vectorize(
+        self, num_envs: int, *, params: PyTree = None, sharding: Mesh | NamedSharding | None = None
+    ) -> "Pipe":
+        batch_of(self).require_device(
+            f"it cannot take num_envs={num_envs!r}", "Make the vector env that large"
+        )
+        if self._batch is not None:
+            raise ValueError(
+                f"num_envs={num_envs!r}, but this env is already vectorised over {self.num_envs}. "
+                "Vectorise once, and use jax.vmap for further axes."
+            )
+        size, env, per_env = checks.count("num_envs", num_envs), self.env, list[jax.Array | None]()
+        if params is not None:
+            shared, per_env = split_params(env.params, params, size)
+            env = env._replace(params=shared)
+        return self._replace(env=env, _batch=Batch(size, per_env, sharding), num_envs=size)
+
+    def init(self, key: jax.Array, *, statistics: PyTree = None) -> tuple[PipeState, TimeStep]:
+        """Starts every env.
+
+        Args:
+            key: A random key.
+            statistics: What `get_statistics` gave, in a batch of any size. The normalisers apply
+                them from the first observation on, and go on learning.
+
+        Returns:
+            The state and the first timestep.
+        """
+        pipe = self if statistics is None else with_statistics(self, statistics, learning=True)
+        return Pipe._init(pipe, checks.key(key))
+
+    def step(self, key: jax.Array, state: PipeState, action: PyTree) -> tuple[PipeState, TimeStep]:
+        key, state = checks.key(key), checked_state(self, state)
+        return self._step(
+            key, state, conform("action", action, self.action_spec, batch_shape(self))
+        )
+
+    def backend_state(self, state: PipeState) -> PyTree:
+        return self.env.backend_state(state.env)
+
+    def with_backend_state(self, state: PipeState, backend_state: PyTree) -> PipeState:
+        return state._replace(env=self.env.with_backend_state(state.env, backend_state))
+
+    def backend_params(self, state: PipeState) -> PyTree:
+        return with_own_params(self.env, batch_of(self).params).backend_params(state.env)
+
+    def with_params(self, params: PyTree) -> "Pipe":
+        batch = self._batch and self._batch._replace(params=[])
+        return self._replace(env=self.env.with_params(params), _batch=batch)
+
+    @compiled
+    def _init(self, key: jax.Array) -> tuple[PipeState, TimeStep]:
+        call: Call = (lambda env, key, *_: env.init(key), key, None, True)
+        return batch_of(self).run(self.env, self.transforms, None, call)
+
+    @compiled
+    def _step(self, key: jax.Array, state: PipeState, action: PyTree) -> tuple[PipeState, TimeStep]:
+        return step_each(self, state, (Layer.step, key, action, True))
+
+    def __repr__(self) -> str:
+        labels = [env_label(self.env), *(f"  {transform!r}" for transform in self.transforms)]
+        shapes = [describe(layer.observation_spec) for layer in self.layers]
+        if self.num_envs is not None:
+            labels.append(f"  vectorize({self.num_envs})")
+            shapes.append(f"{self.num_envs} x {shapes[-1]}")
+        width = max(map(len, labels))
+        return "\n".join(f"{a:{width}}  {b}" for a, b in zip(labels, shapes, strict=True))
+
+
+def batch_of(pipe: Pipe) -> OneEnv:
+    return pipe._batch or OneEnv()  # noqa: SLF001 (no name for users to rely on)
+
+
+def with_transforms(pipe: Pipe, transforms: Sequence[AnyTransform]) -> Pipe:
+    """The one way to edit a pipe. It checks the order, and each transform that is new to it."""
+    beneath = pipe.env.transforms if isinstance(pipe.env, Pipe) else ()
+    check_order((*beneath, *transforms))
+    layers, entries, checked = [pipe.layers[0]], [], list(map(id, pipe.transforms))
+    for i, entry in enumerate(transforms):
+        if id(entry) in checked:
+            checked.remove(id(entry))
+            # Where nothing beneath has changed, the old layer has its specs and effects at hand.
+            old = pipe.layers[i + 1 : i + 2]
+            is_same = old and old[0].inner is layers[-1] and pipe.transforms[i] is entry
+            layers.append(old[0] if is_same else Layer(layers[-1], entry))
+        else:
+            entry = _fitted(entry, layers[-1], batch_of(pipe))
+            layers.append(Layer(layers[-1], entry))
+            _ = layers[-1].observation_spec, layers[-1].action_spec  # A misfit fails now.
+            require_same_on_robot(layers[-1], entry)
+        entries.append(entry)
+    edited = pipe._replace(transforms=tuple(entries))
+    vars(edited)["layers"] = tuple(layers)
+    return edited
+
+
+def _fitted(entry: AnyTransform, env: Layer, batch: OneEnv) -> AnyTransform:
+    if entry.stage == "reset":
+        batch.require_device(f"it resets itself, and cannot take {entry!r}", "Remove that")
+    if entry.stage == "timing":
+        batch.require_device(
+            f"{entry!r} cannot decide when one env steps or ends",
+            "Skip frames, limit time and add endings inside the vector env",
+        )
+    if not isinstance(entry, Transform):
+        return entry
+    entry.check(env)
+    return entry._fitted(env)  # noqa: SLF001 (no name for users to rely on)
+
+
+def each_layer(pipe: Pipe) -> list[tuple[AnyTransform, Layer]]:
+    """Each transform as it was given, with the layer that it makes."""
+    return list(zip(pipe.transforms, pipe.layers[1:], strict=True))
+
+
+def step_each(pipe: Pipe, state: PipeState, call: Call) -> tuple[PipeState, TimeStep]:
+    """Runs a step of each env, after checking that `state` is this pipe's."""
+    # Tracing would break the Python branches that people add when they debug without jit.
+    fresh, start = (state, None) if jit_is_off() else jax.eval_shape(pipe.init, call[1])
+    require_same_shapes(state, fresh)
+    state, timestep = batch_of(pipe).run(pipe.env, pipe.transforms, state, call)
+    if start is None or jax.tree.structure(start.reward) != jax.tree.structure(timestep.reward):
+        return state, timestep
+    # `TimeStep.start` gives the default float type, which a transform's `step` may not keep.
+    reward = jax.tree.map(lambda r, like: r.astype(like.dtype), timestep.reward, start.reward)
+    return state, timestep._replace(reward=reward)
+
+
+def checked_state(pipe: Pipe, state: object) -> PipeState:
+    """Returns `state`, or raises if it has the wrong type, number of layers or batch size."""
+    if not isinstance(state, PipeState) or len(state.transforms) != len(pipe.transforms):
+        raise TypeError(
+            f"state is a {type(state).__name__} that this pipe did not make. Pass the first "
+            "value that its init or step returned."
+        )
+    leaves = jax.tree.leaves((state.env, state.transforms))
+    if pipe.num_envs and leaves and leaves[0].shape[:1] != (pipe.num_envs,):
+        raise ValueError(
+            f"state has a leaf of shape {leaves[0].shape}, but the batch has {pipe.num_envs} "
+            "envs. Pass a state from this env's own init."
+        )
+    return state

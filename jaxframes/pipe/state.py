@@ -1,0 +1,49 @@
+"""A pipe's state, and the nested form in which its layers take it."""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxframes.base.trees import PyTree, path_name
+from jaxframes.core.transform import Pair
+
+
+class PipeState(NamedTuple):
+    """The backend's own state, one entry for each transform, and the running statistics.
+
+    In a vectorised pipe every leaf has a leading env axis, except the statistics.
+    """
+
+    env: PyTree
+    transforms: tuple[PyTree, ...]
+    statistics: tuple[PyTree, ...]
+
+
+def nest(env_state: PyTree, own_states: Sequence[PyTree]) -> Pair:
+    """The state of the outermost layer, from the parts that a `PipeState` keeps."""
+    return functools.reduce(lambda inner, own: (inner, own), own_states, (env_state, None))
+
+
+def unnest(state: Pair, depth: int) -> tuple[PyTree, tuple[PyTree, ...]]:
+    own_states = []
+    for _ in range(depth):
+        state, own = state
+        own_states.append(own)
+    return state[0], tuple(reversed(own_states))
+
+
+def require_same_shapes(state: PipeState, fresh: PipeState) -> None:
+    """Raises if the transforms' part of `state` is not shaped like that of a `fresh` state."""
+    given, needed = (
+        {path_name(path): jnp.shape(x) for path, x in jax.tree.leaves_with_path(one)}
+        for one in (state._replace(env=None), fresh._replace(env=None))
+    )
+    for name in given | needed:
+        if given.get(name) != needed.get(name):
+            raise ValueError(
+                f"state is another pipe's: state.{name} has shape {given.get(name)}, where this "
+                f"pipe has {needed.get(name)}. Pass a state from this env's own init."
+            )

@@ -1,0 +1,140 @@
+"""The layers that replay applies to each draw, when it stores the values from before them."""
+
+import warnings
+from typing import Any, NoReturn, Self
+
+import jax
+
+from jaxframes.base.module import Module
+from jaxframes.base.trees import PyTree, nodes
+from jaxframes.core.statistics import Pooled, is_learning, one_for_each, with_statistics
+from jaxframes.core.stream import StreamTransform
+from jaxframes.core.timestep import RAW, RAW_FINAL, RAW_REWARD, TimeStep
+from jaxframes.pipe.containers import Chain
+from jaxframes.pipe.on_observation import keeps_raw
+from jaxframes.pipe.pipe import Pipe, each_layer
+
+
+class RawValues(Module):
+    """What follows `keep_raw=True` in a pipe.
+
+    Attributes:
+        depth: How many of the pipe's transforms come before the stored observation.
+        stream: The rest, as far as they change the observation, or None.
+        reach: How many steps back `stream` looks.
+        rewards: The normaliser of the stored rewards, or None.
+        places: Where the normalisers of those two stand among the pipe's `num_normalizers`.
+        stale: The live normalisers that act before the store.
+    """
+
+    depth = reach = num_normalizers = 0
+    places: tuple[int, ...] = ()
+    stale: tuple[str, ...] = ()
+    stream: StreamTransform | None = None
+    rewards: Any = None
+
+    @classmethod
+    def of(cls, pipe: Pipe) -> Self:
+        entries = pipe.transforms
+        keepers = (
+            i for i, x in enumerate(entries) if isinstance(x, StreamTransform) and keeps_raw(x)
+        )
+        depth = next(keepers, len(entries))
+        found = {i: _stream(pipe, i, entries[depth]) for i in range(depth, len(entries))}
+        streams = {i: one for i, one in found.items() if one}
+        paying = [i for i, x in enumerate(entries) if _keeps_raw_rewards(x)][:1]
+        stale = [
+            x for i, x in enumerate(entries) if is_learning(x) and i not in (*streams, *paying)
+        ]
+        owners = [i for i, entry in enumerate(entries) for _ in nodes(entry, Pooled)]
+        return cls()._replace(
+            depth=depth,
+            stream=Chain(*(stream for stream, _ in streams.values())) if streams else None,
+            reach=sum(reach for _, reach in streams.values()),
+            rewards=_reward_normalizer(pipe, paying[0]) if paying else None,
+            stale=tuple(map(repr, stale)),
+            num_normalizers=len(owners),
+            places=tuple(n for i in (*streams, *paying) for n, x in enumerate(owners) if x == i),
+        )
+
+    def warn_of_stale(self) -> None:
+        for name in self.stale:
+            warnings.warn(
+                f"Replay stores what {name} gives, so each draw stays scaled by the statistics of "
+                "the time when it was added. Set its keep_raw=True and pass statistics= to sample, "
+                "or freeze it.",
+                stacklevel=4,
+            )
+
+    def before(self, timestep: TimeStep) -> TimeStep:
+        """`timestep` with the raw values in the place of the others."""
+        names = {"observation": RAW, "final_observation": RAW_FINAL} if self.stream else {}
+        names |= {"reward": RAW_REWARD} if self.rewards else {}
+        if missing := [name for name in names.values() if name not in timestep.info]:
+            raise ValueError(f"timestep.info lacks {missing}. Pass it as the env gave it.")
+        return timestep._replace(**{field: timestep.info[name] for field, name in names.items()})
+
+    def using(self, statistics: PyTree) -> Self:
+        """A copy whose normalisers apply `statistics`, which are the whole pipe's."""
+        parts = self.stream, self.rewards
+        if statistics is None:
+            if is_learning(parts):
+                raise ValueError(
+                    "statistics=None, but the buffer holds raw values. Pass "
+                    "statistics=jf.get_statistics(state), with the env's present state."
+                )
+            return self
+        if not nodes(parts, Pooled):
+            raise ValueError(
+                "statistics were given, but the buffer holds no raw values to scale. Use "
+                "Normalize(keep_raw=True) in the pipe, or leave them out."
+            )
+        entries = one_for_each(statistics, self.num_normalizers)
+        stream, rewards = with_statistics(parts, [entries[place] for place in self.places])
+        return self._replace(stream=stream, rewards=rewards)
+
+    def scaled(self, rewards: PyTree) -> PyTree:
+        """Stored rewards `[samples, steps, ...]` as the pipe would give them now."""
+        if (normalizer := self.rewards) is None:
+            return rewards
+
+        def scale(reward: PyTree) -> PyTree:
+            return normalizer.apply_statistics(normalizer.start_statistics(reward), reward)
+
+        return jax.vmap(jax.vmap(scale))(rewards)
+
+
+def _stream(pipe: Pipe, index: int, keeper: Any) -> tuple[StreamTransform, int] | None:
+    """What a transform does to observations and how far back it looks, or None if nothing."""
+    entry, layer = each_layer(pipe)[index]
+    effects = layer.effects
+    if layer.stream and effects.reach is not None:
+        return layer.stream, effects.reach
+    if (
+        layer.stream
+        or entry.stage in ("timing", "reset")
+        or not (
+            effects.keeps() and effects.passes("info", RAW) and effects.passes("info", RAW_FINAL)
+        )
+    ):
+        _refuse(entry, keeper)
+    return None
+
+
+def _keeps_raw_rewards(entry: Any) -> bool:
+    return isinstance(entry, Pooled) and not isinstance(entry, StreamTransform) and entry.keep_raw
+
+
+def _reward_normalizer(pipe: Pipe, index: int) -> Any:
+    for entry, layer in each_layer(pipe)[index + 1 :]:
+        if not (layer.effects.passes("reward") and layer.effects.passes("info", RAW_REWARD)):
+            _refuse(entry, pipe.transforms[index])
+    return pipe.layers[index + 1].transform
+
+
+def _refuse(entry: Any, keeper: Any) -> NoReturn:
+    raise ValueError(
+        f"Replay would store the values from before {keeper!r}, but cannot apply {entry!r} to a "
+        "draw. Move that earlier in the pipe: only windows, normalisers and streams without state "
+        "may change those values afterwards."
+    )

@@ -1,0 +1,99 @@
+"""Chooses the slots to draw from, uniformly or by priority, among those that can be rebuilt."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxframes.base.tracing import steady_carry
+from jaxframes.base.trees import select
+from jaxframes.replay.priorities import Priorities, Stretch
+from jaxframes.replay.store import View
+
+# A draw that still fails after this many tries is returned as not valid.
+MAX_TRIES = 256
+CanDraw = Callable[[jax.Array, jax.Array], jax.Array]  # Of envs and times.
+
+
+class Draws(NamedTuple):
+    env: jax.Array
+    time: jax.Array  # Of the slot that the first step was taken from.
+    found: jax.Array
+    index: Any = None
+    probability: Any = None
+
+
+def uniformly(view: View, can_draw: CanDraw, key: jax.Array, size: int, steps: int) -> Draws:
+    """Among the slots that have at least `steps` more after them."""
+
+    def propose(key: jax.Array) -> tuple[jax.Array, ...]:
+        limits = jnp.stack([view.num_envs, view.filled - steps])[None]
+        return tuple(jax.random.randint(key, (size, 2), 0, limits, jnp.int32).T)
+
+    return _by_rejection(propose, can_draw, key, size, view.filled > steps)[0]
+
+
+def by_priority(
+    view: View, can_draw: CanDraw, key: jax.Array, size: int, steps: int, reach: int
+) -> Draws:
+    """The same, but for the oldest `reach` slots once their past is being overwritten."""
+    tree = view.priorities
+    oldest = jnp.where(view.state.num_added > view.length, reach, 0).astype(jnp.int32)
+    count = jnp.maximum(view.filled - steps - oldest, 0)
+    stretch = Stretch(tree, view.slot(oldest), count, view.length)
+
+    def propose(key: jax.Array) -> tuple[jax.Array, ...]:
+        env, slot = stretch.draw(key, size)
+        return env, view.time(slot)
+
+    def has_mass(env: jax.Array, time: jax.Array) -> jax.Array:
+        return can_draw(env, time) & (tree.of(env, view.slot(time)) > 0)
+
+    (env, time, found, _, _), accepted = _by_rejection(
+        propose, has_mass, key, size, stretch.total > 0
+    )
+    number = (view.state.num_added - view.filled + time) % _numbers(view)
+    # Lost final frames, and idle steps within `n_step`, are all that make `accepted` less than 1.
+    probability = tree.of(env, view.slot(time)) / (stretch.total * accepted)
+    index = jnp.where(found, number * view.num_envs + env, -1)
+    return Draws(env, time, found, index, jnp.where(found, probability, jnp.nan))
+
+
+def with_priorities(view: View, index: jax.Array, values: jax.Array, kept: jax.Array) -> Priorities:
+    """The trees with `values` for those of the `kept` draws whose slots still hold them."""
+    number, env = jnp.divmod(index, view.num_envs)
+    age = (view.state.num_added - 1 - number) % _numbers(view)
+    kept &= (index >= 0) & (age > 0) & (age < view.filled)
+    return view.priorities.updated(env, number % view.length, values, kept)
+
+
+def _numbers(view: View) -> int:
+    """An index tells apart this many of an env's steps: whole laps, as many as fit in int32."""
+    return (2**31 - 1) // (view.num_envs * view.length) * view.length
+
+
+def _by_rejection(
+    propose: Callable[[jax.Array], Any],
+    can_draw: CanDraw,
+    key: jax.Array,
+    size: int,
+    has_any: jax.Array,
+) -> tuple[Draws, jax.Array]:
+    """Also gives the share of proposals that could be drawn. The buffer's size costs nothing."""
+
+    def try_again(carry: Any) -> Any:
+        tries, accepted, chosen, found = carry
+        drawn = propose(jax.random.fold_in(key, tries))
+        fits = can_draw(*drawn)
+        accepted += fits.sum(dtype=jnp.int32)
+        return tries + 1, accepted, select(found, chosen, drawn), found | fits
+
+    zeros = jnp.zeros(size, jnp.int32)
+    tries, accepted, (env, time), found = jax.lax.while_loop(
+        lambda carry: (carry[0] < MAX_TRIES) & ~carry[3].all() & has_any,
+        try_again,
+        steady_carry(try_again, (zeros[0], zeros[0], (zeros, zeros), zeros > 0)),
+    )
+    proposed = (tries * size).astype(jnp.float32)
+    return Draws(env, time, found), accepted.astype(jnp.float32) / proposed

@@ -1,0 +1,215 @@
+"""What a replay buffer holds, how a step is written, and how it is read by time."""
+
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+
+from jaxframes.base.platforms import in_rows
+from jaxframes.base.trees import PyTree, Tree, select
+from jaxframes.core.timestep import FLAGS, TimeStep
+from jaxframes.replay.priorities import Priorities
+
+
+class Slot(NamedTuple):
+    """One env's timestep: the observation's newest frame, and the transition that led to it."""
+
+    frame: PyTree
+    age: jax.Array  # Steps since the episode's start, up to the stack's reach.
+    unbroken: jax.Array  # How many of the slots before it hold its past, up to the same.
+    first: jax.Array
+    valid: jax.Array
+    action: PyTree
+    reward: PyTree
+    terminated: jax.Array
+    truncated: jax.Array
+    final_number: jax.Array  # Which of this env's final frames is the successor, or -1.
+
+
+class FinalFrames(NamedTuple):
+    """For each env, a small ring of the last frames that resets replaced."""
+
+    frames: PyTree
+    num_saved: jax.Array
+    num_expired: jax.Array  # How many of them belong to transitions that have left the buffer.
+
+    @property
+    def room(self) -> int:
+        return jax.tree.leaves(self.frames)[0].shape[1]
+
+
+class ReplayState(NamedTuple):
+    """A ring of slots, whose leaves are `[envs, time, ...]`, and the final frames beside it.
+
+    Attributes:
+        num_added: How many timesteps were added.
+        num_lost: For each env, how many transitions could no longer be drawn because their
+            final frame was overwritten. If it grows, lower `min_episode_length`.
+    """
+
+    slots: Slot
+    cursor: jax.Array
+    is_full: jax.Array
+    finals: FinalFrames
+    num_added: jax.Array
+    num_lost: jax.Array
+
+
+# A second record, since stored states of the first must keep its fields.
+class ReplayStateWithOptions(NamedTuple):
+    """A `ReplayState`, and what the options add. `columns` has leaves `[envs, time, ...]`."""
+
+    slots: Slot
+    cursor: jax.Array
+    is_full: jax.Array
+    finals: FinalFrames
+    num_added: jax.Array
+    num_lost: jax.Array
+    columns: dict[str, PyTree]
+    priorities: Priorities | None
+
+
+State: TypeAlias = ReplayState | ReplayStateWithOptions
+
+
+class View:
+    """Reads the store with time counted from its oldest slot."""
+
+    def __init__(self, state: State) -> None:
+        self.state, self.columns = state, getattr(state, "columns", {})
+        self.priorities: Priorities = getattr(state, "priorities", None)  # type: ignore[assignment]
+        self.num_envs, self.length = state.slots.age.shape
+        self.filled = jnp.where(state.is_full, self.length, state.cursor)
+
+    def slot(self, time: jax.Array) -> jax.Array:
+        return (self.state.cursor - self.filled + time) % self.length
+
+    def time(self, slot: jax.Array) -> jax.Array:
+        return (slot - self.state.cursor + self.filled) % self.length
+
+    def at(self, tree: Tree, env: jax.Array, time: jax.Array) -> Tree:
+        slot = self.slot(time)
+        return jax.tree.map(lambda leaf: leaf[env, slot], tree)
+
+    def steps_after(self, env: jax.Array, time: jax.Array, count: int) -> Slot:
+        """The next `count` slots, without their frames. None beyond the newest is `valid`."""
+        times = time[:, None] + jnp.arange(1, count + 1, dtype=jnp.int32)[None]
+        steps = self.at(self.state.slots._replace(frame=None), env[:, None], times)
+        return steps._replace(valid=steps.valid & (times < self.filled))
+
+    def has_past(self, env: jax.Array, time: jax.Array) -> jax.Array:
+        """Whether the frames that a slot's observation is made of are all there."""
+        age, unbroken = self.at((self.state.slots.age, self.state.slots.unbroken), env, time)
+        return age <= jnp.minimum(unbroken, time)
+
+    def has_successor(self, env: jax.Array, steps: Slot) -> jax.Array:
+        """False for each of `steps_after` whose final frame has been overwritten."""
+        oldest = self.state.finals.num_saved[env] - self.state.finals.room
+        return (steps.final_number < 0) | (steps.final_number >= oldest[:, None])
+
+    def successor(self, env: jax.Array, time: jax.Array) -> PyTree:
+        """The frame that the step into this slot led to, before any reset."""
+        before, last = (self.at(self.state.slots, env, t) for t in (time - 1, time))
+        finals = self.state.finals
+        final = jax.tree.map(lambda ring: ring[env, last.final_number % finals.room], finals.frames)
+        replaced = select(last.final_number >= 0, final, before.frame)
+        return select(last.first & last.valid, replaced, last.frame)
+
+
+def _slot(timestep: TimeStep, action: PyTree, **fields: jax.Array) -> Slot:
+    fields |= {name: getattr(timestep, name) for name in (*FLAGS, "reward")}
+    return Slot(frame=timestep.observation, action=action, **fields)
+
+
+def started(
+    timestep: TimeStep,
+    action: PyTree,
+    columns: Any,
+    trees: Priorities | None,
+    length: int,
+    room: int,
+    reach: int,
+) -> State:
+    """A store of one slot. The timestep holds frames in the place of observations."""
+    num_envs = len(timestep.first)
+
+    def zeros() -> jax.Array:
+        return jnp.zeros(num_envs, jnp.int32)
+
+    slot = _slot(
+        timestep._replace(valid=jnp.zeros_like(timestep.valid)),
+        action,
+        # In mid-episode the past is unknown, so assume that a whole stack of it is missing.
+        age=jnp.where(timestep.first, zeros(), reach),
+        unbroken=zeros(),
+        final_number=zeros() - 1,
+    )
+
+    def ring(tree: Tree, size: int) -> Tree:
+        return jax.tree.map(lambda x: jnp.zeros((num_envs, size, *x.shape[1:]), x.dtype), tree)
+
+    state: State = ReplayState(
+        ring(slot, length),
+        cursor=jnp.zeros((), jnp.int32),
+        is_full=jnp.asarray(False),
+        finals=FinalFrames(ring(slot.frame, room), zeros(), zeros()),
+        num_added=jnp.zeros((), jnp.int32),
+        num_lost=zeros(),
+    )
+    if columns or trees:
+        state = ReplayStateWithOptions._make((*state, ring(columns, length), trees))
+    return _written(state, slot, columns)
+
+
+def added(
+    state: State, timestep: TimeStep, action: PyTree, columns: Any, reach: int, keep_terminal: bool
+) -> State:
+    """The store with one more slot, and with the final frame if a reset replaced it."""
+    age, unbroken = (x[:, state.cursor - 1] for x in (state.slots.age, state.slots.unbroken))
+    saves = timestep.valid & timestep.first & (~timestep.terminated | keep_terminal)
+    older = jnp.minimum(age + timestep.valid.astype(jnp.int32), reach)
+    slot = _slot(
+        timestep,
+        action,
+        age=jnp.where(timestep.first, 0, older),
+        # An idle step repeats a frame, so stacks cannot be read across it.
+        unbroken=jnp.where(timestep.valid, jnp.minimum(unbroken + 1, reach), 0),
+        final_number=jnp.where(saves, state.finals.num_saved, -1),
+    )
+    if isinstance(state, ReplayStateWithOptions) and state.priorities:
+        taken_from = (state.cursor - 1) % state.slots.age.shape[1]
+        drawable = timestep.valid & (age <= unbroken)
+        state = state._replace(priorities=state.priorities.with_new_steps(taken_from, drawable))
+    state, finals = _written(state, slot, columns), state.finals
+
+    place = jnp.where(saves, finals.num_saved % finals.room, finals.room)
+    save = jax.vmap(lambda ring, place, frame: ring.at[place].set(frame, mode="drop"))
+    frames = jax.tree.map(lambda a, x: save(a, place, x), finals.frames, timestep.final_observation)
+    # The transition that led to the oldest slot began in one that is gone.
+    leaving = jnp.where(state.is_full, state.slots.final_number[:, state.cursor], -1)
+    num_expired = jnp.maximum(finals.num_expired, leaving + 1)
+    lost = saves & (finals.num_saved - finals.room >= num_expired)
+    return state._replace(
+        finals=FinalFrames(frames, finals.num_saved + saves.astype(jnp.int32), num_expired),
+        num_lost=state.num_lost + lost.astype(jnp.int32),
+    )
+
+
+def _written(state: State, slot: Slot, columns: Any) -> State:
+    old, rows = (
+        (state.slots, View(state).columns),
+        jax.tree.map(lambda x: x[:, None], (slot, columns)),
+    )
+
+    def write(ring: jax.Array, row: jax.Array) -> jax.Array:
+        return jax.lax.dynamic_update_slice_in_dim(ring, row, state.cursor, 1)
+
+    slots, columns = in_rows(jax.tree.map(write, old, in_rows(rows)))
+    is_last = state.cursor == slots.age.shape[1] - 1
+    return state._replace(
+        slots=slots,
+        cursor=jnp.where(is_last, 0, state.cursor + 1),
+        is_full=state.is_full | is_last,
+        num_added=state.num_added + 1,
+        **({"columns": columns} if columns else {}),
+    )
