@@ -25,6 +25,7 @@ MOVED = {
     "core.batch": "core.statistics",
     "core.checks": "base.checks",
     "core.containers": "pipe.per_agent",
+    "core.layer": "pipe.per_agent",
     "core.module": "base.module base.static",
     "core.pipe": "pipe.state",
     "core.stream": "core.statistics",
@@ -50,6 +51,7 @@ MOVED = {
     "transforms.passes": "transforms.substep_scan",
     "transforms.ring": "streams.window streams.time_axis",
     "transforms.stateless": "streams.stateless",
+    "transforms.substeps": "core.timestep",
 }
 RENAMED = {"Redone": "RawValues"}
 

@@ -11,7 +11,7 @@ from jaxframes.base.optional import require
 from jaxframes.base.trees import Entry, PyTree, as_path, get_entry
 from jaxframes.data.compact import CompactObservations
 from jaxframes.data.flatten_substeps import flatten_substeps, has_substeps, require_whole
-from jaxframes.data.trajectory import Trajectory, require_fields
+from jaxframes.data.trajectory import Trajectory, require_axes
 
 __all__ = ["actions", "animation", "episodes", "film_strip"]
 
@@ -27,7 +27,7 @@ def _axes(axes: Any, height: float = 2.6) -> Any:
 
 
 def _one_env(trajectory: Trajectory, env_index: int, *names: str) -> Trajectory:
-    require_fields(trajectory, "This picture", *names)
+    require_axes(trajectory, "This picture", *names)
     if not trajectory.batched:
         return trajectory
     by_env = trajectory.batch_major()
@@ -171,7 +171,7 @@ def episodes(trajectory: Trajectory, *, max_envs: int = 32, axes: Any = None) ->
     Returns:
         The figure.
     """
-    require_fields(trajectory, "This picture", "valid", "terminated", "truncated")
+    require_axes(trajectory, "This picture", "valid", "terminated", "truncated")
     steps = trajectory.batch_major()
     num_steps = steps.valid.shape[-1]
     valid, terminated, truncated = map(np.asarray, (steps.valid, steps.terminated, steps.truncated))

@@ -1,8 +1,10 @@
+import gc
 import os
 
 import jax
 import pytest
 from hypothesis import HealthCheck, settings
+from jax.extend.backend import get_backend
 
 # The tests spend their time compiling, and these flags about halve it. Plain AVX has no fused
 # multiply-add, which unoptimised programs would use unevenly, and so round differently.
@@ -11,6 +13,7 @@ if jax.__version_info__ < (0, 11):
     UNOPTIMISED += " --xla_llvm_disable_expensive_passes=true --xla_cpu_use_fusion_emitters=false"
 os.environ.setdefault("XLA_FLAGS", UNOPTIMISED)  # `XLA_FLAGS= pytest` compiles as users do.
 jax.config.update("jax_num_cpu_devices", 4)
+gc.set_threshold(200_000, 50)  # Tracing makes many small objects, and few cycles.
 
 settings.register_profile(
     "seeded",
@@ -32,7 +35,9 @@ def strict_promotion(request):
             yield
 
 
-@pytest.fixture(autouse=True, scope="module")
+@pytest.fixture(autouse=True)
 def free_compiled_programs():
+    """Seldom, since tests share many small ones. A process can map only so many."""
     yield
-    jax.clear_caches()
+    if len(get_backend().live_executables()) > 1500:
+        jax.clear_caches()

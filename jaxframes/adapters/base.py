@@ -148,7 +148,11 @@ class Adapter(Env):
         if self.randomize:
             key, draw_key = jax.random.split(key)
             drawn = self._draw(draw_key)
-        state, observation, mask = self.reset_backend(key, self._with_drawn(drawn))
+        params = self._with_drawn(drawn) if self._uses_drawn else self.params
+        if not self._uses_drawn:  # The state keeps its form, and tells the truth.
+            fixed = {path_name(path): x for path, x in jax.tree.leaves_with_path(params)}
+            drawn = {name: jnp.full_like(x, fixed[name]) for name, x in drawn.items()}
+        state, observation, mask = self.reset_backend(key, params)
         blank = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), self._shapes)
         timestep = TimeStep.start(
             observation, reward=blank["reward"], action_mask=mask, info=blank["info"]

@@ -69,7 +69,7 @@ class VectorDriver:
         return self._result((~no, no, no, no), no, shown, shown, info, {})
 
     def step(self, tickets: jax.Array, action: PyTree) -> Result:
-        if (np.asarray(tickets) != self._ticket).any():
+        if (np.asarray(tickets) != self._ticket % 2**31).any():
             raise ValueError(
                 "state is not the latest one, and an env on the host cannot go back to it. Pass "
                 "the state from its last step, or call init."
@@ -110,7 +110,7 @@ class VectorDriver:
         self._ticket += 1
         like = self.result_shapes
         return Result(
-            np.array([np.full(self.num_envs, self._ticket), *flags], np.int32),
+            np.array([np.full(self.num_envs, self._ticket % 2**31), *flags], np.int32),
             np.asarray(reward, like.reward.dtype),
             [np.asarray(x, one.dtype) for x, one in zip(shown, like.shown, strict=True)],
             [np.asarray(x, one.dtype) for x, one in zip(final, like.final, strict=False)],

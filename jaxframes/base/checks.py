@@ -10,15 +10,20 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
-from jaxframes.base.trees import is_key, is_number_list
+from jaxframes.base.trees import for_summing, is_key, is_number_list
 
 MAX_WINDOW = 65_536
 
 
 def is_traced(*values: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values))
+
+
+def is_at_hand(array: ArrayLike) -> bool:
+    """Whether this process can read its values now."""
+    return not is_traced(array) and getattr(array, "is_fully_addressable", True)
 
 
 def integer(name: str, value: Any) -> int:
@@ -57,13 +62,33 @@ def count_or_range(name: str, value: object, *, low: int) -> int | tuple[int, in
 def number(name: str, value: object, low: float = -math.inf, high: float = math.inf) -> Any:
     """A float or array of floats, to be kept as a leaf. A traced one cannot be checked."""
     if is_traced(value):
-        return jnp.asarray(value)
+        return for_summing(jnp.asarray(value))  # Draws and products would be as narrow as it.
     array = np.asarray(value)
     if array.dtype.kind not in "iufV":
         raise TypeError(f"{name}={value!r} is not a number. Pass a float or an array.")
     if not np.all((low <= array) & (array <= high)):
         raise ValueError(f"{name}={value!r} is out of range. Pass a value in [{low}, {high}].")
     return float(array) if array.ndim == 0 else array.astype(float)
+
+
+def exact_number(name: str, value: object) -> Any:
+    """`number`, but whole numbers that float32 would round stay integers, also under `jit`."""
+    checked = number(name, value)
+    if is_traced(value):
+        return checked
+    given = np.asarray(value)
+    with np.errstate(all="ignore"):
+        for dtype in map(jax.dtypes.canonicalize_dtype, ("float32", "int32", "uint32", "int64")):
+            if (held := given.astype(dtype)).tolist() == given.tolist():
+                return checked if held.dtype.kind == "f" else held
+    return checked
+
+
+def scalar(name: str, value: object, low: float = -math.inf, high: float = math.inf) -> Any:
+    """`number`, for an argument that means just one."""
+    if shape := jnp.shape(checked := number(name, value, low, high)):
+        raise ValueError(f"{name} has shape {shape}. Pass one number, and jax.vmap to try several.")
+    return checked
 
 
 def choice(name: str, value: object, options: Iterable[Any]) -> Any:
@@ -131,7 +156,8 @@ def key(value: Any) -> jax.Array:
 def fill(name: str, value: object, dtype: DTypeLike) -> jax.Array:
     """`value` in `dtype`, if that can hold it."""
     if not is_traced(value):
-        exact = np.asarray(value, float)
+        exact = np.asarray(value)
+        exact = exact if exact.dtype.kind in "iu" else exact.astype(float)
         with np.errstate(all="ignore"):
             held = exact.astype(dtype)
         if jnp.issubdtype(dtype, jnp.inexact):
@@ -195,7 +221,14 @@ def flag(name: str, value: object) -> bool:
 
 
 def warn_if(is_bad: jax.Array, message: str) -> None:
-    """Warns from inside a compiled program, which cannot raise. It is free until then."""
+    """Warns, also from inside a compiled program, which cannot raise.
+
+    Before jax 0.12, its callback keeps the program out of the persistent cache.
+    """
+    if is_at_hand(is_bad):
+        if is_bad:
+            warnings.warn(message, stacklevel=4)
+        return
 
     def warn(_: jax.Array) -> jax.Array:
         jax.debug.callback(lambda: warnings.warn(message, stacklevel=1))

@@ -3,24 +3,14 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Primitive
 from jax.interpreters import batching
 
+from jaxframes.base.programs import CALLS, UNCHANGED, inner_programs, scan_parts
 from jaxframes.base.trees import Path, PyTree, Tree, by_path
-
-# Operations that run one inner program on their own inputs, and those that return their inputs.
-CALLS = {"jit", "closed_call", "core_call", "remat2"}
-CALLS |= {"custom_jvp_call", "custom_vjp_call", "custom_vmap_call"}
-UNCHANGED = {"copy", "stop_gradient", "optimization_barrier", "name", "device_put"}
-UNCHANGED |= {"layout_constraint", "sharding_constraint"}
-# These only move elements. So do those in INDICES, if the inputs that it names are constant.
-MOVES = {"reshape", "squeeze", "broadcast_in_dim", "slice", "concatenate", "split", "pad", "rev"}
-MOVES |= {"stack", "unstack", "tile"}
-INDICES = {"select_n": slice(0, 1), "gather": slice(1, 2), "scatter": slice(1, 2)}
-INDICES |= {"dynamic_slice": slice(1, None), "dynamic_update_slice": slice(2, None)}
 
 
 class Flow(NamedTuple):
@@ -76,6 +66,7 @@ class Dataflow:
         sources: The places of the argument, under "given", and of each opaque call's results.
         flows: By place, the flow of each result, and of each opaque call's inputs under its name.
         calls: How often each opaque call runs. It is infinite where that is not fixed.
+        outermost: The opaque calls that stand outside every loop, branch and `jit`.
     """
 
     def __init__(self, fn: Callable[[PyTree], PyTree], given: PyTree) -> None:
@@ -83,6 +74,7 @@ class Dataflow:
         self.sources = set(inputs := by_path(given, "given"))
         self.flows: dict[Path, Flow] = {}
         outputs, self.calls = self._follow(program.jaxpr, list(map(_source, inputs)))
+        self.outermost = {x.params["name"] for x in program.eqns if x.primitive is _opaque}
         self.flows |= zip(by_path(results), outputs, strict=True)
 
     def at(self, *start: str | int) -> dict[Path, Flow]:
@@ -155,16 +147,3 @@ class Dataflow:
             carry = wider
         length, ys = equation.params["length"], [_computed([y]) for y in outputs[len(carry) :]]
         return outputs[: len(carry)] + ys, Counter({x: n * length for x, n in calls.items()})
-
-
-def inner_programs(equation: JaxprEqn) -> list[Jaxpr]:
-    return [x for x in jax.tree.leaves(equation.params) if hasattr(x, "eqns")]
-
-
-def scan_parts(equation: JaxprEqn, inputs: list[Tree]) -> tuple[list[Tree], list[Tree], list[Tree]]:
-    """A scan's inputs, as those that stay, the carry, and those that it runs along."""
-    # JAX's versions describe the carry differently. What is scanned over has one more axis.
-    body = equation.params["jaxpr"]
-    sides: Any = (equation.invars, body.in_avals), (equation.outvars, body.out_avals)
-    end, carried = (sum(map(lambda a, b: a.aval.ndim == b.ndim, *side)) for side in sides)
-    return inputs[: end - carried], inputs[end - carried : end], inputs[end:]

@@ -138,7 +138,10 @@ class Env(Module, Generic[State]):
         return self.params
 
     def with_params(self, params: PyTree) -> Self:
-        """A copy of this env whose `step` uses exactly these parameters."""
+        """A copy that starts and steps on exactly these parameters, whatever `randomize` draws.
+
+        In a vectorised pipe a leaf may have an env axis, as for `vectorize`.
+        """
         return self._replace(params=params)
 
     def _require_batch(self, batch: object) -> None:

@@ -11,6 +11,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxframes.base import checks
+from jaxframes.base.precision import as_float
 from jaxframes.base.static import fingerprint
 from jaxframes.base.trees import Numbers, PyTree, as_array, leaf_name
 
@@ -83,11 +84,15 @@ class Box(Spec):
         checks.broadcasts(name, bound, self.shape)
         if not jnp.issubdtype(self.dtype, jnp.inexact) and bound.dtype != self.dtype:
             limits = np.iinfo(np.uint8 if self.dtype == bool else self.dtype)
-            # As floats the limits of wide integers round up, and would wrap around.
             top = np.asarray(1 if self.dtype == bool else limits.max, self.dtype)
-            bound = xp.maximum(bound.astype(float), limits.min)
-            inside = bound < float(top)
-            bound = xp.where(inside, xp.where(inside, bound, 0).astype(self.dtype), top)
+            if jnp.issubdtype(bound.dtype, jnp.integer):
+                own = np.iinfo(bound.dtype)
+                ends = np.array([max(limits.min, own.min), min(int(top), own.max)], bound.dtype)
+                bound = xp.clip(bound, *ends)
+            else:  # As floats the limits of wide integers round up, and would wrap around.
+                bound = xp.maximum(bound.astype(float), limits.min)
+                inside = bound < float(top)
+                bound = xp.where(inside, xp.where(inside, bound, 0).astype(self.dtype), top)
         with np.errstate(over="ignore"):
             return xp.broadcast_to(bound.astype(self.dtype), self.shape)
 
@@ -102,14 +107,15 @@ class Box(Spec):
             span = (high - low).astype(unsigned).astype(bits.dtype) + 1  # 0 for the whole range
             return low + jnp.where(span == 0, bits, bits % span).astype(self.dtype)
         fraction = jax.random.uniform(key, self.shape, jnp.float32, 1e-6, 1 - 1e-6)
-        share = fraction.astype(self.dtype)
+        low, high = as_float(low), as_float(high)
+        share = fraction.astype(low.dtype)
         if not checks.is_traced(self.low, self.high) and np.isfinite([self.low, self.high]).all():
-            return jnp.clip(low * (1 - share) + high * share, low, high)
+            return jnp.clip(low * (1 - share) + high * share, low, high).astype(self.dtype)
         # No arithmetic on an infinite bound: jax_debug_nans would stop at the discarded NaN.
         bounded = jnp.isfinite(low) & jnp.isfinite(high)
         uniform = jnp.where(bounded, low, 0) * (1 - share) + jnp.where(bounded, high, 0) * share
-        normal = jax.scipy.special.ndtri(fraction).astype(self.dtype)
-        return jnp.clip(jnp.where(bounded, uniform, normal), low, high)
+        normal = jax.scipy.special.ndtri(fraction).astype(low.dtype)
+        return jnp.clip(jnp.where(bounded, uniform, normal), low, high).astype(self.dtype)
 
     def __repr__(self) -> str:
         def show(bound: Any) -> str:

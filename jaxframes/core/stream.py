@@ -182,9 +182,19 @@ class StreamTransform(Module, Generic[State]):
         def on_leaf(path: Path) -> StreamTransform | None:
             if path or self.stochastic or self.stage or jax.tree.leaves(state):
                 return None
-            return None if depends_on(output, np.False_, shapes_of(spec)) else self
+            if depends_on(output, np.False_, shapes_of(spec)):
+                return None
+            with jax.ensure_compile_time_eval():  # Draws go through `init`, so it must agree.
+                x = jax.tree.map(lambda leaf: leaf.sample(jax.random.key(0)), spec)
+                ys = self.init(x)[1], output(jnp.asarray(False), x)
+            return self if checks.is_traced(ys) or _alike(*ys) else None
 
         yield Part(self, on_leaf=on_leaf)
+
+
+def _alike(a: PyTree, b: PyTree) -> bool:
+    ours, theirs = ([np.asarray(x, float) for x in jax.tree.leaves(tree)] for tree in (a, b))
+    return all(np.allclose(x, y, equal_nan=True) for x, y in zip(ours, theirs, strict=True))
 
 
 def reach_of(stream: StreamTransform, spec: PyTree) -> int | None:

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 
 from jaxframes.base import checks
 from jaxframes.base.tracing import scan
-from jaxframes.base.trees import PyTree, align, as_arrays, for_summing
+from jaxframes.base.trees import Numbers, PyTree, align, as_arrays, for_summing
 from jaxframes.core.specs import describe
-from jaxframes.data.trajectory import Trajectory, require_fields
+from jaxframes.data.trajectory import Trajectory, require_axes
 
 
 def advantages(
@@ -17,7 +17,7 @@ def advantages(
     values: PyTree,
     next_values: PyTree,
     *,
-    discount: float,
+    discount: Numbers,
     trace_decay: float,
 ) -> PyTree:
     """Generalised advantage estimates. Add `values` to them for the value targets.
@@ -30,27 +30,29 @@ def advantages(
         values: The value of each `observation`, shaped like the reward. A team's one reward also
             serves values with an agent axis, or by agent. All agents have the env's endings.
         next_values: The value of each `next_observation`.
-        discount: The discount per step.
+        discount: One number, or one for each step, shaped like the flags.
         trace_decay: The estimator's lambda: 0 gives one-step errors, and 1 whole returns.
 
     Returns:
         The estimates, shaped like `values` and in at least float32.
 
     Raises:
-        ValueError: If the values do not fit the rewards, or a needed field was not recorded.
+        ValueError: If the values do not fit the rewards, a needed field was not recorded, or the
+            trajectory has another axis, as from `vmap` over seeds.
 
     >>> env = jf.from_gymnax("CartPole-v1").pipe(jf.TimeLimit(2), jf.AutoReset())
     >>> _, steps = jf.rollout(env, None, key, 4)
     >>> jf.advantages(steps, jnp.zeros(4), jnp.zeros(4), discount=0.5, trace_decay=1).tolist()
     [1.5, 1.0, 1.5, 1.0]
     """
-    if not isinstance(trajectory, Trajectory):
-        raise TypeError(
-            f"trajectory is a {type(trajectory).__name__}. Pass the second value of rollout."
-        )
-    require_fields(trajectory, "advantages", "reward", "terminated", "truncated", "valid")
+    require_axes(trajectory, "advantages", "reward", "terminated", "truncated", "valid")
     discount = checks.number("discount", discount, 0, 1)
-    trace_decay = checks.number("trace_decay", trace_decay, 0, 1)
+    if jnp.shape(discount) not in ((), trajectory.valid.shape):
+        raise ValueError(
+            f"discount has shape {jnp.shape(discount)}. Pass one number, or one for each step, of "
+            f"shape {trajectory.valid.shape}."
+        )
+    trace_decay = checks.scalar("trace_decay", trace_decay, 0, 1)
     values, next_values, axis = as_arrays(values), as_arrays(next_values), trajectory.time_axis
     _require_fit(trajectory.reward, values, next_values)
     # After `reset_where`, an episode starts although none has ended.
@@ -59,17 +61,18 @@ def advantages(
     def estimate(reward: jax.Array, value: jax.Array, next_value: jax.Array) -> jax.Array:
         dtype = for_summing(value if jnp.issubdtype(value.dtype, jnp.floating) else reward).dtype
         gamma, decay = (jnp.asarray(x, dtype) for x in (discount, trace_decay))
+        gamma = align(jnp.broadcast_to(gamma, trajectory.valid.shape), value)
         # Selects and not products, since a value that does not count may be NaN.
         future = jnp.where(align(trajectory.terminated, value), 0, next_value.astype(dtype))
         errors = align(reward.astype(dtype), value) + gamma * future - value.astype(dtype)
 
         def step(later: jax.Array, now: Any) -> tuple[jax.Array, jax.Array]:
-            error, done, valid, starts = now
+            error, gamma, done, valid, starts = now
             total = jnp.where(valid, error + gamma * decay * jnp.where(done, 0, later), later)
             return jnp.where(starts, 0, total), jnp.where(valid, total, 0)
 
         flags = (align(x, value) for x in (trajectory.done, trajectory.valid, first))
-        rows = [jnp.moveaxis(x, axis, 0) for x in (errors, *flags)]
+        rows = [jnp.moveaxis(x, axis, 0) for x in (errors, gamma, *flags)]
         return jnp.moveaxis(scan(step, jnp.zeros_like(rows[0][0]), rows, reverse=True)[1], 0, axis)
 
     def for_reward(reward: jax.Array, *both: PyTree) -> PyTree:

@@ -1,14 +1,22 @@
 """Describes a pipe in a checkpoint's header, and tells whether a pipe fits such a description."""
 
+import dataclasses
+import enum
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Set
 from typing import Any
 
-from jaxframes.base.module import Module
-from jaxframes.multiagent.group import default_group_map
-from jaxframes.pipe.pipe import Pipe
+import numpy as np
 
-# A run may change the first two, which leave the state as it is. Groups are compared apart.
+from jaxframes.base.module import Module
+from jaxframes.base.trees import PyTree, by_path, nodes
+from jaxframes.data.trajectory import Trajectory
+from jaxframes.multiagent.group import GroupAgents, default_group_map
+from jaxframes.pipe.on_observation import keeps_raw, keeps_raw_rewards
+from jaxframes.pipe.pipe import Pipe
+from jaxframes.transforms.auto_reset import AutoReset
+
+# In our own transforms a run may change the first two. Groups are compared apart.
 UNCOMPARED = ("strategy", "keep_raw", "group_map")
 ANY = "any"  # A float, an array or a function.
 
@@ -28,6 +36,49 @@ def fits(header: dict[str, Any], pipe: Pipe) -> bool:
         and any(_agrees(way, pipe.transforms) for way in _readings(header["layers"][1:]))
         and saved_groups in (present["groups"], ANY)
     )
+
+
+def settings_of(pipe: Pipe, state: PyTree) -> dict[str, Any]:
+    """What gives a state its meaning beyond `describe_pipe`, by place."""
+    settings = dict(_settings("transforms", pipe.transforms))
+    for i, steps in enumerate(nodes(state, Trajectory)):
+        settings[f"time_axis of trajectory {i}"] = steps.time_axis
+    if any(path[-2:] == ("slots", "unbroken") for path in by_path(state)):  # It holds a replay.
+        raw = [i for i, x in enumerate(pipe.transforms) if keeps_raw(x) or keeps_raw_rewards(x)]
+        settings["the transforms with keep_raw=True, whose inputs replay stores,"] = raw
+    return settings
+
+
+def require_same_settings(saved: dict[str, Any], pipe: Pipe, like: PyTree) -> None:
+    for name, value in settings_of(pipe, like).items():
+        if saved.get(name, value) != value:
+            raise ValueError(
+                f"checkpoint is of another pipe. It has {name} as {saved[name]!r}, but here that "
+                f"is {value!r}. Build the pipe that saved it."
+            )
+
+
+def _settings(place: str, value: object, is_own: bool = False) -> Iterator[tuple[str, Any]]:
+    """The static values in a user's own transforms. Floats, arrays and functions may change."""
+    parts: Any = ()
+    if isinstance(value, Module):
+        is_own = not type(value).__module__.startswith("jaxframes.")
+        free = {"_layout", "keep_raw", *value.leaf_fields}
+        free |= {"strategy"} if isinstance(value, AutoReset) else set()
+        free |= {"group_map"} if isinstance(value, GroupAgents) else set()
+        parts = [(name, x) for name, x in value.__getstate__().items() if name not in free]
+    elif is_own and isinstance(value, enum.Enum | type | np.dtype):
+        yield place, value.__name__ if isinstance(value, type) else value.name
+    elif isinstance(value, Mapping | tuple | list):
+        parts = value.items() if isinstance(value, Mapping) else enumerate(value)
+        if is_own and not isinstance(value, Mapping):
+            yield f"the length of {place}", len(value)
+    elif dataclasses.is_dataclass(value):
+        parts = [(field.name, getattr(value, field.name)) for field in dataclasses.fields(value)]
+    elif is_own and isinstance(value, int | str | bytes | np.integer | np.bool_ | Set | None):
+        yield place, str(sorted(map(str, value)) if isinstance(value, Set) else value)
+    for name, part in parts:
+        yield from _settings(f"{place}.{name}", part, is_own)
 
 
 def _readings(layers: list[dict[str, Any]]) -> Iterator[list[dict[str, Any]]]:

@@ -6,10 +6,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from jaxframes.base.checks import is_at_hand
 from jaxframes.base.module import Module
 from jaxframes.base.platforms import tpu_or
-from jaxframes.base.trees import PyTree, get_entry, repeated, set_entry
+from jaxframes.base.trees import PyTree, by_path, get_entry, repeated, set_entry
 from jaxframes.core.timestep import TimeStep
 from jaxframes.data.stacked_leaves import StackedLeaf, rebuild_all, rings, stacked_leaves
 from jaxframes.pipe.pipe import Pipe
@@ -70,14 +72,35 @@ class CompactObservations(Module):
     def __iter__(self) -> Iterator[PyTree]:
         return (self[i] for i in range(len(self)))
 
+    def _require_whole(self) -> int:
+        """Raises if it was reshaped as an array would be. Returns the longest look back."""
+        earlier = {leaf.path: span(leaf.stack) - 1 for leaf in self.leaves}
+        num_steps, *others = self.age.shape
+        fits = all(
+            frames.shape[: self.age.ndim] == (num_steps + earlier.get(at, 0), *others)
+            for at, frames in by_path(self.frames).items()
+        )
+        if fits and any(earlier.values()) and is_at_hand(self.time):
+            time = np.asarray(self.time)
+            fits = not time[0].any() and bool((np.diff(time, axis=0) >= 0).all())
+        if not fits:
+            raise ValueError(
+                "These compact observations were cut or reordered along time, or have another axis "
+                "before it, so their earlier frames are lost. Index them whole, and jax.vmap that "
+                "over any other axis, such as seeds."
+            )
+        return max(earlier.values(), default=0)
+
     def _rows(self) -> jax.Array:
         rows = jnp.arange(self.age.size, dtype=jnp.int32).reshape(self.age.shape)
         return rows.T if self._swapped else rows
 
     def _rebuild(self, chosen: jax.Array) -> PyTree:
         num_steps, num_envs = len(self.age), math.prod(self.age.shape[1:])
-        flat = chosen.ravel()
-        rows = self.time.ravel()[flat] * num_envs + flat % num_envs
+        flat, num_earlier = chosen.ravel(), self._require_whole()
+        # Only a look back must pass over the steps in which an env was held.
+        time = (self.time - self.time[:1]).ravel()
+        rows = time[flat] * num_envs + flat % num_envs if num_earlier else flat
 
         def read(frames: jax.Array, rows: jax.Array) -> jax.Array:
             earlier = (len(frames) - num_steps) * num_envs
@@ -129,9 +152,9 @@ class FrameRecorder:
     def row(self, state: PipeState, timestep: TimeStep) -> tuple[PyTree, jax.Array, jax.Array]:
         """The observation with one frame for each stack, its age, and whether it is new."""
         frames, age = timestep.observation, jnp.zeros(timestep.first.shape, jnp.int32)
-        by_path = rings(self.pipe, state)
+        ring_at = rings(self.pipe, state)
         for leaf in self.leaves:
-            ring = by_path[leaf.path]
+            ring = ring_at[leaf.path]
             frames = set_entry(frames, leaf.path, _back(ring, 0))
             age = jnp.maximum(age, ring.age[..., 0] if leaf.members else ring.age)
         return frames, age, timestep.valid | (self.pipe.reset_mode is not None)
@@ -139,9 +162,9 @@ class FrameRecorder:
     def earlier_rows(self, state: PipeState, timestep: TimeStep) -> Any:
         """The rows that go before a rollout's own: what its first stacks reach back to."""
         frames, *others = repeated(self.row(state, timestep), 0)
-        by_path = rings(self.pipe, state)
+        ring_at = rings(self.pipe, state)
         for leaf in self.leaves:
-            ring, lags = by_path[leaf.path], jnp.arange(span(leaf.stack) - 1, 0, -1, jnp.int32)
+            ring, lags = ring_at[leaf.path], jnp.arange(span(leaf.stack) - 1, 0, -1, jnp.int32)
             frames = set_entry(frames, leaf.path, jnp.moveaxis(_back(ring, lags), ring.age.ndim, 0))
         return frames, *others
 

@@ -10,7 +10,7 @@ from jaxframes.core.env import Env
 from jaxframes.core.timestep import TimeStep, map_nested, with_info
 from jaxframes.core.transform import Pair, Transform
 from jaxframes.pipe.layer import innermost
-from jaxframes.pipe.pipe import Pipe, batch_of, with_transforms
+from jaxframes.pipe.pipe import Pipe, batch_of, each_layer, with_transforms
 
 ENTRY = "jaxframes_env_state"  # Apart from any entry of the env's own.
 
@@ -38,12 +38,18 @@ def showing_state(pipe: Pipe) -> Pipe:
     """`pipe`, with the backend's state in each timestep's `info`."""
     batch_of(pipe).require_device("its state cannot be recorded", "Take 'env_state' out of record")
     pipe = with_transforms(pipe, (StateInInfo(), *pipe.transforms))
-    if ENTRY not in jax.eval_shape(pipe.init, jax.random.key(0))[1].info:
-        raise ValueError(
-            "record has 'env_state', which travels in info, but a transform replaces all of info. "
-            "Have it keep the entries that it is given: info=timestep.info | {...}."
-        )
+    require_carried(pipe, ENTRY, "record has 'env_state', which travels")
     return pipe
+
+
+def require_carried(pipe: Pipe, name: str, what_travels: str) -> None:
+    """Raises unless an entry that the first transform puts into `info` reaches the top."""
+    for entry, layer in each_layer(pipe):
+        if name not in layer.start_shapes[1].info:
+            raise ValueError(
+                f"{what_travels} in info, but a transform replaces all of info: {entry!r}. Have it "
+                "keep the entries that it is given: info=timestep.info | {...}."
+            )
 
 
 def with_state(timestep: TimeStep, state: PyTree) -> TimeStep:

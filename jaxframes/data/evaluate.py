@@ -12,29 +12,13 @@ from jaxframes.base.trees import PyTree, Tree, repeated, zeros_like
 from jaxframes.core.env import Env, batch_shape, require_env
 from jaxframes.core.statistics import is_learning, with_statistics
 from jaxframes.core.stream import StreamTransform
-from jaxframes.core.timestep import TimeStep, with_info
-from jaxframes.core.transform import EachTimestep, Key
 from jaxframes.data.rollout import Carry, Policy, checked_output, random_policy
-from jaxframes.pipe.pipe import Pipe, with_transforms
-from jaxframes.transforms.auto_reset import AutoReset, with_reset
-from jaxframes.transforms.episode import EpisodeStats, EpisodeTotals
+from jaxframes.data.task_totals import ENDED, TOTALS, with_task_totals
+from jaxframes.pipe.pipe import Pipe
+from jaxframes.transforms.auto_reset import with_reset
+from jaxframes.transforms.episode import EpisodeTotals
 
-TOTALS, ENDED = "jaxframes_task_totals", "jaxframes_task_ended"  # Entries of `info`.
 MAX_STEPS = 100_000
-
-
-class _TaskTotals(EpisodeStats):
-    """Stands first, and leaves alone the entries of any other `EpisodeStats`."""
-
-    def _reported(self, timestep: TimeStep, totals: EpisodeTotals) -> TimeStep:
-        return with_info(timestep, **{TOTALS: totals})
-
-
-class _TaskEnded(EachTimestep):
-    """Stands right after the resets, since a later layer may show each life as an episode."""
-
-    def start(self, env: Env, timestep: TimeStep, key: Key) -> tuple[None, TimeStep]:
-        return None, with_info(timestep, **{ENDED: timestep.done & timestep.valid})
 
 
 def evaluate(
@@ -51,7 +35,8 @@ def evaluate(
 
     The envs take equal shares, so short episodes are not over-represented. Rewards and steps are
     the bare env's, whatever the pipe skips, scales or shapes, and a game of several lives is one
-    episode. Every episode starts afresh and is not staggered.
+    episode. So are the episodes that a transform joins by restarting its env. Every episode starts
+    afresh and is not staggered.
 
     Args:
         env: The training pipe as it is, with or without `AutoReset`.
@@ -86,11 +71,6 @@ def evaluate(
     act = random_policy(pipe) if policy is None else checks.function("policy", policy)
     init_key, key = jax.random.split(checks.key(key))
     start = Carry(*pipe.init(init_key), policy_state)
-    if not {TOTALS, ENDED} <= start.timestep.info.keys():
-        raise ValueError(
-            "The scores travel in info, but a transform of env replaces all of it. Have it keep "
-            "the entries that it is given: info=timestep.info | {...}."
-        )
     totals = _run(pipe, act, key, start, num_episodes, max_steps)
 
     never_ended = (totals.episode_length == 0).any()
@@ -115,12 +95,7 @@ def _scoring(pipe: Pipe, statistics: PyTree) -> Pipe:
             "values than in training. Pass statistics=jf.get_statistics(state).",
             stacklevel=3,
         )
-    pipe = with_reset(pipe)
-    entries, after = list(pipe.transforms), [bool(x.reset_mode) for x in pipe.layers].index(True)
-    if after and isinstance(reset := entries[after - 1], AutoReset):
-        strategy = "masked" if reset.strategy == "cached" else reset.strategy
-        entries[after - 1] = reset._replace(stagger=False, strategy=strategy)
-    return with_transforms(pipe, (_TaskTotals(), *entries[:after], _TaskEnded(), *entries[after:]))
+    return with_task_totals(with_reset(pipe))
 
 
 def _run(

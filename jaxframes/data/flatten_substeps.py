@@ -5,7 +5,7 @@ import jax.numpy as jnp
 
 from jaxframes.base.trees import Path
 from jaxframes.core.timestep import TimeStep, blanked, map_nested
-from jaxframes.data.trajectory import Trajectory, require_fields
+from jaxframes.data.trajectory import Trajectory, require_axes
 from jaxframes.pipe.pipe import Pipe, each_layer
 from jaxframes.transforms.substeps import SubstepLoop
 
@@ -32,7 +32,7 @@ def flatten_substeps(trajectory: Trajectory) -> Trajectory:
     >>> jf.flatten_substeps(trajectory).reward.shape
     (20, 2)
     """
-    require_fields(trajectory, "flatten_substeps", "info", "valid")
+    require_axes(trajectory, "flatten_substeps", "info", "valid")
     require_whole(trajectory, "substeps")
     if not has_substeps(trajectory):
         raise ValueError(

@@ -10,6 +10,7 @@ from jaxframes.base.module import Module
 from jaxframes.base.trees import Numbers, Path, PyTree, select
 from jaxframes.core.env import ResetMode
 from jaxframes.core.stream import check_stored
+from jaxframes.core.timestep import FLAGS
 from jaxframes.data.compact import CompactObservations
 from jaxframes.streams.time_axis import running_max, take_along_time
 from jaxframes.streams.window import Padding, padding_value
@@ -77,6 +78,7 @@ class Trajectory(Module):
         """The same, with leaves `[envs, time, ...]`. A single env's is returned as it is."""
         if self.time_axis == 1 or not self._batched:
             return self
+        require_axes(self, "batch_major")
         swapped = jax.tree.map(
             lambda leaf: leaf.swapaxes(0, 1),
             self,
@@ -92,6 +94,24 @@ class Trajectory(Module):
 def require_fields(trajectory: Trajectory, user: str, *names: str) -> None:
     if missing := [name for name in names if getattr(trajectory, name) is None]:
         raise ValueError(f"{user} needs {missing}. Add them to rollout's record=.")
+
+
+def require_axes(trajectory: Trajectory, user: str, *names: str) -> None:
+    """Raises unless it has these fields, and its time axis is where it says."""
+    if not isinstance(trajectory, Trajectory):
+        raise TypeError(
+            f"trajectory is a {type(trajectory).__name__}. Pass the second value of rollout."
+        )
+    require_fields(trajectory, user, *names)
+    axes = ["time", "envs"][: 1 + trajectory.batched][:: 1 - 2 * trajectory.time_axis]
+    for name in FLAGS:
+        flags = getattr(trajectory, name)
+        # One env's part of a time-major record still begins with time.
+        if flags is not None and not trajectory.time_axis < jnp.ndim(flags) <= len(axes):
+            raise ValueError(
+                f"trajectory.{name} has shape {jnp.shape(flags)}, but {user} needs the axes "
+                f"[{', '.join(axes)}]. For any other axis, such as seeds, jax.vmap the call."
+            )
 
 
 def first_from_done(

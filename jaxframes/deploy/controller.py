@@ -29,8 +29,9 @@ class Controller(StreamTransform[Packed]):
     `print` shows which layers it kept.
 
     It leaves out what is marked `SimOnly`, and what concerns only rewards, endings and resets. A
-    `Rewrite` that changes the observation is the sensor: its output is the reading. Entries of a
-    reading on which no command depends, such as a critic's, may be left out.
+    `Rewrite` that changes the observation is the sensor, and the reading is shaped like its output.
+    An entry that it only passes on is read as the bare env gives it, and keeps the layers beneath.
+    Entries on which no command depends, such as a critic's, may be left out.
 
     Args:
         env: The training pipe, with its normalisers frozen. Any batch size is ignored.
@@ -44,8 +45,8 @@ class Controller(StreamTransform[Packed]):
 
     Raises:
         ValueError: For a random layer that is not marked, a live normaliser of observations, a
-            policy that uses its key, or a command that depends on what only a simulator has, such
-            as the reward.
+            layer that starts episodes as no robot could, a policy that uses its key, or a command
+            that depends on what only a simulator has, such as the reward.
 
     >>> env = jf.from_gymnax("Pendulum-v1").pipe(
     ...     jf.FrameSkip(2, interpolation="linear"), jf.SimOnly(jf.Noise(0.1)), jf.AutoReset()

@@ -13,8 +13,9 @@ import jax.numpy as jnp
 from jaxframes.base.trees import PyTree, repeated, zeros_like
 from jaxframes.core.env import Env
 from jaxframes.core.specs import conform
-from jaxframes.core.timestep import FLAGS, TimeStep
+from jaxframes.core.timestep import FLAGS, TimeStep, map_observations
 from jaxframes.core.transform import Pair, Transform
+from jaxframes.deploy.reading import Reading
 from jaxframes.deploy.rings import oldest_first, with_known_counters
 from jaxframes.deploy.roles import Role, roles_of
 from jaxframes.pipe.layer import Layer, start_shapes
@@ -103,9 +104,8 @@ class Playback:
         self.pipe, self.roles = pipe, roles_of(pipe)
         self._on_robot = on_robot(pipe).layers[1:]
         self.labels = [repr(entry) for entry in pipe.transforms]
-        # The index in `pipe.layers` of the one whose observation is the reading.
-        self.sensor = self.roles.index(Role.SENSOR) + 1 if Role.SENSOR in self.roles else 0
-        self.reading_spec = pipe.layers[self.sensor].observation_spec
+        self._reading = Reading(pipe, self.roles)
+        self.reading_spec = self._reading.spec
         self.command_spec = pipe.layers[0].action_spec
         self.unseen = Unseen(
             key=jax.eval_shape(jax.random.key, 0),
@@ -140,18 +140,21 @@ class Playback:
         transforms += [on_robot(layer.transform) for layer in trained[1:]]
 
         def show(i: int, runs: bool, state: Pair, timestep: TimeStep) -> TimeStep:
+            own = unseen.timesteps[i]
             if not runs:  # The layers above may still expect what it would have added.
-                own = unseen.timesteps[i]
-                mask = own.action_mask if i == self.sensor else timestep.action_mask
+                mask = own.action_mask if roles[i] is Role.SENSOR else timestep.action_mask
                 timestep = timestep._replace(
                     reward=own.reward,
                     info=own.info | timestep.info,
                     action_mask=own.action_mask if mask is None else mask,
                 )
-            if i != self.sensor:
+            if i not in self._reading.sensors:
                 return timestep
-            reading = readings(unnest(state, i + 1)[1][0].length)
-            return timestep._replace(observation=reading, final_observation=reading)
+            reading, hidden = readings(unnest(state, i + 1)[1][0].length), own.observation
+            arrays = self._reading.shown(i, reading, timestep.observation, hidden)
+            return map_observations(
+                lambda _: jax.tree.structure(hidden).unflatten(arrays), timestep
+            )
 
         layer = trained[0]
         for i, (role, transform) in enumerate(zip(roles, transforms, strict=True)):

@@ -2,15 +2,19 @@
 
 import enum
 
-from jaxframes.base.trees import Path, nodes
-from jaxframes.core.statistics import Pooled, is_learning
-from jaxframes.core.timestep import FLAGS
+from jaxframes.base.dataflow import within
+from jaxframes.base.trees import Path
+from jaxframes.deploy import refusals
 from jaxframes.pipe.effects import Effects
 from jaxframes.pipe.layer import AnyTransform, Layer
 from jaxframes.pipe.pipe import Pipe, each_layer
 from jaxframes.pipe.sim_only import is_sim_only, on_robot, sim_only_parts
 from jaxframes.transforms.lives import EpisodicLife
+from jaxframes.transforms.noop import NoopReset
 from jaxframes.transforms.rewrite import Rewrite
+
+# What one layer can take from another. On a robot no episode ends, so the flags never matter.
+SEEN = ("observation", "action_mask", "reward", "info")
 
 
 class Role(enum.Enum):
@@ -29,52 +33,62 @@ def roles_of(pipe: Pipe) -> list[Role]:
     """Works inward from the policy, with the parts of a timestep that the layers above need."""
     roles: list[Role] = []
     wanted: set[Path] = {("observation",), ("action_mask",)}
+    left_out: list[Layer] = []
     for entry, layer in each_layer(pipe)[::-1]:
         is_flawed = bool(sim_only_parts(entry))
         effects = (Layer(layer.inner, on_robot(entry)) if is_flawed else layer).effects
         role = _role(entry, effects, wanted, beneath_sensor=Role.SENSOR in roles)
-        if role in (Role.KEPT, Role.SENSOR):
-            needs = effects.needs([*wanted, ("step", "action")] if role is Role.KEPT else ())
-            if ("key",) in needs and effects.in_step:
-                raise ValueError(
-                    f"env has {entry!r}, which is random. Wrap the random transform in "
-                    "SimOnly(...), so that it acts in the simulator alone."
-                )
-            wanted = {at for at in needs if at[0] not in FLAGS}  # On a robot no episode ends.
+        if role is Role.RESET:
+            left_out.append(layer)
+        elif role is Role.SENSOR:
+            wanted = {at for at in wanted if at[0] != "observation"} | {
+                ("observation", *source)
+                for at, source in passed_entries(effects).items()
+                if any(within(("observation", *at), place) for place in wanted)
+            }
+        elif role is Role.KEPT:
+            refusals.check_kept(entry, effects, wanted, left_out)
+            needs = effects.needs([*wanted, ("step", "action")])
+            wanted = {at for at in needs if at[0] in SEEN}
         roles.append(Role.SIM_ONLY if is_flawed and role is Role.PASSIVE else role)
     return roles[::-1]
+
+
+def passed_entries(effects: Effects) -> dict[Path, Path]:
+    """For each entry of the observation that a layer only passes on, the one that it was given."""
+    return {
+        at: source[2:]
+        for at, flow in effects.step.at("observation").items()
+        for source in flow.copies
+        if source and source[:2] == ("step", "observation") and len(flow.copies) == 1
+    }
 
 
 def _role(entry: AnyTransform, effects: Effects, wanted: set[Path], beneath_sensor: bool) -> Role:
     if is_sim_only(entry):
         return Role.SIM_ONLY
-    if entry.stage == "reset" or isinstance(entry, EpisodicLife) or _only_sets_up(effects):
+    if entry.stage == "reset" or isinstance(entry, EpisodicLife) or effects.restarts:
+        refusals.check_reset(entry, effects)
         return Role.RESET
-    if effects.edits_backend(effects.init) or effects.edits_backend(effects.step):
-        raise ValueError(
-            f"env has {entry!r}, which changes the simulator's state or parameters, as no "
-            "controller can. Wrap it in SimOnly(...)."
-        )
+    if _only_sets_up(entry, effects):
+        return Role.RESET
+    refusals.check_simulator(entry, effects)
     changed = {place[0] for place in wanted if not effects.passes(*place)}
-    if isinstance(entry, Rewrite) and "observation" in changed:
+    observes = not effects.passes("observation")
+    if isinstance(entry, Rewrite) and observes and ("observation" in changed or not beneath_sensor):
         return Role.SENSOR
     if effects.in_step and effects.passes_action and not (changed or effects.edits_layers):
-        is_hidden = beneath_sensor and not effects.passes("observation")
-        return Role.BENEATH if is_hidden else Role.PASSIVE
-    # Statistics that are not `Pooled` cannot be frozen at all.
-    if is_learning(effects.layer.transform) or (
-        entry.stage == "statistics" and not nodes(entry, Pooled)
-    ):
-        raise ValueError(
-            f"env has the live normaliser {entry!r}, whose statistics would go on changing on the "
-            "robot. Pass jf.freeze(env, jf.get_statistics(state))."
-        )
+        return Role.BENEATH if beneath_sensor and observes else Role.PASSIVE
     return Role.KEPT
 
 
-def _only_sets_up(effects: Effects) -> bool:
+def _only_sets_up(entry: AnyTransform, effects: Effects) -> bool:
     """Whether all that it does is to move the simulator to another start."""
-    moves = effects.init.calls["step"] > 0 or effects.edits_backend(effects.init)
-    shows = effects.step.copies(("observation",), ("step", "observation"))
-    steps = effects.num_steps == 1 and effects.passes_action
-    return moves and shows and steps and not effects.edits_backend(effects.step)
+    init, step, shown = effects.init, effects.step, ("observation",)
+    # NoopReset may pool its last frames, which no reading can show.
+    picks = type(entry).init is NoopReset.init or init.copies(
+        shown, ("start", *shown), ("step", *shown)
+    )
+    moves = effects.edits_backend(init) or (picks and init.calls != {"start": 1})
+    steps = effects.num_steps == 1 and effects.passes_action and not effects.edits_backend(step)
+    return moves and steps and step.copies(shown, ("step", *shown))

@@ -16,7 +16,7 @@ from jaxframes.core.specs import Discrete, Spec, numpy_for
 from jaxframes.export.episode_log import EpisodeLog, finished_episode
 from jaxframes.export.exportable import exportable, most_substeps, with_base_params
 from jaxframes.pipe.layer import start_shapes
-from jaxframes.pipe.pipe import Pipe, batch_of, with_transforms
+from jaxframes.pipe.pipe import Pipe, batch_of, joins_episodes, known_time_limit, with_transforms
 from jaxframes.pipe.state import PipeState
 from jaxframes.transforms.auto_reset import before_reset, with_reset
 from jaxframes.transforms.episode import EpisodeStats, TimeLimit
@@ -77,11 +77,14 @@ class GymnaxExport:
 
     def __init__(self, pipe: Pipe, step_values: int, keeps_final: bool, logs: bool) -> None:
         if logs and "episode_return" not in start_shapes(pipe.layers[-1])[1].info:
-            pipe = with_transforms(pipe, (EpisodeStats(), *pipe.transforms))
+            # As near the env as it can be, and still see whole episodes.
+            at = max((i for i, x in enumerate(pipe.layers) if i and joins_episodes(x)), default=0)
+            counted = *pipe.transforms[:at], EpisodeStats(), *pipe.transforms[at:]
+            pipe = with_transforms(pipe, counted)
         self._pipe, self._step_values = pipe, step_values
         self._keeps_final, self._logs = keeps_final, logs
         self.name = env_label(pipe.env)
-        self.default_params = ExportParams(pipe.time_limit or NO_LIMIT, pipe.params)
+        self.default_params = ExportParams(known_time_limit(pipe) or NO_LIMIT, pipe.params)
 
     def __deepcopy__(self, memo: object) -> "GymnaxExport":
         # The pipe never changes, and its backend may not survive a copy.

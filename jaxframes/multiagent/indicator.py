@@ -23,7 +23,7 @@ class AgentIndicator(EachTimestep):
     """Appends a one-hot of the agent to each array that it observes.
 
     A vector gains elements, and an image constant planes; a 2-D frame first gains a channel
-    axis. A discrete scalar `x` becomes `x * count + index`.
+    axis. A discrete scalar `x` becomes `x * count + index`, in int32 if its dtype is too narrow.
 
     Args:
         by: "agent", in the order of `env.agents`, or "type", as `default_group_map` names them.
@@ -46,7 +46,8 @@ class AgentIndicator(EachTimestep):
         channel_axis: int = -1,
     ) -> None:
         self.by = checks.choice("by", by, ("agent", "type"))
-        self.value = None if value is None else checks.number("value", value)
+        self.value = None if value is None else checks.exact_number("value", value)
+        checks.scalar("value", 0 if value is None else value)
         self.channel_axis = checks.choice("channel_axis", channel_axis, (-1, 0))
 
     def _indices(self, env: Env) -> tuple[dict[str, int], int]:
@@ -59,7 +60,7 @@ class AgentIndicator(EachTimestep):
         highs: dict[Any, list[Any]] = {}
         for spec in by_agent(env, env.observation_spec).values():
             for path, leaf in jax.tree.leaves_with_path(spec):
-                highs.setdefault(path, []).append(leaf.high.ravel().astype(float))
+                highs.setdefault(path, []).append(_comparable(leaf.high.ravel()))
         return {path: numpy_for(parts).concatenate(parts) for path, parts in highs.items()}
 
     def check(self, env: Env) -> None:
@@ -81,9 +82,10 @@ class AgentIndicator(EachTimestep):
         def mark(agent: str, part: PyTree) -> PyTree:
             def mark_leaf(path: KeyPath, spec: Spec, x: Any) -> Any:
                 if isinstance(spec, Discrete) and spec.shape == ():
+                    joint = _joint(spec, count)
                     if isinstance(x, Spec):
-                        return Discrete(spec.n * count, dtype=spec.dtype)
-                    return x * count + indices[agent]
+                        return joint
+                    return x.astype(joint.dtype) * count + indices[agent]
                 value = _default_value(highs[path]) if self.value is None else self.value
                 hot = checks.fill("value", value, spec.dtype)
                 if not isinstance(x, Spec):
@@ -111,6 +113,21 @@ class AgentIndicator(EachTimestep):
 
     def start(self, env: Env, timestep: TimeStep, key: Key) -> tuple[None, TimeStep]:
         return None, map_observations(lambda x: self._marked(env, x), timestep)
+
+
+def _comparable(bounds: Any) -> Any:
+    """Bounds in a dtype that NumPy can sort. As a float, a 64-bit limit would not fit again."""
+    return bounds if bounds.dtype in (np.int64, np.uint64) else bounds.astype(float)
+
+
+def _joint(spec: Discrete, count: int) -> Discrete:
+    """The spec of a category together with one of `count` agents."""
+    if spec.n * count > 2**31 - 1:
+        raise ValueError(
+            f"AgentIndicator cannot join {spec} with {count} agents in 32 bits. Give it a Box."
+        )
+    fits = max(spec.n * count - 1, count) <= np.iinfo(spec.dtype).max
+    return Discrete(spec.n * count, dtype=spec.dtype if fits else np.int32)
 
 
 def _default_value(highs: Any) -> Any:

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxframes.base.module import Module, join_arrays, split_arrays
-from jaxframes.base.trees import PyTree, leaf_name
+from jaxframes.base.trees import PyTree, as_arrays, leaf_name, nodes
 from jaxframes.core.env import Env
-from jaxframes.core.statistics import pooling, put_shared, take_shared
+from jaxframes.core.statistics import Pooled, pooling, put_shared, take_shared
 from jaxframes.core.timestep import TimeStep
 from jaxframes.core.transform import Pair
 from jaxframes.pipe.layer import AnyTransform, Layer, layers_of
@@ -33,6 +33,10 @@ class OneEnv(Module):
     def require_device(self, what: str, fix: str) -> None:
         """Called by all that an env on the host cannot do."""
 
+    def with_params(self, own: PyTree, given: PyTree, keep: bool) -> tuple[PyTree, "Batch | None"]:
+        """The `given` parameters that all envs share, and the batch with the rest."""
+        return given, None
+
     def run(
         self, env: Env, transforms: Sequence[AnyTransform], state: PipeState | None, call: Call
     ) -> tuple[PipeState, TimeStep]:
@@ -46,8 +50,8 @@ class OneEnv(Module):
             outermost = layers_of(with_own_params(env, params), pooled)[-1]
             nested = states and put_shared(nest(*states), statistics)
             nested, timestep = fn(outermost, key, nested, inputs)
-            nested, statistics = take_shared(nested)
-            return statistics, (unnest(nested, len(transforms)), timestep)
+            nested, new = take_shared(nested)
+            return _but_frozen(new, statistics, pooled), (unnest(nested, len(transforms)), timestep)
 
         states, statistics = (None, ()) if state is None else (state[:2], state.statistics)
         per_env = key, counted, states, inputs, self.params
@@ -80,6 +84,16 @@ class Batch(OneEnv):
     def sharding(self) -> NamedSharding | None:  # type: ignore[override]
         return self.mesh and NamedSharding(self.mesh, PartitionSpec(self.mesh_axes))
 
+    def with_params(self, own: PyTree, given: PyTree, keep: bool) -> tuple[PyTree, "Batch"]:
+        if jax.tree.structure(own) != jax.tree.structure(given):
+            return given, self if keep else self._replace(params=[])
+        # A shared table may change its size.
+        own = jax.tree.map(lambda a, b: b if jnp.ndim(a) == jnp.ndim(b) else a, own, given)
+        shared, per_env = split_params(own, given, self.size)
+        for i, old in enumerate(self.params if keep else ()):
+            per_env[i] = old if per_env[i] is None else per_env[i]
+        return shared, self._replace(params=per_env)
+
     def _map(self, fn: Callable[..., Pair], shared: Pair, per_env: tuple[PyTree, ...]) -> Pair:
         key, counted, *rest = per_env
         per_env = jax.random.split(key, self.size), jnp.broadcast_to(counted, self.size), *rest
@@ -93,6 +107,15 @@ class Batch(OneEnv):
         # Per shard, or lazy resets would gather ended envs across devices.
         sharded = jax.shard_map(mapped, mesh=mesh, in_specs=specs, out_specs=specs, check_vma=False)
         return sharded(shared, per_env)
+
+
+def _but_frozen(new: Sequence[PyTree], old: Sequence[PyTree], transforms: PyTree) -> PyTree:
+    """Frozen statistics bypass the layers, where a reset would give them an env axis."""
+    frozen = [pooled.statistics for pooled in nodes(transforms, Pooled)]
+    if len(frozen) != len(new):
+        return new
+    triples = zip(frozen, new, old or map(as_arrays, frozen), strict=True)
+    return tuple(learnt if fixed is None else kept for fixed, learnt, kept in triples)
 
 
 def _mesh_axes(sharding: Mesh | NamedSharding | None, size: int) -> tuple[Mesh, tuple[Any, ...]]:

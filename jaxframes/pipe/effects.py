@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING
 
 import jax
 
-from jaxframes.base.dataflow import Dataflow, opaque, within
+from jaxframes.base.dataflow import Dataflow, Flow, opaque, within
 from jaxframes.base.trees import Path, PyTree, zeros_like
 from jaxframes.core.env import Env
 from jaxframes.core.specs import shapes_of
 from jaxframes.core.statistics import take_shared, with_statistics
 from jaxframes.core.stream import reach_of
-from jaxframes.core.timestep import TimeStep
+from jaxframes.core.timestep import FLAGS, TimeStep
 from jaxframes.core.transform import Pair, StepTransform, Transform
 
 if TYPE_CHECKING:
@@ -113,14 +113,40 @@ class Effects:
         return not all(within(at, self._backend) for at in _edited(self.init) | _edited(self.step))
 
     def needs(self, places: Iterable[Path]) -> set[Path]:
-        """What these results depend on, now or later: parts of a timestep, and `("key",)`."""
+        """What these results depend on, now or later: the sources, without their first name."""
         sources, pending = set[Path](), set(places)
         while pending:
-            reads = {x for at in pending for x in self.init.reads(*at) | self.step.reads(*at)}
-            pending = {at[1:] for at in reads - sources if at[:2] == ("given", "own")}
+            reads = {x[1:] for at in pending for x in self.init.reads(*at) | self.step.reads(*at)}
+            pending = {at for at in reads - sources if at[0] == "own"}
             sources |= reads
-        needed = {at[1:] for at in sources if at[1] not in ("state", "own", "action")}
-        return {("observation", *at[1:]) if at[0] == "final_observation" else at for at in needed}
+        return {("observation", *at[1:]) if at[0] == "final_observation" else at for at in sources}
+
+    @property
+    def misses_starts(self) -> bool:
+        """Whether only `init` starts it properly: it never looks for a start, and would have to.
+
+        After an `AutoReset`, its later episodes then show or send other values than its first.
+        """
+        needs = self.needs([("observation",), ("action_mask",), ("step", "action")])
+        if any(at[0] in FLAGS for at in needs):
+            return False
+        memory = {at for at in needs if at[0] == "own" and not self._is_constant(at)}
+        # The action may use the latest observation, which is the new episode's.
+        if any(x[:2] != ("step", "observation") for at in memory for x in self.step.reads(*at)):
+            return True
+
+        def making(flow: Flow) -> tuple[bool, set[Path]]:
+            reads = {at[1:] for at in flow.reads if at[1] != "own" or at[1:] in memory}
+            return None in flow.copies, reads
+
+        return any(
+            making(flow) != making(self.step.flows.get((field, *entry), flow))
+            for field in ("observation", "action_mask")
+            for entry, flow in self.init.at(field).items()
+        )
+
+    def _is_constant(self, own: Path) -> bool:
+        return not self.init.reads(*own) and self.step.copies(own, ("given", *own))
 
     def _traced(
         self, given: dict[str, PyTree], run: Callable[[Env, PyTree], tuple[Pair, TimeStep]]

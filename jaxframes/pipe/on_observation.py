@@ -6,6 +6,7 @@ import jax
 
 from jaxframes.base.trees import PyTree
 from jaxframes.core.env import Env
+from jaxframes.core.statistics import Pooled
 from jaxframes.core.stream import StreamTransform
 from jaxframes.core.timestep import RAW, RAW_FINAL, TimeStep, with_info
 from jaxframes.core.transform import Key, StepTransform
@@ -17,6 +18,10 @@ def keeps_raw(tree: PyTree) -> bool:
     """Whether a stream in `tree` asks for the observations from before it."""
     found = jax.tree.leaves(tree, is_leaf=lambda node: getattr(node, "keep_raw", False) is True)
     return any(isinstance(node, StreamTransform) for node in found)
+
+
+def keeps_raw_rewards(entry: Any) -> bool:
+    return isinstance(entry, Pooled) and not isinstance(entry, StreamTransform) and entry.keep_raw
 
 
 class OnObservation(StepTransform):

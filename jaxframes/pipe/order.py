@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 
 from jaxframes.base import checks
+from jaxframes.base.trees import nodes
+from jaxframes.core.statistics import Pooled, is_learning
 from jaxframes.core.transform import STAGES
 from jaxframes.pipe.layer import AnyTransform
 
@@ -30,11 +32,17 @@ def check_order(transforms: Sequence[AnyTransform]) -> None:
 
 
 def _rank(transform: AnyTransform) -> int:
-    """0 for one that may stand anywhere."""
-    return 0 if transform.stage is None else RANKS[checks.choice("stage", transform.stage, STAGES)]
+    """0 for one that may stand anywhere, as a frozen normaliser may: it learns nothing."""
+    is_pooled = transform.stage == "statistics" and nodes(transform, Pooled)
+    if transform.stage is None or (is_pooled and not is_learning(transform)):
+        return 0
+    return RANKS[checks.choice("stage", transform.stage, STAGES)]
 
 
 def reset_place(transforms: Sequence[AnyTransform]) -> int:
     """The index of the `AutoReset` among these, or that at which one is to be put."""
     stages = [transform.stage for transform in transforms]
-    return next((i for i, s in enumerate(stages) if s in ("reset", "statistics")), len(stages))
+    if "reset" in stages:
+        return stages.index("reset")
+    timed = max((i + 1 for i, stage in enumerate(stages) if stage == "timing"), default=0)
+    return [*stages, "statistics"].index("statistics", timed)

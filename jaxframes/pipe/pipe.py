@@ -125,8 +125,8 @@ class Pipe(Env[PipeState]):
         return with_own_params(self.env, batch_of(self).params).backend_params(state.env)
 
     def with_params(self, params: PyTree) -> "Pipe":
-        batch = self._batch and self._batch._replace(params=[])
-        return self._replace(env=self.env.with_params(params), _batch=batch)
+        shared, batch = batch_of(self).with_params(self.params, params, keep=False)
+        return self._replace(env=self.env.with_params(shared), _batch=batch)
 
     @compiled
     def _init(self, key: jax.Array) -> tuple[PipeState, TimeStep]:
@@ -191,6 +191,16 @@ def _fitted(entry: AnyTransform, env: Layer, batch: OneEnv) -> AnyTransform:
 def each_layer(pipe: Pipe) -> list[tuple[AnyTransform, Layer]]:
     """Each transform as it was given, with the layer that it makes."""
     return list(zip(pipe.transforms, pipe.layers[1:], strict=True))
+
+
+def known_time_limit(pipe: Pipe) -> int | None:
+    """`pipe.time_limit`, unless a layer joins episodes without saying how long that makes them."""
+    silent = (x for x in pipe.layers[1:] if "time_limit" not in x.transform.attributes(x.inner))
+    return None if pipe.time_limit is None or any(map(joins_episodes, silent)) else pipe.time_limit
+
+
+def joins_episodes(layer: Layer) -> bool:
+    return layer.transform.stage != "reset" and layer.effects.restarts
 
 
 def step_each(pipe: Pipe, state: PipeState, call: Call) -> tuple[PipeState, TimeStep]:

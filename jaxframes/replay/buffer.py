@@ -15,7 +15,7 @@ from jaxframes.base.trees import Numbers, PyTree, repeated
 from jaxframes.core.env import Env, batch_shape, require_env
 from jaxframes.core.specs import conform, describe, shapes_of
 from jaxframes.core.timestep import TimeStep, map_observations
-from jaxframes.pipe.pipe import Pipe, batch_of, with_transforms
+from jaxframes.pipe.pipe import Pipe, batch_of, known_time_limit, with_transforms
 from jaxframes.replay import samplers, sequences, store, transitions
 from jaxframes.replay.columns import INFO, Columns, listed
 from jaxframes.replay.devices import sharded
@@ -41,7 +41,8 @@ class Replay(Module):
         min_episode_length: Leaves room for one final frame in this many steps. A same-step reset
             needs that room for each truncation. If it runs out, `state.num_lost` grows.
         keep_terminal: Keep the final frames of terminations too. Without this their
-            `next_observation`, which is never bootstrapped from, repeats the frame before.
+            `next_observation`, which is never bootstrapped from, repeats the frame before. With
+            it, drawing warns while `min_episode_length` leaves them too little room.
         extras: One env's example of what `add` stores with each action, such as a recurrent state.
         action_masks: Store the legal actions of each observation and of its successor.
         agent_done: Store each agent's flag from `info["agent_done"]`.
@@ -94,11 +95,11 @@ class Replay(Module):
         most = 2**31 - 1 if priority_exponent is None else 2**29
         self.capacity = checks.count("capacity", capacity, high=most)
         self.n_step = checks.count("n_step", n_step, high=checks.MAX_WINDOW)
-        self.discount = checks.number("discount", discount, 0, 1)
+        self.discount = checks.scalar("discount", discount, 0, 1)
         self.min_episode_length = checks.count("min_episode_length", min_episode_length)
         self.keep_terminal = checks.flag("keep_terminal", keep_terminal)
         if priority_exponent is not None:
-            self.priority_exponent = checks.number("priority_exponent", priority_exponent, 0)
+            self.priority_exponent = checks.scalar("priority_exponent", priority_exponent, 0)
         self._columns = Columns(extras, action_masks, agent_done)
         self._columns.check(pipe)
 
@@ -237,7 +238,7 @@ class Replay(Module):
         return length
 
     def _warn_of_short_episodes(self, pipe: Pipe) -> None:
-        limit = pipe.time_limit
+        limit = known_time_limit(pipe)
         if pipe.reset_mode == "same_step" and limit and self._room * limit < self._length - 1:
             warnings.warn(
                 f"Episodes last at most {limit} steps, but min_episode_length="
@@ -303,6 +304,8 @@ class Replay(Module):
     def _set_priorities(self, state: State, index: jax.Array, priorities: jax.Array) -> State:
         self._require_own(state)
         values = priorities ** jnp.asarray(self.priority_exponent, jnp.float32)
+        # Only a priority of 0 is never drawn, though 0 ** 0 is 1 and a small power may underflow.
+        values = jnp.where(priorities == 0, 0, jnp.maximum(values, 1e-30))
         is_fine = (priorities >= 0) & jnp.isfinite(priorities) & jnp.isfinite(values)
         checks.warn_if(
             (~is_fine & (index >= 0)).any(),
@@ -322,6 +325,12 @@ class Replay(Module):
             raise ValueError(
                 f"state has no {'transition' if length is None else 'sequence'} to draw after "
                 f"{state.num_added} timesteps. Add more, until can_sample is true."
+            )
+        if self.keep_terminal and self.min_episode_length > 1:
+            checks.warn_if(
+                state.finals.overflows.any(),
+                f"Episodes are shorter than min_episode_length={self.min_episode_length}, so some "
+                "endings have lost their final frames and are not drawn. Pass a lower one.",
             )
         return batch
 

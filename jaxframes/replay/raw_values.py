@@ -11,7 +11,7 @@ from jaxframes.core.statistics import Pooled, is_learning, one_for_each, with_st
 from jaxframes.core.stream import StreamTransform
 from jaxframes.core.timestep import RAW, RAW_FINAL, RAW_REWARD, TimeStep
 from jaxframes.pipe.containers import Chain
-from jaxframes.pipe.on_observation import keeps_raw
+from jaxframes.pipe.on_observation import keeps_raw, keeps_raw_rewards
 from jaxframes.pipe.pipe import Pipe, each_layer
 
 
@@ -42,7 +42,7 @@ class RawValues(Module):
         depth = next(keepers, len(entries))
         found = {i: _stream(pipe, i, entries[depth]) for i in range(depth, len(entries))}
         streams = {i: one for i, one in found.items() if one}
-        paying = [i for i, x in enumerate(entries) if _keeps_raw_rewards(x)][:1]
+        paying = [i for i, x in enumerate(entries) if keeps_raw_rewards(x)][:1]
         stale = [
             x for i, x in enumerate(entries) if is_learning(x) and i not in (*streams, *paying)
         ]
@@ -119,10 +119,6 @@ def _stream(pipe: Pipe, index: int, keeper: Any) -> tuple[StreamTransform, int] 
     ):
         _refuse(entry, keeper)
     return None
-
-
-def _keeps_raw_rewards(entry: Any) -> bool:
-    return isinstance(entry, Pooled) and not isinstance(entry, StreamTransform) and entry.keep_raw
 
 
 def _reward_normalizer(pipe: Pipe, index: int) -> Any:

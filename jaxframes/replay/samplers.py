@@ -39,7 +39,8 @@ def by_priority(
 ) -> Draws:
     """The same, but for the oldest `reach` slots once their past is being overwritten."""
     tree = view.priorities
-    oldest = jnp.where(view.state.num_added > view.length, reach, 0).astype(jnp.int32)
+    has_lapped = view.state.is_full & (view.state.num_added != view.length)
+    oldest = jnp.where(has_lapped, reach, 0).astype(jnp.int32)
     count = jnp.maximum(view.filled - steps - oldest, 0)
     stretch = Stretch(tree, view.slot(oldest), count, view.length)
 
@@ -53,7 +54,7 @@ def by_priority(
     (env, time, found, _, _), accepted = _by_rejection(
         propose, has_mass, key, size, stretch.total > 0
     )
-    number = (view.state.num_added - view.filled + time) % _numbers(view)
+    number = (view.state.num_added - view.filled + time) & _number_bits(view)
     # Lost final frames, and idle steps within `n_step`, are all that make `accepted` less than 1.
     probability = tree.of(env, view.slot(time)) / (stretch.total * accepted)
     index = jnp.where(found, number * view.num_envs + env, -1)
@@ -63,14 +64,14 @@ def by_priority(
 def with_priorities(view: View, index: jax.Array, values: jax.Array, kept: jax.Array) -> Priorities:
     """The trees with `values` for those of the `kept` draws whose slots still hold them."""
     number, env = jnp.divmod(index, view.num_envs)
-    age = (view.state.num_added - 1 - number) % _numbers(view)
+    age = (view.state.num_added - 1 - number) & _number_bits(view)
     kept &= (index >= 0) & (age > 0) & (age < view.filled)
-    return view.priorities.updated(env, number % view.length, values, kept)
+    return view.priorities.updated(env, view.slot(view.filled - 1 - age), values, kept)
 
 
-def _numbers(view: View) -> int:
-    """An index tells apart this many of an env's steps: whole laps, as many as fit in int32."""
-    return (2**31 - 1) // (view.num_envs * view.length) * view.length
+def _number_bits(view: View) -> int:
+    """An index holds as many low bits of a step's number as fit. Those survive its wrapping."""
+    return 2 ** (31 - (view.num_envs - 1).bit_length()) - 1
 
 
 def _by_rejection(

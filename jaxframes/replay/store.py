@@ -37,12 +37,28 @@ class FinalFrames(NamedTuple):
     def room(self) -> int:
         return jax.tree.leaves(self.frames)[0].shape[1]
 
+    @property
+    def _period(self) -> int:
+        """Frames are numbered modulo this: as many whole laps as fit in int32."""
+        return (2**31 - 1) // self.room * self.room
+
+    def after(self, number: jax.Array) -> jax.Array:
+        return jnp.where(number >= self._period - 1, number - (self._period - 1), number + 1)
+
+    def between(self, earlier: jax.Array, later: jax.Array) -> jax.Array:
+        return jnp.where(later < earlier, later - earlier + self._period, later - earlier)
+
+    @property
+    def overflows(self) -> jax.Array:
+        """For each env, whether a transition in the buffer has lost its final frame."""
+        return self.between(self.num_expired, self.num_saved) > self.room
+
 
 class ReplayState(NamedTuple):
     """A ring of slots, whose leaves are `[envs, time, ...]`, and the final frames beside it.
 
     Attributes:
-        num_added: How many timesteps were added.
+        num_added: How many timesteps were added. It wraps around after 2**31, which does no harm.
         num_lost: For each env, how many transitions could no longer be drawn because their
             final frame was overwritten. If it grows, lower `min_episode_length`.
     """
@@ -104,8 +120,9 @@ class View:
 
     def has_successor(self, env: jax.Array, steps: Slot) -> jax.Array:
         """False for each of `steps_after` whose final frame has been overwritten."""
-        oldest = self.state.finals.num_saved[env] - self.state.finals.room
-        return (steps.final_number < 0) | (steps.final_number >= oldest[:, None])
+        finals = self.state.finals
+        saved_since = finals.between(steps.final_number, finals.num_saved[env][:, None])
+        return (steps.final_number < 0) | (saved_since <= finals.room)
 
     def successor(self, env: jax.Array, time: jax.Array) -> PyTree:
         """The frame that the step into this slot led to, before any reset."""
@@ -187,10 +204,11 @@ def added(
     frames = jax.tree.map(lambda a, x: save(a, place, x), finals.frames, timestep.final_observation)
     # The transition that led to the oldest slot began in one that is gone.
     leaving = jnp.where(state.is_full, state.slots.final_number[:, state.cursor], -1)
-    num_expired = jnp.maximum(finals.num_expired, leaving + 1)
-    lost = saves & (finals.num_saved - finals.room >= num_expired)
+    num_expired = jnp.where(leaving < 0, finals.num_expired, finals.after(leaving))
+    lost = saves & (finals.between(num_expired, finals.num_saved) >= finals.room)
+    num_saved = jnp.where(saves, finals.after(finals.num_saved), finals.num_saved)
     return state._replace(
-        finals=FinalFrames(frames, finals.num_saved + saves.astype(jnp.int32), num_expired),
+        finals=FinalFrames(frames, num_saved, num_expired),
         num_lost=state.num_lost + lost.astype(jnp.int32),
     )
 

@@ -1,20 +1,32 @@
 """Reads a stack of bytes back out of what stateless streams made of it.
 
 A timestep has only their output. Scaling, casting and moving axes can be undone exactly for bytes.
-What the streams do is found by running them, and checked on every value of every element.
+Their trace must show that each output is made of one input, and the inverse is then checked on
+every value of every element.
 """
 
+import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import JaxprEqn
 from jax.typing import DTypeLike
 
 from jaxframes.base import checks
 from jaxframes.base.module import Module
+from jaxframes.base.programs import CALLS, MOVES, UNCHANGED, evaluated, inner_programs, value_of
 from jaxframes.pipe.containers import Chain
+
+ELEMENTWISE = {"add", "sub", "mul", "div", "neg", "abs", "max", "min", "clamp", "select_n"}
+ELEMENTWISE |= {"convert_element_type", "round", "floor", "ceil", "not", "and", "or", "xor"}
+ELEMENTWISE |= {"eq", "ne", "lt", "le", "gt", "ge", "sign", "rem", "integer_pow", "sqrt"}
+
+
+class _Numbers(NamedTuple):
+    of: np.ndarray  # For each element, the number of the input that it is made of, or -1.
 
 
 class Undo(Module):
@@ -53,19 +65,17 @@ def undo_of(after: Chain, like: Any) -> Undo | None:
         return after.init((levels + values.start).reshape(like.shape).astype(like.dtype))[1]
 
     with jax.core.eval_context():  # Also while a caller is being traced.
-        low, high = (output(np.full(size, level)) for level in (0, base - 1))
-        if not isinstance(low, jax.Array) or low.size < size:
+        program, shapes = jax.make_jaxpr(lambda x: after.init(x)[1], return_shape=True)(like)
+        numbers = np.arange(size, dtype=np.int32)
+        made = _follow(program, [_Numbers(numbers.reshape(like.shape))])
+        if not hasattr(shapes, "shape") or not made or not isinstance(made[0], _Numbers):
             return None
+        low, high = (output(np.full(size, level)) for level in (0, base - 1))
         low, high = (np.asarray(y).astype(np.float32).ravel() for y in (low, high))
         with np.errstate(all="ignore"):
             undo = Undo(like, _one_if_equal(low), _one_if_equal((base - 1) / (high - low)))
-
-        # Each element is given its own number, one digit at a time, to see where it lands.
-        numbers, places = np.arange(size), np.zeros(size, np.int32)
-        units = base ** np.arange(math.ceil(size.bit_length() / (base.bit_length() - 1)))
-        digits = (undo.levels(output(numbers // unit % base)).astype(int) for unit in units)
-        sources = units @ np.array(list(digits))
-        places[sources % size] = np.arange(len(sources))
+        sources, places = made[0].of.ravel(), np.zeros(size, np.int32)
+        places[sources[sources >= 0]] = np.flatnonzero(sources >= 0)
         undo = undo if np.array_equal(sources, numbers) else undo._replace(places=places)
 
         def is_exact(shift: jax.Array) -> jax.Array:
@@ -74,6 +84,40 @@ def undo_of(after: Chain, like: Any) -> Undo | None:
 
         mixed = jnp.asarray(np.random.default_rng(0).integers(base, size=size), int)
         return undo if jax.lax.map(is_exact, jnp.arange(base)).all() else None
+
+
+def _follow(closed: Any, inputs: list[Any]) -> list[Any] | None:
+    """Runs a program on its input's numbers. None if some element is made of several."""
+    program = getattr(closed, "jaxpr", closed)
+    known = dict(zip(program.constvars, getattr(closed, "consts", ()), strict=True))
+    known |= zip(program.invars, inputs, strict=True)
+
+    def read(atoms: Any) -> list[Any]:
+        return [value_of(atom, known) for atom in atoms]
+
+    for equation in program.eqns:
+        if (results := _results(equation, read(equation.invars))) is None:
+            return None
+        known |= zip(equation.outvars, results, strict=True)
+    return read(program.outvars)
+
+
+def _results(equation: JaxprEqn, inputs: list[Any]) -> list[Any] | None:
+    name, traced = equation.primitive.name, [isinstance(x, _Numbers) for x in inputs]
+    if name in CALLS:
+        return _follow(inner_programs(equation)[0], inputs)
+    if name in UNCHANGED or not any(traced):
+        return inputs if name in UNCHANGED else evaluated(equation, inputs)
+    numbers = [x.of if isinstance(x, _Numbers) else np.full_like(x, -1, np.int32) for x in inputs]
+    if name in ELEMENTWISE:
+        merged = functools.reduce(np.maximum, numbers)
+        return [_Numbers(merged)] if all(((x == merged) | (x < 0)).all() for x in numbers) else None
+    if name == "gather" and not traced[1]:
+        numbers[1] = inputs[1]
+        equation = equation.replace(params=equation.params | {"fill_value": -1})
+    elif name not in (*MOVES, "transpose"):
+        return None
+    return [_Numbers(np.asarray(x)) for x in evaluated(equation, numbers)]
 
 
 def _one_if_equal(values: np.ndarray) -> np.ndarray:

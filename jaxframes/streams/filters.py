@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxframes.base import checks
+from jaxframes.base.precision import as_float, part_way
 from jaxframes.base.trees import Numbers, PyTree, as_arrays, new_buffers, select
 from jaxframes.core.specs import widened_all
 from jaxframes.core.stream import StreamTransform, require_key, same_form
@@ -47,8 +48,7 @@ class Sticky(_FromPrevious):
     leaf_fields = ("default",)
 
     def __init__(self, probability: float, *, default: PyTree = None) -> None:
-        self.probability = checks.number("probability", probability, 0, 1)
-        checks.broadcasts("probability", self.probability, ())
+        self.probability = checks.scalar("probability", probability, 0, 1)
         self.default = default
 
     def step(
@@ -65,6 +65,8 @@ class Sticky(_FromPrevious):
 
 class Smooth(_FromPrevious):
     """A low-pass filter and a rate limit: `y += clip(weight * (x - y), ±max_change)`.
+
+    It remembers its rounded output, so in 16-bit floats a change below that rounding is lost.
 
     Args:
         weight: The new value's share, from 0 to 1. With 1, only the rate limit acts.
@@ -89,12 +91,13 @@ class Smooth(_FromPrevious):
     ) -> tuple[PyTree, PyTree]:
         def follow(previous: jax.Array, target: jax.Array) -> jax.Array:
             checks.floating(self, target.dtype)
-            weight = broadcast_like("weight", self.weight, target)
-            y = jnp.where(weight == 1, target, previous + weight * (target - previous))
-            if self.max_change is None:
-                return y
-            limit = broadcast_like("max_change", self.max_change, target)
-            return jnp.clip(y, previous - limit, previous + limit)
+            start, end = as_float(previous), as_float(target)
+            weight = broadcast_like("weight", self.weight, end)
+            y = jnp.where(weight == 1, end, part_way(start, end, weight))
+            if self.max_change is not None:
+                limit = broadcast_like("max_change", self.max_change, end)
+                y = jnp.clip(y, start - limit, start + limit)
+            return y.astype(target.dtype)
 
         x = same_form(x, state)
         y = jax.tree.map(follow, self._previous(state, x, first, "initial", self.initial), x)

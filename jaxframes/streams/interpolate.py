@@ -9,6 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxframes.base import checks
+from jaxframes.base.precision import part_way
 from jaxframes.base.trees import (
     Entries,
     PyTree,
@@ -48,7 +49,7 @@ def _ramp(
     fractions = jnp.asarray(steps.astype(dtype) / divisor, dtype)
     weights = jax.vmap(CURVES[kind] if isinstance(kind, str) else kind)(fractions).astype(dtype)
     start_wide, end_wide = start[None].astype(dtype), end[None].astype(dtype)
-    ramp = start_wide + align(weights, end_wide) * (end_wide - start_wide)
+    ramp = part_way(start_wide, end_wide, align(weights, end_wide))
     # Selected, because start + 1 * (end - start) is not always end.
     return jnp.where(
         align(jnp.asarray(steps, jnp.int32) >= length, ramp), end[None], ramp.astype(end.dtype)

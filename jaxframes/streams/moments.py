@@ -6,9 +6,10 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxframes.base import checks
+from jaxframes.base.precision import float_parts, is_wide_integer
 from jaxframes.base.trees import PyTree, as_arrays, is_number_list, nodes
 from jaxframes.core.statistics import Pool, Pooled
 from jaxframes.streams.stateless import float_dtype
@@ -47,13 +48,22 @@ class ByMoments(Pooled):
         self.clip = None if clip is None else checks.number("clip", clip, 0)
         self.max_magnitude = checks.number("max_magnitude", max_magnitude, 0, 1e15)
 
+    def _limits(self) -> dict[str, ArrayLike]:
+        limits = {name: getattr(self, name) for name in ("epsilon", "clip", "max_magnitude")}
+        return {name: value for name, value in limits.items() if value is not None}
+
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> Statistics:
+        for name, value in self._limits().items():
+            checks.broadcasts(name, value, shape)
         dtype = np.float64 if dtype == np.float64 else np.float32
         return _completed(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype), count=0)
 
     def update(self, statistics: Statistics, samples: jax.Array, pool: Pool) -> Statistics:
         # The parallel update of Chan et al. (1979). A sample with a bad element is left out whole.
-        old, samples = statistics, samples.astype(statistics.mean.dtype)
+        old, rest = statistics, None
+        if is_wide_integer(samples.dtype):
+            samples, rest = float_parts(samples)
+        samples = samples.astype(old.mean.dtype)
         in_range = jnp.abs(samples) <= self.max_magnitude
         total = pool.where(jnp.all(in_range, axis=range(1, samples.ndim))).sum
 
@@ -62,12 +72,15 @@ class ByMoments(Pooled):
         shift = total(offsets) / jnp.maximum(added, 1)
         # A second pass takes out the first one's rounding, which a large mean makes large.
         residuals = offsets - shift[None]
+        residuals = residuals if rest is None else residuals + rest.astype(residuals.dtype)
         bias, spread = (total(x) / jnp.maximum(added, 1) for x in (residuals, residuals**2))
-        shift, spread = shift + bias, jnp.maximum(spread - bias**2, 0)
+        rough, shift, spread = shift, shift + bias, jnp.maximum(spread - bias**2, 0)
 
         count, count_rounding = _add(old.count, old.rounding[2], added)
         new_share, old_share = (n / jnp.maximum(count, 1) for n in (added, old.count))
         mean, mean_rounding = _add(old.mean, old.rounding[0], new_share * shift)
+        if rest is not None:  # What the first of these shifts rounded away.
+            mean, mean_rounding = _add(mean, mean_rounding, new_share * (bias - (shift - rough)))
         change = new_share * (spread - old.variance + old_share * shift**2)
         variance, variance_rounding = _add(old.variance, old.rounding[1], change)
         return Statistics(mean, variance, count, (mean_rounding, variance_rounding, count_rounding))
@@ -79,11 +92,10 @@ class ByMoments(Pooled):
         return self._replace(_saved=as_statistics(statistics, counted=True))
 
     def _scaled(
-        self, x: jax.Array, centre: jax.Array | None, variance: jax.Array, usable: jax.Array
+        self, x: jax.Array, centred: jax.Array, variance: jax.Array, usable: jax.Array
     ) -> jax.Array:
         scale = jnp.where(usable, jax.lax.rsqrt(variance + self.epsilon), 1)
-        y = x.astype(scale.dtype)
-        y = (y if centre is None else y - centre) * scale
+        y = centred.astype(scale.dtype) * scale
         if self.clip is not None:
             y = jnp.clip(y, -self.clip, self.clip)
         return y.astype(float_dtype(x.dtype))

@@ -8,7 +8,8 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxframes.base import checks
-from jaxframes.base.trees import PyTree, as_arrays, is_number_list, select
+from jaxframes.base.precision import as_float
+from jaxframes.base.trees import Numbers, PyTree, as_arrays, is_number_list, select
 from jaxframes.core.specs import Box, Spec, describe, numpy_for
 from jaxframes.core.stream import StreamTransform, require_key
 from jaxframes.core.transform import Key
@@ -17,6 +18,9 @@ from jaxframes.streams.stateless import broadcast_like
 
 class Noise(StreamTransform):
     """Adds independent noise to each element.
+
+    After a same-step `AutoReset` it has one key for each step, so an episode's final observation
+    and the next one's first get the same noise. Before `AutoReset` they are independent.
 
     Args:
         scale: The standard deviation, or the half-width of uniform noise. It may be an array, or
@@ -68,14 +72,16 @@ class Noise(StreamTransform):
         units = self._map(lambda _, x, key: self._unit(x, key), x, keys, otherwise=lambda _: None)
         if state is not None:
             units = select(checks.flags("first", first, ()), units, state)
-        y = self._map(lambda scale, x, unit: x + broadcast_like("scale", scale, x) * unit, x, units)
-        return units if self.resample == "episode" else None, y
+        return units if self.resample == "episode" else None, self._map(_noisy, x, units)
 
     def _unit(self, x: jax.Array, key: jax.Array) -> jax.Array:
         checks.floating(self, x.dtype)
+        wide = as_float(x).dtype  # A draw in 16 bits is biased, and has no tails.
         if self.distribution == "normal":
-            return jax.random.normal(key, x.shape, x.dtype)
-        return jax.random.uniform(key, x.shape, x.dtype, -1, 1)
+            unit = jax.random.normal(key, x.shape, wide)
+        else:
+            unit = jax.random.uniform(key, x.shape, wide, -1, 1)
+        return unit.astype(x.dtype) if self.resample == "episode" else unit
 
     def _map(
         self, fn: Callable[..., Any], x: PyTree, *others: PyTree, otherwise: Any = lambda x: x
@@ -100,13 +106,19 @@ class Noise(StreamTransform):
     def output_spec(self, spec: PyTree) -> PyTree:
         def wider(scale: Any, leaf: Spec) -> Spec:
             xp = numpy_for(leaf.low, leaf.high, scale)
-            reach = xp.broadcast_to(scale, leaf.shape).astype(leaf.dtype)
+            reach = xp.broadcast_to(scale, leaf.shape).astype(float)
+            low, high = leaf.low.astype(float), leaf.high.astype(float)
             if self.distribution == "normal":
                 reach = xp.where(reach > 0, np.inf, reach)
-            return Box(leaf.low - reach, leaf.high + reach, leaf.shape, leaf.dtype)
+            return Box(low - reach, high + reach, leaf.shape, leaf.dtype)
 
         super().output_spec(spec)  # Raises now for what `step` would refuse.
         return self._map(wider, spec)
+
+
+def _noisy(scale: Numbers, x: jax.Array, unit: jax.Array) -> jax.Array:
+    wide = as_float(x)
+    return (wide + broadcast_like("scale", scale, wide) * as_float(unit)).astype(x.dtype)
 
 
 def _is_numbers(value: object) -> bool:

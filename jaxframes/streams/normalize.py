@@ -10,6 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxframes.base import checks
+from jaxframes.base.precision import float_parts, is_wide_integer
 from jaxframes.base.trees import Path, PyTree, as_arrays, get_entry, leaf_name
 from jaxframes.core.specs import Box, Spec
 from jaxframes.core.statistics import Pooled, Shared, with_sample_axes
@@ -88,7 +89,13 @@ class Normalize(ByMoments, Normalizer):
     """
 
     def apply(self, statistics: Statistics, x: jax.Array) -> jax.Array:
-        return self._scaled(x, statistics.mean, statistics.variance, statistics.count > 0)
+        mean, variance, count, rounding = statistics
+        if is_wide_integer(x.dtype):  # Such as a clock, whose changes float32 would round away.
+            bulk, rest = (part.astype(mean.dtype) for part in float_parts(x))
+            centred = bulk - mean + (rest - rounding[0])
+        else:
+            centred = x.astype(mean.dtype) - mean
+        return self._scaled(x, centred, variance, count > 0)
 
     def _warn_of_statistics(self) -> None:
         if checks.is_traced(self.statistics, self.epsilon):

@@ -10,6 +10,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxframes.base import checks
+from jaxframes.base.precision import as_float, integer_means, is_wide_integer
 from jaxframes.core.specs import Box, Spec, numpy_for, rearranged
 from jaxframes.streams.stateless import Stateless
 
@@ -35,12 +36,19 @@ def _area_shares(old: int, new: int) -> np.ndarray:
     return np.maximum(overlap, 0) / old
 
 
+def _linear_shares(old: int, new: int) -> np.ndarray:
+    """The same for the triangle that `jax.image.resize` uses, but in 64 bits."""
+    centres = (np.arange(new) + 0.5) * old / new - 0.5
+    shares = np.maximum(1 - abs(centres[None] - np.arange(old)[:, None]) / max(old / new, 1), 0)
+    return shares / shares.sum(axis=0)
+
+
+def _finite(y: jax.Array) -> jax.Array:
+    return jnp.clip(y, jnp.finfo(y.dtype).min, jnp.finfo(y.dtype).max)
+
+
 class _Blend(Stateless):
     """Makes each output a weighted mean of inputs, in their dtype and within their bounds."""
-
-    @staticmethod
-    def _widened(x: jax.Array) -> jax.Array:
-        return x if x.dtype == np.float64 else x.astype(jnp.float32)
 
     @staticmethod
     def _narrowed(y: jax.Array, dtype: DTypeLike) -> jax.Array:
@@ -83,11 +91,17 @@ class Grayscale(_Blend):
                 f"Grayscale needs three channels on axis={self.axis}, but the value has shape "
                 f"{x.shape}. Pass the channel axis, or pick the image with OnEntry."
             )
-        wide = self._widened(x)
+        if is_wide_integer(x.dtype):
+            y = integer_means(x, {axis: numpy_for(self.weights).array(self.weights)[:, None]})
+            return y if self.keepdims else y.squeeze(axis)
+        wide = as_float(x)
         channels = (jax.lax.index_in_dim(wide, i, axis, self.keepdims) for i in range(3))
         # Zero times an infinity would be NaN.
         terms = [jnp.where(w == 0, 0, c) * w for c, w in zip(channels, self.weights, strict=True)]
-        return self._narrowed(sum(terms[1:], terms[0]), x.dtype)
+        y = sum(terms[1:], terms[0])
+        if x.dtype == wide.dtype:  # Rounding must not take a mean of finite values to infinity.
+            y = jnp.where(jnp.isfinite(jnp.stack(terms)).all(axis=0), _finite(y), y)
+        return self._narrowed(y, x.dtype)
 
 
 class Resize(_Blend):
@@ -122,7 +136,7 @@ class Resize(_Blend):
         shape = [sizes.get(axis, size) for axis, size in enumerate(x.shape)]
 
         def resize(image: jax.Array) -> jax.Array:
-            image = self._widened(image)
+            image = as_float(image)
             if self.method != "area":
                 return jax.image.resize(image, shape, self.method)
             for axis, size in sizes.items():
@@ -131,10 +145,15 @@ class Resize(_Blend):
                 image = jnp.moveaxis(averaged, -1, axis)
             return image
 
-        if self.method == "nearest" or not jnp.issubdtype(x.dtype, jnp.floating):
+        if self.method == "nearest":
+            return jax.image.resize(x, shape, "nearest")
+        if is_wide_integer(x.dtype):
+            shares_of = _area_shares if self.method == "area" else _linear_shares
+            return integer_means(x, {at: shares_of(x.shape[at], n) for at, n in sizes.items()})
+        if not jnp.issubdtype(x.dtype, jnp.floating):
             return self._narrowed(resize(x), x.dtype)
         # The resize is a matrix product, in which zero times an infinity would spoil every output.
-        y = resize(jnp.where(jnp.isfinite(x), x, 0))
+        y = _finite(resize(jnp.where(jnp.isfinite(x), x, 0)))
         too_high, too_low = resize(~(x < jnp.inf)) > 0, resize(~(x > -jnp.inf)) > 0
         y = jnp.where(too_high, jnp.inf, jnp.where(too_low, -jnp.inf, y))
         return jnp.where(too_high & too_low, np.nan, y).astype(x.dtype)

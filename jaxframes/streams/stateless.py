@@ -10,6 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxframes.base import checks
+from jaxframes.base.precision import as_float, float_parts, is_wide_integer
 from jaxframes.base.trees import Entries, Numbers, PyTree, as_arrays, as_paths, get_entry
 from jaxframes.core.specs import (
     Box,
@@ -97,22 +98,31 @@ class Clip(Stateless):
         high: Likewise.
 
     Raises:
-        ValueError: If `low` is above `high`.
+        ValueError: If `low` is above `high`, or the dtype has no value between them.
 
     >>> jf.Clip(0, 5)([-1, 3, 9]).tolist()
     [0, 3, 5]
     """
 
     def __init__(self, low: Numbers | None = None, high: Numbers | None = None) -> None:
-        self.low = -np.inf if low is None else checks.number("low", low)
-        self.high = np.inf if high is None else checks.number("high", high)
+        self.low = -np.inf if low is None else checks.exact_number("low", low)
+        self.high = np.inf if high is None else checks.exact_number("high", high)
         Box(self.low, self.high)  # Refuses crossed bounds.
 
     def _limits(self, like: Any) -> Box:
         if jnp.issubdtype(like.dtype, jnp.floating):
             return Box(self.low, self.high, like.shape, like.dtype)
         xp = numpy_for(self.low, self.high)
-        return Box(xp.ceil(self.low), xp.floor(self.high), like.shape, like.dtype)
+        low, high = (
+            bound if jnp.issubdtype(jnp.result_type(bound), jnp.integer) else inward(bound)
+            for bound, inward in ((self.low, xp.ceil), (self.high, xp.floor))
+        )
+        limits = Box(low, high, like.shape, like.dtype)
+        if xp is np and np.any((limits.low < low) | (limits.high > high)):
+            raise ValueError(
+                f"{self!r} leaves no value that {like.dtype} can hold. Put a Cast before it."
+            )
+        return limits
 
     def _apply(self, x: jax.Array) -> jax.Array:
         limits = self._limits(x)
@@ -151,12 +161,14 @@ class Scale(Stateless):
         self.offset = checks.number("offset", offset)
 
     def _apply(self, x: jax.Array) -> jax.Array:
-        x = x.astype(float_dtype(x.dtype))
-        factor = broadcast_like("factor", self.factor, x)
-        return x * factor + broadcast_like("offset", self.offset, x)
+        wide, rest = float_parts(x) if is_wide_integer(x.dtype) else (as_float(x), None)
+        factor = broadcast_like("factor", self.factor, wide)
+        y = wide * factor + broadcast_like("offset", self.offset, wide)
+        return (y if rest is None else y + rest * factor).astype(float_dtype(x.dtype))
 
     def _spec(self, spec: Spec) -> Spec:
-        dtype = super()._spec(spec).dtype
+        rounded = super()._spec(spec).dtype
+        dtype = np.promote_types(rounded, np.float32) if rounded.kind == "f" else np.float32
         xp = numpy_for(spec.low, spec.high, self.factor, self.offset)
         factor, offset = (
             xp.broadcast_to(xp.asarray(x).astype(dtype), spec.shape)
@@ -167,7 +179,7 @@ class Scale(Stateless):
                 xp.where(factor == 0, 0, bound.astype(dtype)) * factor + offset
                 for bound in (spec.low, spec.high)
             )
-        return Box(xp.minimum(a, b), xp.maximum(a, b), spec.shape, dtype)
+        return Box(xp.minimum(a, b), xp.maximum(a, b), spec.shape, rounded)
 
 
 class Cast(Stateless):
@@ -199,6 +211,16 @@ class Cast(Stateless):
         return limits if wraps else Box(spec.low, spec.high, spec.shape, self.dtype)
 
 
+_WRAPS = (
+    "Flatten joins uint32 and signed entries as int32, and a value or a spec's bound does not fit "
+    "that. Put a Cast before it."
+)
+
+
+def _may_wrap(own: np.dtype, common: np.dtype) -> bool:
+    return own == np.uint32 and common == np.int32
+
+
 class Flatten(Stateless):
     """Joins an array or a whole pytree into one vector, of the leaves' common dtype.
 
@@ -224,9 +246,17 @@ class Flatten(Stateless):
 
     def _apply(self, x: PyTree) -> jax.Array:
         leaves, dtype = self._leaves(x)
+        for leaf in (leaf for leaf in leaves if _may_wrap(leaf.dtype, dtype)):
+            is_bad = (leaf.astype(dtype) < 0).any()
+            if not checks.is_traced(leaf) and is_bad:
+                raise ValueError(_WRAPS)
+            checks.warn_if(is_bad, _WRAPS)
         return jnp.concatenate([leaf.ravel().astype(dtype) for leaf in leaves])
 
     def _spec(self, spec: PyTree) -> Spec:
         leaves, dtype = self._leaves(spec)
+        for leaf in (leaf for leaf in leaves if _may_wrap(leaf.dtype, dtype)):
+            if not checks.is_traced(leaf.high) and np.any(leaf.high.astype(dtype) < 0):
+                raise ValueError(_WRAPS)
         boxes = [Box(leaf.low, leaf.high, leaf.shape, dtype) for leaf in leaves]
         return rearranged(lambda xp, *bounds: xp.concatenate([b.ravel() for b in bounds]), *boxes)

@@ -56,7 +56,7 @@ class Window(StreamTransform):
 
     def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
-        honour_overrides(cls, Window, ("newest",), ("combine", "lags"))
+        honour_overrides(cls, Window, ("newest",), ("combine", "lags", "slot_axis"))
         if "combine" in vars(cls) and "output_spec" not in vars(cls):
             cls.output_spec = StreamTransform.output_spec  # type: ignore[method-assign]
 

@@ -39,6 +39,13 @@ def check_env(env: Env, *, num_steps: int = 16, key: jax.Array | None = None) ->
     require_env(env)
     num_steps = checks.count("num_steps", num_steps)
     key = jax.random.key(0) if key is None else checks.key(key)
+    check_steps(env, key, num_steps)
+    for stream, spec in streams_of(env) if isinstance(env, Pipe) else []:
+        check_restart(stream, spec, key)
+
+
+def check_steps(env: Env, key: jax.Array, num_steps: int = 16) -> None:
+    """All of `check_env` but the streams' restarts, which do not depend on the pipe's resets."""
     for name in ("observation_spec", "action_spec"):
         expect(hasattr(env, name), f"The env has no {name}.")
         for path, leaf in jax.tree.leaves_with_path(getattr(env, name)):
@@ -49,8 +56,6 @@ def check_env(env: Env, *, num_steps: int = 16, key: jax.Array | None = None) ->
     _check_structures(env, key)
     _check_purity(env.layers[-1] if isinstance(env, Pipe) else env, key)
     _check_values(env, key, num_steps)
-    for stream, spec in streams_of(env) if isinstance(env, Pipe) else []:
-        check_restart(stream, spec, key)
 
 
 def _traced(name: str, fn: Callable[..., Any], *args: Any) -> Any:

@@ -16,14 +16,15 @@ from jaxframes.data.rollout import random_policy, rollout
 from jaxframes.pipe.containers import on_pytrees
 from jaxframes.pipe.freeze import get_statistics
 from jaxframes.pipe.layer import AnyTransform
-from jaxframes.pipe.pipe import Pipe
+from jaxframes.pipe.pipe import Pipe, joins_episodes
 from jaxframes.testing.compare import same_values
-from jaxframes.testing.env import check_env
+from jaxframes.testing.env import check_env, check_steps
 from jaxframes.testing.stream import check_stream
 from jaxframes.transforms.auto_reset import AutoReset
 from jaxframes.transforms.episode import TimeLimit
 
 MAX_STEPS = 4  # In each of the episodes that are tried.
+MAX_JOINED = 4 * MAX_STEPS  # In one that a transform joins from those.
 
 
 def check_transform(
@@ -60,13 +61,17 @@ def check_transform(
     layer = env.pipe(transform).layers[-1]
     if stream := layer.stream:
         check_stream(stream, env.observation_spec, key)
-    check_env(env.pipe(transform), key=key)
+        check_steps(env.pipe(transform), key)
+    else:
+        check_env(env.pipe(transform), key=key)
     modes: Any = "same_step", "next_step"
     for mode in modes:
         resets = [] if transform.stage == "reset" else [AutoReset(mode=mode)]
         above = [transform, *resets] if transform.stage == "timing" else [*resets, transform]
+        if joins_episodes(layer):
+            above = [transform, TimeLimit(MAX_JOINED), *resets]
         pipe = env.pipe(TimeLimit(MAX_STEPS), _SameStart(), *above)
-        check_env(pipe, key=key)
+        check_steps(pipe, key)
         _check_episodes(pipe, transform, key, same_starts=not layer.effects.draws_at_start)
     return None
 
@@ -86,7 +91,7 @@ def _check_episodes(pipe: Pipe, transform: AnyTransform, key: jax.Array, same_st
     state, timestep = pipe.init(key)
     episodes = []
     for actions in (0, 1, 0, 0):
-        keys, shown = jax.random.split(jax.random.fold_in(key, actions), MAX_STEPS), []
+        keys, shown = jax.random.split(jax.random.fold_in(key, actions), MAX_JOINED), []
         for action_key in keys:
             before = decision_fields(timestep)
             state, timestep = pipe.step(key, state, policy(action_key, timestep, None))

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxframes.base import checks
+from jaxframes.base.precision import as_float
 from jaxframes.base.trees import (
     Entry,
     Numbers,
@@ -109,8 +110,10 @@ class RescaleAction(StepTransform):
         def rescale(outer: Spec, spec: Spec, x: jax.Array) -> jax.Array:
             if not _is_continuous(spec):
                 return x
-            fraction = (x - outer.low) / (outer.high - outer.low)
-            return spec.low * (1 - fraction) + spec.high * fraction
+            low, high = (as_float(jnp.asarray(bound)) for bound in (outer.low, outer.high))
+            fraction = (as_float(x) - low) / (high - low)
+            low, high = (as_float(jnp.asarray(bound)) for bound in (spec.low, spec.high))
+            return (low * (1 - fraction) + high * fraction).astype(spec.dtype)
 
         return None, jax.tree.map(rescale, self.action_spec(env), env.action_spec, action)
 

@@ -14,14 +14,15 @@ from jaxframes.base.keys import draws_repeat, rekeyed
 from jaxframes.base.module import join_arrays, split_arrays
 from jaxframes.base.platforms import by_platform
 from jaxframes.base.tracing import steady_carry, without_side_effects
-from jaxframes.base.trees import PyTree, Tree, repeated, select, zeros_like
-from jaxframes.core.env import Env, ResetMode
+from jaxframes.base.trees import PyTree, Tree, map_nodes, repeated, select, zeros_like
+from jaxframes.core.env import Env, ResetMode, env_label
 from jaxframes.core.specs import neutral
+from jaxframes.core.statistics import Shared
 from jaxframes.core.timestep import TimeStep, decision_fields, with_info
 from jaxframes.core.transform import Pair, Transform
-from jaxframes.pipe.layer import start_shapes
+from jaxframes.pipe.layer import Layer, start_shapes
 from jaxframes.pipe.order import reset_place
-from jaxframes.pipe.pipe import Pipe, with_transforms
+from jaxframes.pipe.pipe import Pipe, each_layer, with_transforms
 
 FINAL_MASK = "final_action_mask"
 
@@ -88,7 +89,7 @@ class AutoReset(Transform):
     def check(self, env: Env) -> None:
         if self.strategy == "cached" and env.draws_each_episode:
             raise ValueError(
-                "strategy='cached' replays one start, but the env or a transform draws anew each "
+                f"strategy='cached' replays one start, but {_first_to_draw(env)} draws anew each "
                 "episode. Use 'lazy' or 'masked', or move such a transform after AutoReset."
             )
         if self.stagger and not (self._limit is not None or env.time_limit):
@@ -106,9 +107,10 @@ class AutoReset(Transform):
 
     def init(self, env: Env, key: jax.Array) -> tuple[Pair, TimeStep]:
         inner, timestep = env.init(key)
+        kept = map_nodes(lambda _: None, inner, Shared)  # A frozen normaliser's has no env axis.
         own: Any = AutoResetState(
             ended=jnp.asarray(False) if self.mode == "next_step" else None,
-            start=(inner, decision_fields(timestep)) if self.strategy == "cached" else None,
+            start=(kept, decision_fields(timestep)) if self.strategy == "cached" else None,
         )
         if self.stagger:
             limit: Any = env.time_limit if self._limit is None else self._limit
@@ -134,7 +136,13 @@ class AutoReset(Transform):
 
         def restart(ended: jax.Array, current: PyTree) -> PyTree:
             if self.strategy == "cached":
-                return select(ended, own.start, current)
+                start = jax.tree.map(
+                    lambda now, kept: now if kept is None else kept,
+                    current,
+                    own.start,
+                    is_leaf=lambda node: isinstance(node, Shared),
+                )
+                return select(ended, start, current)
             if self.strategy == "lazy" and draws_repeat((key, inner)):
                 return _restart_lazily(env, key, ended, current)
             if self.strategy == "lazy":
@@ -170,12 +178,27 @@ class AutoReset(Transform):
 
 def with_reset(pipe: Pipe, mode: ResetMode = "same_step") -> Pipe:
     """The pipe with a reset: its own, or a new `AutoReset`."""
-    return pipe if pipe.reset_mode else before_reset(pipe, AutoReset(mode=mode))
+    if pipe.reset_mode:
+        return pipe
+    pipe = before_reset(pipe, AutoReset(mode=mode))
+    for entry, layer in each_layer(pipe):
+        if layer.inner.reset_mode and entry.stage != "statistics" and layer.effects.misses_starts:
+            raise ValueError(
+                f"env has no AutoReset, and one would stand before {entry!r}, which only its init "
+                "restarts. Move that before the normalisers, or restart it where timestep.first."
+            )
+    return pipe
 
 
 def before_reset(pipe: Pipe, transform: Transform) -> Pipe:
     place, own = reset_place(pipe.transforms), pipe.transforms
     return with_transforms(pipe, (*own[:place], transform, *own[place:]))
+
+
+def _first_to_draw(env: Env) -> str:
+    while isinstance(env, Layer) and env.inner.draws_each_episode:
+        env = env.inner
+    return repr(env.stream or env.transform) if isinstance(env, Layer) else env_label(env)
 
 
 def _start(env: Env, key: jax.Array) -> PyTree:

@@ -26,8 +26,8 @@ class TimeLimit(StepTransform[jax.Array]):
     leaf_fields = ("num_steps",)
 
     def __init__(self, num_steps: int) -> None:
-        traced = checks.is_traced(num_steps)
-        self.num_steps = num_steps if traced else checks.count("num_steps", num_steps)
+        check = checks.scalar if checks.is_traced(num_steps) else checks.count
+        self.num_steps = check("num_steps", num_steps)
 
     def attributes(self, env: Env) -> dict[str, Any]:
         if not isinstance(self.num_steps, int):

@@ -46,11 +46,13 @@ class NormalizeReward(ByMoments, StepTransform):
         keep_raw: bool = False,
     ) -> None:
         super().__init__(epsilon=epsilon, clip=clip, max_magnitude=max_magnitude, keep_raw=keep_raw)
-        self.discount = checks.number("discount", discount, 0, 1)
+        self.discount = checks.scalar("discount", discount, 0, 1)
+        for name, value in self._limits().items():
+            checks.scalar(name, value)
 
     def apply(self, statistics: Statistics, x: jax.Array) -> jax.Array:
         # Rewards are not centred, so while they are all alike, scaling would blow them up.
-        return self._scaled(x, None, statistics.variance, statistics.variance > self.epsilon)
+        return self._scaled(x, x, statistics.variance, statistics.variance > self.epsilon)
 
     def start(self, env: Env, timestep: TimeStep, key: Key) -> tuple[ReturnState, TimeStep]:
         returns = zeros_like(jax.tree.map(for_summing, timestep.reward))

@@ -46,8 +46,7 @@ class SubstepLoop(Transform):
         self.substeps = checks.flag("substeps", substeps)
         self.max_pool = checks.count("max_pool", max_pool, high=checks.MAX_WINDOW)
         self.pool_entries = checked_entries(pool_entries, self.max_pool)
-        self.discount = checks.number("discount", discount, 0, 1)
-        checks.broadcasts("discount", self.discount, ())
+        self.discount = checks.scalar("discount", discount, 0, 1)
         self.sum_info = as_paths("sum_info", sum_info)
 
     @property

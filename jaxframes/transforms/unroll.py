@@ -7,8 +7,8 @@ from typing import Any
 import jax
 
 from jaxframes.base import tracing
-from jaxframes.base.dataflow import inner_programs
 from jaxframes.base.platforms import by_platform
+from jaxframes.base.programs import inner_programs
 from jaxframes.base.trees import PyTree, repeated, zeros_like
 
 # Copies of the body may add up to this many operations. CartPole's step has 85, Breakout's 250 and

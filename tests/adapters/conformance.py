@@ -138,7 +138,6 @@ def row(library):
             raise
         if name.startswith(SHOWS_A_RESET):
             left_out["runs, but its final observation is its next round's first"].append(name)
-        jax.clear_caches()
 
     def listed(which):
         return ", ".join(f"`{name}`" for name in which) if len(which) < 5 else f"{len(which)} envs"

@@ -1,3 +1,7 @@
+import dataclasses
+import enum
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -173,3 +177,96 @@ def test_a_wide_number_beside_the_state_is_kept(value):
 def test_a_key_keeps_its_kind():
     env, key = Keyed().pipe(jf.FrameStack(2)), jax.random.key(3, impl="rbg")
     assert jf.from_checkpoint(env, jf.to_checkpoint(env, env.init(key)[0])).env["key"] == key
+
+
+class Mode(enum.Enum):
+    SUM, MEAN = "sum", "mean"
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    mode: Mode
+    rate: float = 0.5
+
+
+class Own(jf.StepTransform):
+    def __init__(self, strategy=None, hidden=None):
+        self.strategy, self._kept = strategy, hidden
+
+
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [
+        ("sum", "mean"),
+        ("sum", None),
+        (Mode.SUM, Mode.MEAN),
+        (Options(Mode.SUM), Options(Mode.MEAN)),
+        (jnp.float16, jnp.bfloat16),
+        (np.int64(1), np.int64(2)),
+        ({"a"}, {"b"}),
+    ],
+    ids=repr,
+)
+def test_another_setting_of_a_users_transform_is_refused(one, other):
+    for name in ("strategy", "hidden"):
+        saving, reading = (Clock().pipe(Own(**{name: x})) for x in (one, other))
+        with pytest.raises(ValueError, match="another pipe"):
+            moved(saving, reading)
+        same(moved(saving, Clock().pipe(Own(**{name: one}))).env, 0)
+
+
+def test_a_users_floats_and_our_strategy_may_change():
+    one = Clock().pipe(Own(Options(Mode.SUM)), jf.AutoReset())
+    other = Clock().pipe(Own(Options(Mode.SUM, 0.1)), jf.AutoReset(strategy="lazy"))
+    same(moved(one, other).env, 0)
+
+
+@pytest.mark.parametrize("scale", [jf.Normalize, functools.partial(jf.NormalizeReward, 0.9)])
+def test_a_replay_keeps_its_meaning(scale):
+    envs = [jf.freeze(Clock().pipe(scale(keep_raw=x)), (0.0, 4.0)) for x in (False, True)]
+    buffers = [jf.Replay(env, 9).init(env.init(KEY)[1]) for env in envs]
+    for i in range(2):
+        with pytest.raises(ValueError, match="keep_raw=True"):
+            jf.from_checkpoint(envs[i - 1], jf.to_checkpoint(envs[i], buffers[i]), buffers[i - 1])
+        same(moved(envs[i], envs[i - 1]).env, 0)
+
+
+def test_a_trajectory_keeps_its_time_axis():
+    steps = jf.Trajectory(batched=True, reward=np.eye(2, k=1, dtype=np.float32))
+    with pytest.raises(ValueError, match="time_axis"):
+        jf.from_checkpoint(Clock(), jf.to_checkpoint(Clock(), steps), steps.batch_major())
+
+
+@pytest.mark.parametrize("kind", [int, float, np.int64, lambda x: np.full(2, x)])
+def test_a_count_on_the_host_can_go_on_past_32_bits(kind):
+    data = serialization.msgpack_serialize(jf.to_checkpoint(Clock(), {"n": kind(2_000_000_000)}))
+    count = jf.from_checkpoint(Clock(), data, like={"n": kind(0)})["n"]
+    assert type(count) is type(kind(0)) and np.all(count + 500_000_001 == 2_500_000_001)
+
+
+def test_damage_is_called_damage():
+    env = stacked()
+    state = env.init(KEY)[0]
+    data = serialization.msgpack_serialize(jf.to_checkpoint(env, state))
+    for bit in range(8 * len(data)):
+        flipped = bytearray(data)
+        flipped[bit // 8] ^= 1 << bit % 8
+        if (data[bit // 8], flipped[bit // 8]) == (1, 3) and data[bit // 8 + 1] == 0x93:
+            same(jf.from_checkpoint(env, bytes(flipped)), state)  # Flax's other tag for an array.
+            continue
+        with pytest.raises(ValueError, match="damaged"):
+            jf.from_checkpoint(env, bytes(flipped))
+    released = (saved_states.FOLDER / "stack.msgpack").read_bytes()
+    for cut in [*(data[:size] for size in range(len(data))), released[:-1]]:
+        with pytest.raises(ValueError, match="damaged"):
+            jf.from_checkpoint(env, cut)
+
+
+def test_a_released_checkpoint_opens_into_todays_target(tmp_path):
+    env = saved_states.PIPES["stack"]()
+    target, released = jf.to_checkpoint(env, env.init(KEY)[0]), read("stack")
+    for loaded in (
+        serialization.from_bytes(target, serialization.msgpack_serialize(released)),
+        through_orbax(tmp_path / "state", released, target),
+    ):
+        same(jf.from_checkpoint(env, loaded), jf.from_checkpoint(env, released))

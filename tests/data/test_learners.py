@@ -8,8 +8,9 @@ from flax import serialization
 
 import jaxframes as jf
 from jaxframes.data import dataset
+from tests import odd_transforms as odd
 from tests.envs import KEY, Clock, Dice, Team, roll, same
-from tests.test_own_transforms import Motion, ToUnitRange
+from tests.test_own_transforms import Double, Motion, ToUnitRange
 
 
 @pytest.mark.parametrize(
@@ -189,3 +190,37 @@ def test_evaluation_and_raw_replay_under_a_mesh_with_explicit_axes():
         scaling = {"statistics": jf.get_statistics(state)}
         same(replay.sample(buffer, key, 2, **scaling).next_observation, [1, 1], 1e-6)
         same(jf.evaluate(env, None, key, 5, **scaling).episode_length, [3] * 5)
+
+
+@pytest.mark.parametrize(
+    "joins",
+    [[odd.Join(3)], [jf.FrameSkip(2), odd.Join(3, wipes=True), odd.Join(1), jf.FrameSkip(3)]],
+    ids=["plain", "nested"],
+)
+def test_episodes_that_a_transform_joins_are_scored_as_one(joins):
+    env = Clock().pipe(*joins).vectorize(2, params={"length": [2, 3]})
+    same(tuple(jf.evaluate(env, None, KEY, 4)), ([6, 9, 6, 9],) * 2)
+
+
+def test_a_restart_that_evaluation_cannot_follow_is_refused():
+    class Hidden(odd.Join):
+        def step(self, env, key, state, action):
+            return jax.jit(lambda *x: odd.Join.step(self, env, *x))(key, state, action)
+
+    for transforms in ([jf.AutoReset(), odd.Join(2)], [Hidden(2)]):
+        with pytest.raises(ValueError, match=r"\(2\), which restarts the env beneath"):
+            jf.evaluate(Clock(2).pipe(transforms), None, KEY, 1)
+    frozen = jf.freeze(jf.Normalize(), (0.0, 1.0))
+    with pytest.raises(ValueError, match=r"one would stand before BlankStart\(\)"):
+        jf.evaluate(Clock(2).pipe(frozen, odd.BlankStart()), None, KEY, 1)
+
+
+def test_chosen_indices_take_a_subclass_but_no_stream_that_starts_apart():
+    same(jf.offline_at(odd.MyDelay(1), [1, 2, 3], [1, 0, 0], [2, 0]), [2, 1])
+
+    class Blank(Double):
+        def init(self, x, *, key=None):
+            return None, 0 * x
+
+    with pytest.raises(ValueError, match=r"transform=Blank\(\)"):
+        jf.offline_at(Blank(), [1.0, 2.0], [1, 0], [1])

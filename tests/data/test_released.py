@@ -85,3 +85,26 @@ def test_released_modules_still_hold_their_classes():
         if not isinstance(getattr(module, name, None), type)
     ]
     assert len(released) > 50 and missing == []
+
+
+# Probes and helpers that no stored object names, and that the record of effects replaced.
+REPLACED = {
+    "core.attach": "attached observation_stream",
+    "core.host": "Sent refuse check_transforms",
+    "core.layer": "stand_in",
+    "core.pipe": "sharding_of",
+    "core.statistics": "going_on_from",
+    "core.stream": "offline_outputs",
+    "base.tracing": "same_leaves",
+    "data.replay.store": "flashbax",
+    "data.untouched": "untouched_entries Passage inspect_passage passes_on",
+    "transforms.substeps": "most_substeps",
+}
+
+
+def test_the_second_releases_modules_still_import_and_hold_their_names():
+    released = json.loads((saved_additions.FOLDER / "names.json").read_text())
+    modules = {path: importlib.import_module(path) for path in released}
+    missing = {(x, name) for x in released for name in released[x] if not hasattr(modules[x], name)}
+    assert missing == {(f"jaxframes.{x}", name) for x in REPLACED for name in REPLACED[x].split()}
+    assert "Layer" not in vars(modules["jaxframes.core.transform"]) and callable(jf.rollout)

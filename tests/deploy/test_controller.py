@@ -1,5 +1,7 @@
 """A controller on the bare env, and its ONNX file, against the pipe's own rollout."""
 
+import operator
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxframes as jf
+from tests import odd_transforms as odd
 from tests.deploy.robots import (
     Plant,
     check_drive,
@@ -231,3 +234,69 @@ def test_a_mark_changes_nothing_in_training():
     flaws = jf.OnAction(jf.Delay((0, 2))), jf.Noise(0.1)
     plain, marked = Plant().pipe(*flaws), Plant().pipe(*map(jf.SimOnly, flaws))
     same(*(env.step(KEY, env.init(KEY)[0], jnp.ones(2)) for env in (plain, marked)))
+
+
+def first_command(*transforms, reading=None, read=lambda x: x):
+    controller = built(*transforms, policy=lambda _, t, __: read(t.observation).ravel()[-2:])
+    return controller, controller.init(jnp.ones(3) if reading is None else reading)[1]
+
+
+def test_a_change_made_only_in_init_is_kept():
+    controller, command = first_command(odd.BlankStart(), jf.FrameSkip(4), jf.AutoReset())
+    same(command, [0, 0])
+    assert [line.split(None, 1) for line in str(controller).splitlines()[2:4]] == [
+        ["BlankStart()", "kept"],
+        ["FrameSkip(4)", "kept"],
+    ]
+
+
+def test_an_entry_that_a_sensor_passes_on_keeps_the_layers_beneath():
+    sensor, actor = odd.with_critic()[0], operator.itemgetter("actor")
+    for beneath in [jf.Scale(10.0)], [jf.Scale(10.0), jf.FrameStack(2)]:
+        reading = {"actor": jnp.ones(3)}
+        controller, command = first_command(*beneath, sensor, reading=reading, read=actor)
+        same(command, [10, 10])
+        assert "left out" not in str(controller)
+
+
+def test_an_entry_made_of_several_is_read_as_those(tmp_path):
+    plant = Plant(lambda x: {"a": x[:1], "b": x[1:]})
+    pipe = plant.pipe(jf.Flatten(), jf.Delay(1), *odd.with_critic(), jf.AutoReset())
+    check(pipe, tmp_path, sensor=lambda x: {"actor": plant.view(x)})
+
+
+class Doubling(jf.AutoReset):
+    def step(self, env, key, state, action):
+        state, timestep = super().step(env, key, state, action)
+        return state, odd.showing(timestep, 2 * timestep.observation)
+
+
+class Logging(jf.AutoReset):
+    def step(self, env, key, state, action):
+        state, timestep = super().step(env, key, state, action)
+        return state, timestep._replace(reward=2 * timestep.reward)
+
+
+@pytest.mark.parametrize(
+    "starts",
+    [[odd.Join(2)], [jf.NoopReset(2, max_pool=2)], [Logging()], [Logging(mode="next_step")]],
+    ids=repr,
+)
+def test_what_only_starts_episodes_is_left_out(starts):
+    assert "left out: resets only" in str(built(jf.Scale(2), *starts, jf.FrameStack(2)))
+
+
+REFUSED = {
+    r"BlankStart\(\) after AutoReset": [jf.AutoReset(), odd.BlankStart()],
+    r"Calibrated\(\) after AutoReset": [jf.AutoReset(), odd.Calibrated()],
+    r"Join\(2\), which restarts or runs FrameStack": [jf.FrameStack(2), odd.Join(2)],
+    r"NoopReset.*, which restarts or runs PreviousAction": [jf.PreviousAction(), jf.NoopReset(2)],
+    r"Doubling\(\), which restarts episodes and also changes": [Doubling()],
+    r"Noise\(0.1\), which is random": [jf.Noise(0.1), *odd.with_critic()],
+}
+
+
+@pytest.mark.parametrize("message", REFUSED)
+def test_what_a_robot_would_do_otherwise_is_refused(message):
+    with pytest.raises(ValueError, match=message):
+        built(*REFUSED[message])

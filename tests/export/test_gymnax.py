@@ -7,6 +7,7 @@ from gymnax.wrappers import FlattenObservationWrapper, LogWrapper
 from gymnax.wrappers.gym import GymnaxToVectorGymWrapper
 
 import jaxframes as jf
+from tests import odd_transforms as odd
 from tests.adapters.test_gymnax import SIX_VALUES
 from tests.envs import KEY, Clock, same
 
@@ -132,3 +133,18 @@ def test_rejax_trains_on_an_export():
     algorithm = PPO.create(env=jf.to_gymnax(pipe, step_values=5), **options)
     _, (_, returns) = jax.jit(algorithm.train)(jax.random.PRNGKey(0))
     assert returns[-1].mean() > 3 * returns[0].mean()
+
+
+def test_a_users_layers_count_in_the_limit():
+    class Limit(jf.TimeLimit):
+        pass
+
+    export = jf.to_gymnax(Clock().pipe(Limit(2), odd.Twice()), step_values=5)
+    params = export.default_params.replace(max_steps_in_episode=3)
+    state, dones = export.reset(KEY, params)[1], []
+    for _ in range(3):
+        _, state, _, done, _ = export.step(KEY, state, 0.0, params)
+        dones.append(bool(done))
+    assert dones == [False, False, True]
+    joined = jf.to_gymnax(Clock().pipe(jf.TimeLimit(2), odd.Join(3)))
+    assert joined.default_params.max_steps_in_episode >= 6

@@ -1,5 +1,6 @@
 """Replay's options, on inputs whose answers can be worked out by hand."""
 
+import contextlib
 import pickle
 import re
 
@@ -300,3 +301,70 @@ def test_agents_side_by_side_need_no_more_history_than_one():
     env = team.pipe(jf.Normalize(keep_raw=True), jf.Chain(jf.Delay(1), jf.FrameStack(3)))
     with pytest.raises(ValueError, match="one transition spans 5"):
         jf.Replay(env, 4)
+
+
+@pytest.mark.parametrize(
+    ("after", "is_undone"),
+    [
+        (lambda x: x / jnp.maximum(x.max(), 1), False),
+        (lambda x: jnp.where(x.min() > 0, 1, 2) * x.astype(int), False),
+        (lambda x: jnp.pad(x[..., np.arange(128)[::-1]] / 2, 1), True),
+    ],
+    ids=["by its maximum", "by a branch", "moved and padded"],
+)
+def test_only_a_map_of_each_element_alone_is_undone(after, is_undone):
+    env = Clock(view=lambda t: jnp.full((128, 128), t + 1, "uint8"))
+    env = env.pipe(jf.FrameStack(4), jf.Map(after))
+    with contextlib.nullcontext() if is_undone else pytest.warns(UserWarning, match="4 frames"):
+        replay = jf.Replay(env, 5)
+    buffer, _, _, steps = fill(env, replay, 4)
+    drawn = np.asarray(replay.sample(buffer, KEY, 9).next_observation)
+    assert all(any(np.allclose(x, y) for y in steps.observation) for x in drawn)
+
+
+def test_a_priority_of_zero_is_never_drawn_whatever_the_exponent(prioritised):
+    _, replay, _, buffer, index = prioritised
+    even = replay._replace(priority_exponent=0.0)
+    drawn = chances(even, even.set_priorities(buffer, index, [0, 1, 5, 0]))
+    assert drawn == pytest.approx({1: 0.5, 2: 0.5})
+    assert [*chances(replay, replay.set_priorities(buffer, index, [0, 1e-30, 0, 0]))] == [1]
+
+
+@pytest.mark.parametrize("more", [1, 4])
+def test_priorities_find_their_steps_after_the_count_wraps(prioritised, more):
+    env, replay, state, buffer, _ = prioritised
+    buffer = run(env, replay, more, buffer._replace(num_added=jnp.int32(2**31 - 3)), state)[1]
+    batch = replay.sample(buffer, KEY, 99)
+    buffer = replay.add(buffer, 0, env.step(KEY, state, 0)[1])
+    chosen = batch.observation == batch.observation.max()
+    drawn = chances(replay, replay.set_priorities(buffer, batch.index, 1e6 * chosen))
+    assert max(drawn, key=drawn.get) == 3 + more
+
+
+def test_final_frames_outlast_the_wrapping_of_their_count():
+    env = Dice(terminate=0.0, truncate=0.5).pipe(jf.AutoReset())
+    replay = jf.Replay(env, 12, min_episode_length=2)
+    plain = fill(env, replay, 20)[0]
+
+    class Old(jf.Replay):
+        def init(self, timestep):
+            state, count = super().init(timestep), jnp.full(1, 2**31 - 8)
+            return state._replace(finals=state.finals._replace(num_saved=count, num_expired=count))
+
+    old = fill(env, Old(env, 12, min_episode_length=2), 20)[0]
+    assert 0 < old.finals.num_saved[0] < 20
+    same(
+        (replay.sample(old, KEY, 99), old.num_lost), (replay.sample(plain, KEY, 99), plain.num_lost)
+    )
+
+
+def test_lost_terminations_warn():
+    env = Clock(5).pipe(jf.AutoReset())
+    replay = jf.Replay(env, 100, keep_terminal=True)
+    buffer = fill(env, replay, 99)[0]
+    for sample in replay.sample, jax.jit(replay.sample, static_argnums=2):
+        with pytest.warns(UserWarning, match="shorter than min_episode_length=20"):
+            jax.block_until_ready(sample(buffer, KEY, 999))
+            jax.effects_barrier()
+    replay = jf.Replay(env, 101, keep_terminal=True, min_episode_length=5)
+    assert abs(replay.sample(fill(env, replay, 100)[0], KEY, 999).terminated.mean() - 0.2) < 0.04

@@ -6,6 +6,7 @@ import pytest
 
 import jaxframes as jf
 from tests.envs import Clock, Team
+from tests.odd_transforms import Join
 
 SPEC = jf.Box(-1, 1, (2,))
 
@@ -149,3 +150,8 @@ def test_an_env_that_cannot_try_it_is_refused():
     for given in (SPEC, Clock().vectorize(2), Clock().pipe(jf.AutoReset())):
         with pytest.raises(ValueError, match="single env without AutoReset"):
             jf.testing.check_transform(jf.EpisodeStats(), given)
+
+
+@pytest.mark.slow
+def test_a_transform_that_joins_episodes_passes():
+    assert jf.testing.check_transform(Join(3), Clock(2)) is None

@@ -43,7 +43,7 @@ def to_onnx(
         raise TypeError(
             f"controller is a {type(controller).__name__}. Pass jf.Controller(env, policy)."
         )
-    path, tolerance = Path(path), checks.number("tolerance", tolerance, 0)
+    path, tolerance = Path(path), checks.scalar("tolerance", tolerance, 0)
     if not path.parent.is_dir() or path.is_dir():
         raise ValueError(f"path={str(path)!r} is not a file in a folder that exists. Pass one.")
     onnx, runtime = onnx_module(), require("onnxruntime", "onnx onnxruntime")

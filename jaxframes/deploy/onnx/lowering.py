@@ -5,10 +5,10 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import JaxprEqn, Literal
 from jax.interpreters.partial_eval import dce_jaxpr
 
-from jaxframes.base.dataflow import CALLS, INDICES, MOVES, UNCHANGED, inner_programs, scan_parts
+from jaxframes.base import programs
+from jaxframes.base.programs import CALLS, INDICES, MOVES, UNCHANGED, evaluated, value_of
 from jaxframes.base.trees import is_key
 from jaxframes.deploy.onnx import indexing, operations
 from jaxframes.deploy.onnx.graph import Block, Graph, Node, Value, View
@@ -36,8 +36,7 @@ class Lowering(Graph):
         known |= zip(program.invars, values, strict=True)
 
         def read(atom: Any) -> Value:
-            dtype = atom.aval.dtype
-            return np.asarray(atom.val, dtype) if isinstance(atom, Literal) else known[atom]
+            return value_of(atom, known)
 
         for equation in program.eqns:
             if equation.outvars:  # The rest only print or log.
@@ -51,7 +50,7 @@ class Lowering(Graph):
         name, params = equation.primitive.name, equation.params
         results = [x.aval for x in equation.outvars]
         if name in CALLS:
-            return self._nested(inner_programs(equation)[0], inputs, layer)
+            return self._nested(programs.inner_programs(equation)[0], inputs, layer)
         if name in UNCHANGED:
             return inputs
         if name == "platform_index":
@@ -62,7 +61,7 @@ class Lowering(Graph):
         if name == "scan":
             return self._scan(equation, inputs, layer)
         if "callback" not in name and not any(isinstance(x, View) for x in inputs):
-            return list(map(_constant, _evaluated(equation, inputs)))
+            return list(map(_constant, evaluated(equation, inputs)))
         if not any(map(is_key, [*results, *(x.aval for x in equation.invars)])):
             if not any(x.size for x in results):
                 return [np.zeros(x.shape, x.dtype) for x in results]
@@ -94,7 +93,7 @@ class Lowering(Graph):
         dtype = equation.outvars[0].aval.dtype
         if params.get("fill_value") is not None:
             params = params | {"fill_value": self.ids(np.array(params["fill_value"], dtype)).item()}
-        moved = _evaluated(equation.replace(params=params), ids)
+        moved = evaluated(equation.replace(params=params), ids)
         return [self.value(np.asarray(x), dtype) for x in moved]
 
     def _cond(
@@ -135,10 +134,8 @@ class Lowering(Graph):
 
     def _scan(self, equation: Any, inputs: list[Any], layer: str) -> list[Value]:
         body, length = equation.params["jaxpr"], equation.params["length"]
-        (fixed, carry, xs), order = (
-            scan_parts(equation, inputs),
-            -1 if equation.params["reverse"] else 1,
-        )
+        fixed, carry, xs = programs.scan_parts(equation, inputs)
+        order = -1 if equation.params["reverse"] else 1
         results, num_carried = [x.aval for x in equation.outvars], len(carry)
         rows = []
         for t in range(length)[::order]:
@@ -158,8 +155,3 @@ class Lowering(Graph):
 
 def _constant(x: Any) -> Any:
     return x if is_key(x) else np.asarray(x)
-
-
-def _evaluated(equation: JaxprEqn, inputs: list[Any]) -> list[Any]:
-    results = equation.primitive.bind(*map(jax.numpy.asarray, inputs), **equation.params)
-    return results if equation.primitive.multiple_results else [results]
