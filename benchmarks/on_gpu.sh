@@ -14,7 +14,8 @@ fi
 python3 -m pip install -q --no-index --no-deps --upgrade --target build/site build/wheels/*.whl
 # Naming the platform makes a missing GPU an error. The test workers share its memory.
 export PYTHONPATH=$PWD/build/site JAX_PLATFORMS=${JAX_PLATFORMS:-cuda,cpu}
-XLA_PYTHON_CLIENT_PREALLOCATE=false python3 -m pytest -q -n "${WORKERS:-8}" \
+export XLA_FLAGS=${XLA_FLAGS:-}
+XLA_PYTHON_CLIENT_PREALLOCATE=false python3 -m pytest -q -n "${WORKERS:-8}" -m "not integration" \
     tests/pipe/test_pipe.py tests/test_properties.py tests/transforms/test_{skip,auto_reset}.py \
     tests/streams/test_{normalize,platforms}.py tests/data/test_rollout.py tests/replay/test_replay.py
 python3 -m benchmarks --out build/gpu "$@"

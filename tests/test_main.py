@@ -7,6 +7,7 @@ plt.switch_backend("agg")
 
 
 @pytest.mark.third_party
+@pytest.mark.slow
 def test_the_main_job(capsys, tmp_path):
     main(["--num-envs", "8", "--steps", "50", "--stack", "3", "--picture", str(tmp_path / "a.png")])
     printed = capsys.readouterr().out

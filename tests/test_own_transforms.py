@@ -162,6 +162,7 @@ def test_replay(name):
 
 
 @pytest.mark.parametrize("make", [lambda: Motion(1, 2), frozen, lambda: DoubledStack(2)])
+@pytest.mark.every_jax
 def test_offline(make):
     stream = make()
     raw, piped = (roll(Dice((2,)).pipe(jf.AutoReset(), *one), 12)[1] for one in ([], [stream]))

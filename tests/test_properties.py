@@ -98,9 +98,9 @@ def ours(name, options):
         ("same_step", "masked"),
         pytest.param("same_step", "lazy", marks=pytest.mark.slow),
         pytest.param("same_step", "cached", marks=pytest.mark.slow),
-        ("next_step", "masked"),
+        pytest.param("next_step", "masked", marks=pytest.mark.every_jax),
         pytest.param("next_step", "lazy", marks=pytest.mark.slow),
-        (None, None),
+        pytest.param(None, None, marks=pytest.mark.every_jax),
     ],
 )
 @settings(max_examples=10)
@@ -173,6 +173,7 @@ def test_each_env_of_a_batch_equals_that_env_alone(mode, strategy):
 
 @settings(max_examples=25)
 @given(data=st.data())
+@pytest.mark.every_jax
 def test_offline_equals_online_in_any_layout(data):
     shape = data.draw(st.sampled_from([(), (3,), (2, 3, 2)]))
     options = data.draw(stack_options(len(shape)))
@@ -259,6 +260,7 @@ def test_every_stream_keeps_the_contract():
 
 
 @pytest.mark.parametrize("name", STREAMS)
+@pytest.mark.every_jax
 def test_a_stream_gives_the_same_in_an_env_alone_and_offline(name, streamed):
     def entry(name):
         fields = "observation", "next_observation"

@@ -63,6 +63,7 @@ def test_a_host_pipe_is_the_same_pipe_in_jax_and_runs_each_step_once(mode):
 
 
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.every_jax
 def test_compact_rollouts_and_replay(mode):
     env = jf.from_gymnasium(clocks(mode)).pipe(jf.FrameStack(2))
     same(roll(env, 7, compact=True)[1].observation[:], roll(env, 7)[1].observation)
@@ -180,6 +181,7 @@ def follows_by_hand(make, num_steps, seeded=True):
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("name", ["Blackjack-v1", "Pendulum-v1", "Taxi"])
+@pytest.mark.every_jax
 def test_gymnasiums_own_envs(name, mode):
     options = {"vector_kwargs": {"autoreset_mode": mode}, "max_episode_steps": 4}
     name = next(known for known in gymnasium.registry if known.startswith(name))

@@ -18,6 +18,7 @@ EVERY_ENV = [pytest.param(name, marks=[] if name in QUICK else pytest.mark.slow)
 
 
 @pytest.mark.parametrize("name", EVERY_ENV)
+@pytest.mark.every_jax
 def test_transitions_are_the_backends_for_the_same_keys(name):
     raw, params = gymnax.make(name)
     params = params.replace(max_steps_in_episode=12)

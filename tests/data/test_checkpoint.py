@@ -57,6 +57,7 @@ def through_orbax(folder, tree, like=None):
 
 @pytest.mark.third_party
 @pytest.mark.parametrize("pooled", [[], [jf.Normalize(), jf.NormalizeReward(0.9)]])
+@pytest.mark.every_jax
 def test_a_plain_state_goes_through_flax_and_orbax_bit_for_bit(pooled, tmp_path):
     env = Dice((2,)).pipe(jf.FrameSkip(2, interpolation="linear"), jf.AutoReset(), jf.Scale(2))
     env = env.pipe(*pooled, jf.FrameStack(3)).vectorize(3)

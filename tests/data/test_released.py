@@ -26,6 +26,7 @@ def same_results(actual, released):
 
 @pytest.mark.third_party
 @pytest.mark.parametrize("name", saved_objects.NAMES)
+@pytest.mark.every_jax
 def test_every_stored_form_gives_the_released_results(name):
     saved = serialization.msgpack_restore((saved_objects.FOLDER / f"{name}.msgpack").read_bytes())
     env, like = saved_objects.stored(name)
@@ -47,6 +48,7 @@ def test_every_stored_form_gives_the_released_results(name):
 
 @pytest.mark.third_party
 @pytest.mark.parametrize("name", saved_additions.KINDS)
+@pytest.mark.every_jax
 def test_every_state_that_the_second_release_added_gives_its_results(name):
     saved = serialization.msgpack_restore((saved_additions.FOLDER / f"{name}.msgpack").read_bytes())
     env, like, results, tool = saved_additions.stored(name)

@@ -121,6 +121,7 @@ def test_compact_rollouts_are_exact_from_mid_episode(name):
     )
 
 
+@pytest.mark.slow
 def test_compact_observations_index_like_the_array_and_hold_one_frame_a_step():
     env = Dice((5,)).pipe(jf.AutoReset(), jf.FrameStack(4))
     full, compact = (roll(env.vectorize(3), 9, compact=flag)[1] for flag in (False, True))

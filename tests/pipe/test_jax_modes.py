@@ -34,6 +34,7 @@ def long_pipe(env, strategy="masked", mode="same_step"):
         lambda: Clock(4).pipe(jf.ActionChunk(3), jf.Normalize(), jf.FrameStack(2)),
     ],
 )
+@pytest.mark.every_jax
 def test_inside_a_users_shard_map(make):
     env, keys = make(), jax.random.split(KEY, 4)
     mesh, envs = Mesh(np.array(jax.devices("cpu")), ("envs",)), PartitionSpec("envs")
@@ -130,6 +131,7 @@ def test_a_rewrites_reward_takes_the_default_type_in_64_bit_mode():
         pytest.param(lambda: long_pipe(Dice(), "lazy", "next_step"), marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.every_jax
 def test_without_jit_and_with_nan_checks(make):
     env = make()
     expected = roll(env, 2)[1]

@@ -224,6 +224,7 @@ def total(parts, gain, actions, where=False):
     ],
     ids=["skip", "next_step", "noop", "held", "step_where"],
 )
+@pytest.mark.every_jax
 def test_no_ended_env_is_stepped_and_gradients_match_finite_differences(parts, where):
     env = Cliff(1)
     assert np.isnan(env.step(KEY, env.step(KEY, env.init(KEY)[0], 0.0)[0], 0.0)[1].observation)

@@ -57,6 +57,7 @@ def test_actions_may_be_placed_on_the_users_own_mesh():
     ("strategy", "pooled", "expected"),
     [("masked", False, set()), ("lazy", False, set()), ("lazy", True, {"all-reduce"})],
 )
+@pytest.mark.every_jax
 def test_only_the_statistics_cross_devices(strategy, pooled, expected):
     env = batch(four_devices(), strategy, pooled)
     program = jax.jit(env.step).lower(KEY, env.init(KEY)[0], jnp.zeros((8, 2))).compile().as_text()

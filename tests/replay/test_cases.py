@@ -110,6 +110,7 @@ def test_an_update_of_an_overwritten_step_does_nothing(prioritised, later):
     same(replay.set_priorities(buffer, index, [9, 9, 9, 9]), buffer)
 
 
+@pytest.mark.slow
 def test_small_priorities_survive_huge_ones(prioritised):
     _, replay, _, buffer, index = prioritised
     for priorities in ([1e15, 1e-6, 1e15, 1e15], [0, 1e-6, 2e-6, 0]):
@@ -180,6 +181,7 @@ def test_every_option_still_takes_a_frame_a_transition_and_works_in_place():
     ],
     ids=["own", "by channel", "flags"],
 )
+@pytest.mark.slow
 def test_bytes_are_read_back_through_what_follows_the_stack(frames, after):
     def view(t):
         return ((37 * t + 101 * jnp.arange(6).reshape(2, 3)) % 3 * 70 * t).astype(frames)

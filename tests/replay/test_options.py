@@ -226,6 +226,7 @@ def check(mode, above, grouped, idle, n_step, exponent, length):
     ],
     ids=str,
 )
+@pytest.mark.every_jax
 def test_every_draw_really_happened(case):
     check(*case)
 

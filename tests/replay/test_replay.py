@@ -145,6 +145,7 @@ def pixels():
     return env.pipe(jf.AutoReset(), jf.FrameStack(4)).vectorize(4)
 
 
+@pytest.mark.every_jax
 def test_it_takes_a_frame_a_transition_and_adds_in_place():
     env = pixels()
     replay, (_, timestep) = jf.Replay(env, 2_000), env.init(KEY)

@@ -10,6 +10,7 @@ from tests import reference
 from tests.envs import KEY, Cliff, Clock, play, roll, same
 from tests.platforms import PLATFORMS, as_on
 
+pytestmark = pytest.mark.slow
 STACK = {"axis": 0, "concatenate": False, "padding": "repeat", "stride": 1, "newest_first": False}
 # Sizes on both sides of each threshold between two ways.
 WINDOWS = {

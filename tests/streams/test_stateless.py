@@ -49,6 +49,7 @@ def test_crop_and_move_axis():
     same(jf.MoveAxis()(image), image.transpose(2, 0, 1))
 
 
+@pytest.mark.slow
 def test_atari_preprocessing():
     def flicker(t):
         return jnp.full((21, 16, 3), jnp.where(t % 2 == 1, 10 * t, 0), jnp.uint8)

@@ -87,6 +87,7 @@ def test_a_new_game_with_fewer_lives_is_no_lost_life():
     assert not steps.terminated.any()
 
 
+@pytest.mark.slow
 def test_lives_keep_the_contract_and_are_stored_compactly():
     life = jf.EpisodicLife(lambda step: step.info["lives"])
     env = game().pipe(jf.AutoReset(), life, jf.FrameStack(3))
