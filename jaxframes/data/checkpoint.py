@@ -133,6 +133,9 @@ def _opened(checkpoint: object) -> tuple[dict[str, Any], dict[str, Any]]:
         is_newer = header["format"] > FORMAT
         # Either entry marks a header with a checksum, in case the damage is to the other's name.
         is_checked = not is_newer and {"checksum", "unchecked"} & header.keys()
+        is_checked = is_checked and all(
+            checks.is_at_hand(x) or name in header["unchecked"] for name, x in leaves.items()
+        )
         is_whole = not is_checked or header.pop("checksum") == _checksum(header, leaves)
     except Exception as error:  # Each of the decoders has errors of its own.
         raise ValueError(damaged) from error

@@ -82,7 +82,7 @@ class CompactObservations(Module):
         )
         if fits and any(earlier.values()) and is_at_hand(self.time):
             time = np.asarray(self.time)
-            fits = not time[0].any() and bool((np.diff(time, axis=0) >= 0).all())
+            fits = not time[0].any() and bool(np.isin(np.diff(time, axis=0), (0, 1)).all())
         if not fits:
             raise ValueError(
                 "These compact observations were cut or reordered along time, or have another axis "

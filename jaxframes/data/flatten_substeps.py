@@ -67,7 +67,7 @@ def partial_records(pipe: Pipe) -> tuple[Path, ...]:
         records = loop.records if isinstance(loop, SubstepLoop) else ()
         nested = {("substeps", *at): was for at, was in is_partial.items() if "substeps" in records}
         passed_on = {
-            path: was or layer.effects.num_steps > 1
+            path: was or layer.effects.num_substeps > 1
             for path, was in is_partial.items()
             if path[0] not in records
         }

@@ -40,7 +40,9 @@ class Reading:
                 place = entry + at if len(origins[entry]) > 1 else entry
                 if place not in self.places.values():
                     self.places[i, at] = place
-                    self.spec = set_entry(self.spec, place, by_path(layers[i].observation_spec)[at])
+                    if i != last:
+                        spec = by_path(layers[i].observation_spec)[at]
+                        self.spec = set_entry(self.spec, place, spec)
 
     def _origins(self, index: int, entry: Path) -> set[Origin]:
         origins, entries = set(), {entry}

@@ -73,8 +73,8 @@ def _role(entry: AnyTransform, effects: Effects, wanted: set[Path], beneath_sens
     if _only_sets_up(entry, effects):
         return Role.RESET
     refusals.check_simulator(entry, effects)
-    changed = {place[0] for place in wanted if not effects.passes(*place)}
-    observes = not effects.passes("observation")
+    changed = {place[0] for place in wanted if not effects.always_passes(*place)}
+    observes = not effects.always_passes("observation")
     if isinstance(entry, Rewrite) and observes and ("observation" in changed or not beneath_sensor):
         return Role.SENSOR
     if effects.in_step and effects.passes_action and not (changed or effects.edits_layers):

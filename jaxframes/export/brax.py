@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxframes.adapters.brax import MUJOCO
+from jaxframes.adapters.foreign import NO_LIMIT
 from jaxframes.base import checks
 from jaxframes.base.keys import legacy_key
 from jaxframes.base.optional import require
@@ -107,11 +108,11 @@ class BraxExport:
     @property
     def dt(self) -> Any:
         """The time that one step of the pipe takes."""
-        transforms = self._pipe.transforms
-        if any(isinstance(x, FrameSkip) and isinstance(x.num_steps, tuple) for x in transforms):
-            raise AttributeError("This env has no dt, since its skip draws its number of steps.")
-        repeat = getattr(self._pipe.env, "action_repeat", 1)
-        return self._pipe.backend.dt * repeat * most_substeps(self._pipe)
+        skips = [x for x in self._pipe.transforms if isinstance(x, FrameSkip)]
+        substeps = most_substeps(self._pipe)
+        if substeps == NO_LIMIT or any(isinstance(x.num_steps, tuple) for x in skips):
+            raise AttributeError("This env has no dt, since its skip has no fixed number of steps.")
+        return self._pipe.backend.dt * getattr(self._pipe.env, "action_repeat", 1) * substeps
 
     @property
     def render(self) -> Callable[..., Any]:

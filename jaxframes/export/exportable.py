@@ -3,10 +3,11 @@
 import math
 import warnings
 
+from jaxframes.adapters.foreign import NO_LIMIT
 from jaxframes.base.trees import PyTree
 from jaxframes.core.env import Env, require_env
 from jaxframes.core.statistics import is_learning
-from jaxframes.pipe.pipe import Pipe, batch_of, each_layer
+from jaxframes.pipe.pipe import Pipe, batch_of
 
 
 def require_one_agent(env: Env) -> None:
@@ -32,19 +33,13 @@ def exportable(env: Env) -> Pipe:
 
 
 def most_substeps(pipe: Pipe) -> int:
-    """The most steps of the bare env that the pipe runs for one action."""
-    for entry, layer in each_layer(pipe):
-        if layer.effects.num_steps == math.inf:
-            raise ValueError(
-                f"{entry!r} steps the env any number of times, so one step of the pipe has no "
-                "known length. Give it a loop of a fixed length."
-            )
-    return int(math.prod(layer.effects.num_steps for layer in pipe.layers))
+    """The most steps of the bare env that one action takes, or `NO_LIMIT` if that is not fixed."""
+    return int(min(math.prod(layer.effects.num_substeps for layer in pipe.layers), NO_LIMIT))
 
 
 def with_base_params(pipe: Pipe, params: PyTree) -> Pipe:
     """Unlike `Env.with_params`, this keeps each env's own, and what `randomize` draws."""
-    if params is None:
+    if params is None or params is pipe.params:
         return pipe
     shared, batch = batch_of(pipe).with_params(pipe.params, params, keep=True)
     return pipe._replace(env=pipe.env._replace(params=shared), _batch=batch)

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxframes.base.module import Module, join_arrays, split_arrays
@@ -85,10 +86,10 @@ class Batch(OneEnv):
         return self.mesh and NamedSharding(self.mesh, PartitionSpec(self.mesh_axes))
 
     def with_params(self, own: PyTree, given: PyTree, keep: bool) -> tuple[PyTree, "Batch"]:
-        if jax.tree.structure(own) != jax.tree.structure(given):
+        try:  # A shared table may change its size.
+            own = jax.tree.map(lambda a, b: b if np.ndim(a) == np.ndim(b) else a, own, given)
+        except ValueError:  # They are of another structure, so none has an env axis that we know.
             return given, self if keep else self._replace(params=[])
-        # A shared table may change its size.
-        own = jax.tree.map(lambda a, b: b if jnp.ndim(a) == jnp.ndim(b) else a, own, given)
         shared, per_env = split_params(own, given, self.size)
         for i, old in enumerate(self.params if keep else ()):
             per_env[i] = old if per_env[i] is None else per_env[i]

@@ -51,8 +51,16 @@ class Effects:
 
     @property
     def num_steps(self) -> float:
-        """The most steps of the env beneath in one of its own. Infinite if that is not known."""
+        """How often its `step` steps the env beneath. Infinite if that is not fixed."""
         return 1 if self._wraps_one_step else self.step.calls["step"]
+
+    @property
+    def num_substeps(self) -> float:
+        """The same, but steps that it only tries side by side count as one."""
+        if self.num_steps <= 1 or not self.step.at("step", "state"):
+            return self.num_steps
+        goes_on = any(at[:2] == ("step", "state") for at in self.step.reads("step", "state"))
+        return self.num_steps if goes_on else 1
 
     @property
     def restarts(self) -> bool:
@@ -83,11 +91,13 @@ class Effects:
         return reach_of(with_statistics(stream, statistics), self.layer.inner.observation_spec)
 
     def passes(self, *place: str | int) -> bool:
-        """Whether this part of each timestep is exactly as the env beneath gave it."""
+        """Whether this part of each step's timestep is exactly as the env beneath gave it."""
         origin = (self._final, *place[1:]) if place[0] == "final_observation" else place
-        return self.step.copies(place, ("step", *origin)) and (
-            place[0] == "final_observation" or self.init.copies(place, ("start", *place))
-        )
+        return self.step.copies(place, ("step", *origin))
+
+    def always_passes(self, *place: str | int) -> bool:
+        """The same, also at a start."""
+        return self.passes(*place) and self.init.copies(place, ("start", *place))
 
     @property
     def passes_action(self) -> bool:
@@ -99,7 +109,8 @@ class Effects:
             self.in_step
             and not self.edits_layers
             and all(map(self.passes, ("first", "valid")))
-            and all(self.passes(name, *entry) for name in ("observation", "final_observation"))
+            and self.always_passes("observation", *entry)
+            and self.passes("final_observation", *entry)
         )
 
     def edits_backend(self, run: Dataflow) -> bool:

@@ -48,7 +48,7 @@ class HostEnv(Env):
 
     def step(self, key: jax.Array, state: PyTree, action: PyTree) -> tuple[PyTree, TimeStep]:
         if self.params is None and not checks.is_traced(key):
-            self.pipe()
+            self._require_batch(None)
         return action, self.blank() if self.params is None else self.params
 
     def _require_batch(self, batch: object) -> None:

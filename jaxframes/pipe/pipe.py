@@ -13,7 +13,7 @@ from jaxframes.base.tracing import jit_is_off
 from jaxframes.base.trees import PyTree
 from jaxframes.core.env import Env, batch_shape, env_label
 from jaxframes.core.specs import conform, describe
-from jaxframes.core.statistics import with_statistics
+from jaxframes.core.statistics import is_learning, with_statistics
 from jaxframes.core.timestep import TimeStep
 from jaxframes.core.transform import Transform
 from jaxframes.pipe.batch import Batch, Call, OneEnv, split_params, with_own_params
@@ -59,8 +59,9 @@ class Pipe(Env[PipeState]):
                     "pytree of them."
                 )
         env._require_batch(batch)  # noqa: SLF001 (no name for users to rely on)
-        self.env, self._batch, self.num_envs = env, batch, batch.size if batch else None
+        self.env = env
         self.transforms: tuple[AnyTransform, ...] = ()
+        self._batch, self.num_envs = batch, batch.size if batch else None
         if transforms:
             self.transforms = with_transforms(Pipe(env, (), batch), transforms).transforms
 
@@ -130,6 +131,7 @@ class Pipe(Env[PipeState]):
 
     @compiled
     def _init(self, key: jax.Array) -> tuple[PipeState, TimeStep]:
+        self.env._require_batch(self._batch)  # noqa: SLF001 (a pickle bypasses __init__)
         call: Call = (lambda env, key, *_: env.init(key), key, None, True)
         return batch_of(self).run(self.env, self.transforms, None, call)
 
@@ -185,6 +187,11 @@ def _fitted(entry: AnyTransform, env: Layer, batch: OneEnv) -> AnyTransform:
     if not isinstance(entry, Transform):
         return entry
     entry.check(env)
+    if is_learning(env) and not jit_is_off() and Layer(env, entry).effects.restarts:
+        raise ValueError(
+            f"{entry!r} restarts the env beneath it, which would clear the running statistics "
+            "there. Move it before the normalisers."
+        )
     return entry._fitted(env)  # noqa: SLF001 (no name for users to rely on)
 
 

@@ -110,13 +110,8 @@ def _stream(pipe: Pipe, index: int, keeper: Any) -> tuple[StreamTransform, int] 
     effects = layer.effects
     if layer.stream and effects.reach is not None:
         return layer.stream, effects.reach
-    if (
-        layer.stream
-        or entry.stage in ("timing", "reset")
-        or not (
-            effects.keeps() and effects.passes("info", RAW) and effects.passes("info", RAW_FINAL)
-        )
-    ):
+    keeps_raws = effects.always_passes("info", RAW) and effects.passes("info", RAW_FINAL)
+    if layer.stream or entry.stage in ("timing", "reset") or not (effects.keeps() and keeps_raws):
         _refuse(entry, keeper)
     return None
 

@@ -66,8 +66,6 @@ class Sticky(_FromPrevious):
 class Smooth(_FromPrevious):
     """A low-pass filter and a rate limit: `y += clip(weight * (x - y), ±max_change)`.
 
-    It remembers its rounded output, so in 16-bit floats a change below that rounding is lost.
-
     Args:
         weight: The new value's share, from 0 to 1. With 1, only the rate limit acts.
         max_change: The largest change in one step, or None.

@@ -248,7 +248,7 @@ class Flatten(Stateless):
         leaves, dtype = self._leaves(x)
         for leaf in (leaf for leaf in leaves if _may_wrap(leaf.dtype, dtype)):
             is_bad = (leaf.astype(dtype) < 0).any()
-            if not checks.is_traced(leaf) and is_bad:
+            if checks.is_at_hand(is_bad) and is_bad:
                 raise ValueError(_WRAPS)
             checks.warn_if(is_bad, _WRAPS)
         return jnp.concatenate([leaf.ravel().astype(dtype) for leaf in leaves])

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from jaxframes.base.trees import PyTree
+from jaxframes.base.trees import PyTree, for_summing
 from jaxframes.core.env import Env
 from jaxframes.core.specs import Box, Discrete, Spec
 from jaxframes.core.timestep import TimeStep, map_observations
@@ -11,7 +11,7 @@ from jaxframes.core.transform import EachTimestep, Key
 
 
 def one_hot(spec: Discrete, x: jax.Array) -> jax.Array:
-    return jax.nn.one_hot(x, spec.max_n, dtype=jnp.float32)
+    return jax.nn.one_hot(for_summing(x), spec.max_n, dtype=jnp.float32)
 
 
 def one_hot_spec(spec: Discrete) -> Box:

@@ -42,8 +42,8 @@ def test_an_axis_of_seeds_is_refused(compact):
 
 @pytest.mark.parametrize(
     "change",
-    [lambda x: x[:2], lambda x: x[1:], lambda x: x[::-1], lambda x: np.concatenate([x, x])],
-    ids=["head", "tail", "reversed", "joined"],
+    [lambda x: x[:2], lambda x: x[1:], lambda x: x[::-1], lambda x: np.delete(x, 1, 0)],
+    ids=["head", "tail", "reversed", "gap"],
 )
 def test_a_compact_record_that_was_cut_along_time_is_refused(compact, change):
     steps = jax.tree.map(lambda x: np.asarray(x)[0], compact)

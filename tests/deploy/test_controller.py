@@ -279,11 +279,18 @@ class Logging(jf.AutoReset):
 
 @pytest.mark.parametrize(
     "starts",
-    [[odd.Join(2)], [jf.NoopReset(2, max_pool=2)], [Logging()], [Logging(mode="next_step")]],
+    [
+        [odd.Join(2)],
+        [jf.NoopReset(2, max_pool=2)],
+        [Logging()],
+        [Logging(mode="next_step")],
+        [jf.AutoReset(), jf.EpisodicLife(lambda timestep: timestep.observation[0])],
+    ],
     ids=repr,
 )
 def test_what_only_starts_episodes_is_left_out(starts):
-    assert "left out: resets only" in str(built(jf.Scale(2), *starts, jf.FrameStack(2)))
+    table = str(built(jf.Scale(2), *starts, jf.FrameStack(2)))
+    assert table.count("left out: resets only") == len(starts)
 
 
 REFUSED = {

@@ -62,6 +62,11 @@ def test_the_record(transform, expected):
     assert told == expected
 
 
+def test_steps_that_are_only_tried_take_no_time():
+    layers = Clock().pipe(Greedy(), odd.Twice(), Until()).layers
+    assert [layer.effects.num_substeps for layer in layers] == [1, 1, 2, math.inf]
+
+
 def test_a_layer_is_traced_once_and_only_when_asked():
     calls = []
 
@@ -94,6 +99,11 @@ def test_cached_resets_name_a_users_layer_that_draws_at_a_start(transform):
     with pytest.raises(ValueError, match=rf"but {type(transform).__name__}.* draws anew"):
         Clock().pipe(transform, jf.EpisodeStats(), jf.AutoReset(strategy="cached"))
     assert not Clock().pipe(odd.BlankStart(), jf.OnAction(jf.Sticky(0.5))).draws_each_episode
+
+
+def test_no_restart_may_clear_running_statistics():
+    with pytest.raises(ValueError, match=r"Join\(2\) restarts .* before the normalisers"):
+        Clock().pipe(jf.Normalize(), odd.Join(2))
 
 
 def test_a_pipe_made_directly_is_checked():
@@ -136,6 +146,7 @@ def test_parameters_for_each_env_can_be_put_back():
     env = Moving((2,)).vectorize(2, params={"terminate": [1.0, 2.0], "truncate": 0.0})
     params = env.backend_params(env.init(KEY)[0])
     same(env.with_params(params).init(KEY)[1].observation, [[1, 1], [2, 2]])
+    same(env.with_params(params | {"terminate": [3.0, 4.0]}).init(KEY)[1].observation.T[0], [3, 4])
     same(env.with_params(params | {"terminate": 3.0}).init(KEY)[1].observation, [[3, 3]] * 2)
     export = jf.to_gymnax(env)
     swapped = export.default_params.replace(env=params | {"terminate": np.float32([2, 1])})

@@ -236,3 +236,9 @@ def test_what_the_dtype_cannot_hold_is_refused():
         jax.block_until_ready(jf.Flatten().offline(mixed, [1]))
         jax.effects_barrier()
     same(jf.Flatten()(mixed | {"a": np.uint32([7])}), [7, -1])
+
+
+def test_one_hot_counts_past_the_end_of_a_narrow_dtype():
+    spec = jf.Discrete(300, dtype="uint8")
+    env = Clock().pipe(jf.Map(lambda x: jnp.uint8(3), spec=spec), jf.OneHot())
+    same(env.init(KEY)[1].observation, np.eye(300)[3])
