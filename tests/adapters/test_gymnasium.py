@@ -46,6 +46,7 @@ def clocks(mode="SameStep"):
 
 
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.every_jax
 def test_a_host_pipe_is_the_same_pipe_in_jax_and_runs_each_step_once(mode):
     parts = jf.EpisodeStats(), jf.OnAction(jf.Delay(1)), jf.Normalize(), jf.FrameStack(3)
     host = jf.from_gymnasium(clocks(mode)).pipe(*parts)

@@ -32,6 +32,7 @@ def test_a_released_replay_buffer_opens():
     same(replay.sample(restored, KEY, 20), replay.sample(buffer, KEY, 20))
 
 
+@pytest.mark.every_jax
 def test_a_released_carry_and_compact_trajectory_open():
     env, (carry, steps) = saved_states.compact_rollout()
     restored = jf.from_checkpoint(env, read("rollout"), like=(carry, steps))

@@ -125,6 +125,7 @@ def test_the_progress_bar_changes_nothing_and_ends_full_on_each_run(capsys):
     ],
     ids=["stack", "chain"],
 )
+@pytest.mark.slow
 def test_chosen_indices_give_what_offline_gives(stream, tmp_path):
     rng = np.random.default_rng(0)
     (xs, next_xs), first = rng.random((2, 3, 20, 2), np.float32), rng.random((3, 20)) < 0.2

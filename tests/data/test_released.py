@@ -58,7 +58,10 @@ def test_every_state_that_the_second_release_added_gives_its_results(name):
         same_results(results(tool, value), saved["results"])
     part = saved_additions.for_flax(name, pickled)
     same(serialization.from_bytes(saved_additions.for_flax(name, like), saved["flax"]), part)
-    if name in saved_additions.PICKLED_TOOLS:
+    # A `Replay` holds JAX's `ShapeDtypeStruct`, whose pickles open only in the JAX that wrote them.
+    if name in saved_additions.PICKLED_TOOLS and (
+        not isinstance(tool, jf.Replay) or jax.__version__.startswith("0.10.")
+    ):
         same_results(results(pickle.loads(saved["pickled tool"]), pickled), saved["results"])
 
 

@@ -81,6 +81,7 @@ def test_random_pipes(tmp_path_factory, below, timing, mode, scale, above):
     check(frozen(pipe), tmp_path_factory.mktemp("onnx"))
 
 
+@pytest.mark.every_jax
 def test_simulated_flaws_are_left_out(tmp_path):
     def pipe(flaw):
         return Plant().pipe(
@@ -167,6 +168,7 @@ def test_groups(tmp_path):
     check(pipe, tmp_path)
 
 
+@pytest.mark.every_jax
 def test_it_serialises_with_jax_export():
     pipe = Plant().pipe(jf.FrameSkip(2, interpolation="linear"), jf.AutoReset(), jf.FrameStack(2))
     policy = mixing(pipe.action_spec)
@@ -230,6 +232,7 @@ def test_errors(message):
         ERRORS[message]()
 
 
+@pytest.mark.every_jax
 def test_a_mark_changes_nothing_in_training():
     flaws = jf.OnAction(jf.Delay((0, 2))), jf.Noise(0.1)
     plain, marked = Plant().pipe(*flaws), Plant().pipe(*map(jf.SimOnly, flaws))
@@ -259,6 +262,7 @@ def test_an_entry_that_a_sensor_passes_on_keeps_the_layers_beneath():
         assert "left out" not in str(controller)
 
 
+@pytest.mark.every_jax
 def test_an_entry_made_of_several_is_read_as_those(tmp_path):
     plant = Plant(lambda x: {"a": x[:1], "b": x[1:]})
     pipe = plant.pipe(jf.Flatten(), jf.Delay(1), *odd.with_critic(), jf.AutoReset())

@@ -115,6 +115,7 @@ print(metadata["period"], *session.run(["command"], inputs)[0])
 """
 
 
+@pytest.mark.every_jax
 def test_the_file_runs_without_jax(tmp_path):
     controller = jf.Controller(Plant().pipe(jf.FrameSkip(2)), lambda _, t, __: -t.observation[1:])
     jf.to_onnx(controller, str(tmp_path / "robot.onnx"))

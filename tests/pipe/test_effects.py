@@ -125,6 +125,7 @@ def test_a_pipe_made_directly_is_checked():
     [[], [jf.AutoReset(strategy="cached")], [jf.AutoReset(mode="next_step", strategy="lazy")]],
     ids=["none", "cached", "lazy"],
 )
+@pytest.mark.every_jax
 def test_a_frozen_normaliser_may_stand_anywhere(reset):
     def pipe(scale):
         chunks = jf.FrameStack(2), jf.ActionChunk(2), *reset, jf.NormalizeReward(0.9)

@@ -314,6 +314,7 @@ def test_agents_side_by_side_need_no_more_history_than_one():
     ],
     ids=["by its maximum", "by a branch", "moved and padded"],
 )
+@pytest.mark.slow
 def test_only_a_map_of_each_element_alone_is_undone(after, is_undone):
     env = Clock(view=lambda t: jnp.full((128, 128), t + 1, "uint8"))
     env = env.pipe(jf.FrameStack(4), jf.Map(after))
@@ -343,6 +344,7 @@ def test_priorities_find_their_steps_after_the_count_wraps(prioritised, more):
     assert max(drawn, key=drawn.get) == 3 + more
 
 
+@pytest.mark.slow
 def test_final_frames_outlast_the_wrapping_of_their_count():
     env = Dice(terminate=0.0, truncate=0.5).pipe(jf.AutoReset())
     replay = jf.Replay(env, 12, min_episode_length=2)
@@ -360,6 +362,7 @@ def test_final_frames_outlast_the_wrapping_of_their_count():
     )
 
 
+@pytest.mark.slow
 def test_lost_terminations_warn():
     env = Clock(5).pipe(jf.AutoReset())
     replay = jf.Replay(env, 100, keep_terminal=True)

@@ -62,6 +62,7 @@ def happened(start, actions, steps, n_step, discount):
         ("same_step", jf.Chain(), 1, 0),
     ],
 )
+@pytest.mark.every_jax
 def test_draws_really_happened_and_are_uniform_after_several_wraps(mode, stack, n_step, idle):
     env = Dice((2,)).pipe(jf.AutoReset(mode=mode), stack).vectorize(3)
     replay = jf.Replay(

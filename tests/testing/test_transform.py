@@ -72,6 +72,7 @@ def test_a_streams_fault_is_named(message):
 
 
 @pytest.mark.parametrize("attach", [jf.Chain, jf.OnAction, jf.OnReward])
+@pytest.mark.slow
 def test_check_env_names_a_stream_that_ignores_first(attach):
     with pytest.raises(AssertionError, match=r"Total\(restart=ignoring\).* lets a value cross"):
         jf.testing.check_env(Clock().pipe(attach(Total(ignoring)), jf.AutoReset()), num_steps=1)

@@ -16,6 +16,7 @@ def lags(delay):
 
 
 @pytest.mark.parametrize("capacity", [None, 6])
+@pytest.mark.slow
 def test_jitter_is_drawn_each_step_and_latency_each_episode(capacity):
     steady, jitter = (
         lags(jf.Delay((1, 3), resample=r, capacity=capacity)) for r in ("episode", "step")
@@ -25,6 +26,7 @@ def test_jitter_is_drawn_each_step_and_latency_each_episode(capacity):
     assert abs((jitter[1:] == jitter[:-1]).mean() - 1 / 3) < 0.04
 
 
+@pytest.mark.slow
 def test_a_curriculum_compiles_once():
     traces = []
 
