@@ -136,3 +136,13 @@ def wrappers(
         return (state, jnp.where(done, tiled(start_frame), final)), (reward, done, final)
 
     return init, step
+
+
+def merged(statistics: PyTree, samples: jax.Array, real: jax.Array) -> PyTree:
+    """A running mean, variance and count, with those of `samples` that are `real`."""
+    mean, variance, count = statistics
+    n = real.sum()
+    shift = jnp.mean(samples, 0, where=real[:, None]) - mean
+    spread, share = jnp.var(samples, 0, where=real[:, None]), n / (count + n)
+    variance += share * (spread - variance + (1 - share) * shift**2)
+    return mean + share * shift, variance, count + n

@@ -6,10 +6,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.tree_util import Partial
 
 import jaxframes as jf
 from benchmarks import by_hand, tasks
 from benchmarks.harness import Case, Side, equal, for_platform, jitted
+from benchmarks.networks import reader, stack_axis, weighted_sum
 from benchmarks.tasks import KEY
 from jaxframes.base.trees import PyTree, align
 
@@ -20,7 +22,8 @@ class Job(NamedTuple):
     make_task: Callable[[], tasks.Task]
     depth: int
     axis: int
-    targets: dict[str, float]  # Times faster than the expert, by platform.
+    targets: dict[str, float | None]  # Times faster than the expert, by platform.
+    network: str = "sum"
 
 
 JOBS = {
@@ -30,47 +33,58 @@ JOBS = {
     "pixels-first": Job(tasks.rendered, 4, 0, {"tpu": 1.8, "gpu": 1.6, "cpu": 1.1}),
     "pixels-last": Job(tasks.rendered, 4, -1, {"tpu": 1.8, "gpu": 1.6, "cpu": 1.1}),
 }
+UNDER_NETWORKS = {
+    f"{source}-{network}": Job(
+        make_task, 4, stack_axis(network), {"tpu": None, "gpu": 2.0, "cpu": 1.25}, network
+    )
+    for source, make_task in {"pixels": tasks.rendered, "drawn": tasks.drawn}.items()
+    for network in ("mlp", "conv", "conv-last", "gru", "dqn")
+}
 
 
-def policy(stacks: tuple[jax.Array, ...], action: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The cheapest policy that needs every element: a weighted sum for each env.
-
-    It returns the given action, so that all sides play the same game, but only after that sum.
-    """
-    shape = stacks[0].shape[1:]
-    with jax.ensure_compile_time_eval():
-        weights = jax.random.uniform(KEY, (1, *shape))
-    axes = range(1, len(shape) + 1)
-    value = sum(jnp.sum(weights * stack.astype(jnp.float32), axes) for stack in stacks)
+def policy(
+    stacks: tuple[jax.Array, ...], action: jax.Array, read: Partial = weighted_sum
+) -> tuple[jax.Array, jax.Array]:
+    """Returns the given action, so that all sides play one game, but only after reading."""
+    value = sum(map(read, stacks))
     return jnp.where(align(value < -1e30, action), jnp.zeros_like(action), action), value
 
 
-def ours(env: jf.Env, actions: jax.Array, final: bool = False, **fields: Any) -> Side:
+def ours(
+    env: jf.Env,
+    actions: jax.Array,
+    final: bool = False,
+    read: Partial = weighted_sum,
+    **fields: Any,
+) -> Side:
     def kept(state: PyTree, timestep: jf.TimeStep) -> tuple[PyTree, PyTree]:
         return state, (timestep.observation, timestep.final_observation)[: 1 + final]
 
-    def run(key: jax.Array, actions: jax.Array) -> PyTree:
+    def run(key: jax.Array, actions: jax.Array, read: Partial) -> PyTree:
         def body(carry: PyTree, inputs: PyTree) -> tuple[PyTree, PyTree]:
-            action, value = policy(carry[1], inputs[1])
+            action, value = policy(carry[1], inputs[1], read)
             state, timestep = env.step(inputs[0], carry[0], action)
             return kept(state, timestep), (value, (timestep.reward, timestep.done))
 
         keys = jax.random.split(key, len(actions))
         return jax.lax.scan(body, kept(*env.init(key)), (keys, actions))[1]
 
-    return jitted(run, KEY, actions, probed=False, **fields)
+    return jitted(run, KEY, actions, read, probed=False, **fields)
 
 
 def theirs(
-    functions: tuple[Callable[..., Any], ...], actions: jax.Array, final: bool = False
+    functions: tuple[Callable[..., Any], ...],
+    actions: jax.Array,
+    final: bool = False,
+    read: Partial = weighted_sum,
 ) -> Side:
     """The stack is the observation, so it is carried once."""
     (init_one, step_one), size = functions, actions.shape[1]
 
-    def run(key: jax.Array, actions: jax.Array) -> PyTree:
+    def run(key: jax.Array, actions: jax.Array, read: Partial) -> PyTree:
         def body(carry: PyTree, inputs: PyTree) -> tuple[PyTree, PyTree]:
             state, finals = carry
-            action, value = policy((state[1], *finals), inputs[1])
+            action, value = policy((state[1], *finals), inputs[1], read)
             keys = jax.random.split(inputs[0], size)
             state, (reward, done, last) = jax.vmap(step_one)(keys, state, action)
             return (state, (last,)[:final]), (value, (reward, done))
@@ -79,38 +93,44 @@ def theirs(
         keys = jax.random.split(key, len(actions))
         return jax.lax.scan(body, (state, (state[1],)[:final]), (keys, actions))[1]
 
-    return jitted(run, KEY, actions, probed=False)
+    return jitted(run, KEY, actions, read, probed=False)
 
 
-def our_rollout(env: jf.Env, actions: jax.Array, compact: bool = False) -> Side:
-    def run(key: jax.Array, actions: jax.Array) -> PyTree:
+def our_rollout(
+    env: jf.Env, actions: jax.Array, read: Partial = weighted_sum, **options: Any
+) -> Side:
+    def run(key: jax.Array, actions: jax.Array, read: Partial) -> PyTree:
         def act(key: jax.Array, timestep: jf.TimeStep, t: jax.Array) -> jf.PolicyOutput:
-            return jf.PolicyOutput(*policy((timestep.observation,), actions[t]), t + 1)
+            return jf.PolicyOutput(*policy((timestep.observation,), actions[t], read), t + 1)
 
         fields = "observation", "extras", "reward", "terminated", "truncated", "valid"
-        _, steps = jf.rollout(
-            env, act, key, len(actions), policy_state=0, record=fields, compact=compact
-        )
+        _, steps = jf.rollout(env, act, key, len(actions), policy_state=0, record=fields, **options)
         return steps.observation, steps.extras, steps.reward, steps.done
 
-    return jitted(run, KEY, actions, probed=False)
+    return jitted(run, KEY, actions, read, probed=False)
 
 
-def their_rollout(functions: tuple[Callable[..., Any], ...], actions: jax.Array) -> Side:
+def their_rollout(
+    functions: tuple[Callable[..., Any], ...],
+    actions: jax.Array,
+    read: Partial = weighted_sum,
+    unroll: int = 1,
+) -> Side:
     (init_one, step_one), size = functions, actions.shape[1]
 
-    def run(key: jax.Array, actions: jax.Array) -> PyTree:
+    def run(key: jax.Array, actions: jax.Array, read: Partial) -> PyTree:
         def body(state: PyTree, inputs: PyTree) -> tuple[PyTree, PyTree]:
-            action, value = policy((state[1],), inputs[1])
+            action, value = policy((state[1],), inputs[1], read)
             keys = jax.random.split(jax.random.split(inputs[0])[1], size)
             new, (reward, done, _) = jax.vmap(step_one)(keys, state, action)
             return new, (state[1], value, reward, done)
 
         init_key, key = jax.random.split(key)
         state = jax.vmap(init_one)(jax.random.split(init_key, size))
-        return jax.lax.scan(body, state, (jax.random.split(key, len(actions)), actions))[1]
+        inputs = jax.random.split(key, len(actions)), actions
+        return jax.lax.scan(body, state, inputs, unroll=unroll)[1]
 
-    return jitted(run, KEY, actions, probed=False)
+    return jitted(run, KEY, actions, read, probed=False)
 
 
 def pipe(task: tasks.Task, depth: int = 4, axis: int = 0, *before: Any, skip: int = 4) -> jf.Env:
@@ -119,7 +139,7 @@ def pipe(task: tasks.Task, depth: int = 4, axis: int = 0, *before: Any, skip: in
 
 
 def main_job(job: Job, variant: str) -> Case:
-    task, before = job.make_task(), []
+    task, before, read = job.make_task(), [], reader(job.network)
     if variant == "rollout":  # An accelerator's batch of recorded stacks must fit its memory.
         task = task._replace(num_steps=for_platform(cpu=task.num_steps, gpu=16, tpu=16))
     actions, raw = task.actions(), task.raw
@@ -132,12 +152,12 @@ def main_job(job: Job, variant: str) -> Case:
             functools.partial(f, final=variant == "final") for f in (ours, theirs)
         )
 
-    sides = {"ours": our_side(pipe(task, job.depth, job.axis, *before), actions)}
+    sides = {"ours": our_side(pipe(task, job.depth, job.axis, *before), actions, read=read)}
     for kind in ["expert"] if variant else ["expert", "unrolled"]:
         run_skip = functools.partial(by_hand.expert_skip, unroll=kind == "unrolled")
         for way, push in by_hand.PUSHES.items():
             functions = by_hand.wrappers(raw, run_skip, push, depth=job.depth, axis=job.axis)
-            sides[f"{kind}/{way}"] = their_side(functions, actions)
+            sides[f"{kind}/{way}"] = their_side(functions, actions, read=read)
     if variant:
         return Case(sides, {("ours", "expert"): None if variant == "rollout" else 1})
     return Case(
@@ -164,5 +184,6 @@ CASES = {
         for variant in ("", "final", "delay", "rollout")
         for name, job in JOBS.items()
     },
+    **{name: functools.partial(main_job, job, "") for name, job in UNDER_NETWORKS.items()},
     "pixels-compact": compact_rollout,
 }

@@ -39,14 +39,6 @@ def ten_transforms() -> Case:
         observation, *carry = by_hand.where(done, fresh, going)
         return carry, jnp.clip(observation, -5, 5), jnp.clip(final, -5, 5), 0.1 * reward, done
 
-    def merged(statistics: PyTree, samples: jax.Array, real: jax.Array) -> PyTree:
-        mean, variance, count = statistics
-        n = real.sum()
-        shift = jnp.mean(samples, 0, where=real[:, None]) - mean
-        spread, share = jnp.var(samples, 0, where=real[:, None]), n / (count + n)
-        variance += share * (spread - variance + (1 - share) * shift**2)
-        return mean + share * shift, variance, count + n
-
     def scaled(x: jax.Array, statistics: PyTree) -> jax.Array:
         return 0.5 * (x - statistics[0]) / jnp.sqrt(statistics[1] + 1e-8)
 
@@ -57,7 +49,7 @@ def ten_transforms() -> Case:
                 jax.random.split(key, size), *states, action
             )
             real = jnp.concatenate([jnp.ones(size, bool), done])
-            statistics = merged(statistics, jnp.concatenate([x, final]), real)
+            statistics = by_hand.merged(statistics, jnp.concatenate([x, final]), real)
             x = scaled(x, statistics)
             stack = jnp.where(
                 done[:, None, None], x[:, None], jax.vmap(push, (0, 0, None))(stack, x, 0)

@@ -1,10 +1,12 @@
 """The envs that are measured, each as a jaxframes env and as raw functions."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import gymnax
 import jax
 import jax.numpy as jnp
+from gymnax.environments.classic_control import Pendulum
+from gymnax.environments.spaces import Box
 
 import jaxframes as jf
 from benchmarks.by_hand import Outcome, Raw
@@ -25,15 +27,16 @@ class Task(NamedTuple):
         return jax.jit(jax.vmap(jax.vmap(self.env.action_spec.sample)))(keys)
 
 
-def from_gymnax(name: str, num_envs: int, num_steps: int) -> Task:
-    env, params = gymnax.make(name)
+def from_gymnax(name_or_env: Any, num_envs: int, num_steps: int) -> Task:
+    is_name = isinstance(name_or_env, str)
+    env, params = gymnax.make(name_or_env) if is_name else (name_or_env, name_or_env.default_params)
 
     def step(key: jax.Array, state: PyTree, action: PyTree) -> Outcome:
         observation, state, reward, done, _ = env.step_env(key, state, action, params)
         return observation, state, reward, done | (state.time >= params.max_steps_in_episode)
 
     raw = Raw(lambda key: env.reset_env(key, params), step, env.get_obs)
-    return Task(jf.from_gymnax(name), raw, num_envs, num_steps)
+    return Task(jf.from_gymnax(name_or_env), raw, num_envs, num_steps)
 
 
 def cartpole() -> Task:
@@ -73,6 +76,23 @@ def rendered() -> Task:
         return timestep._replace(observation=draw(state), terminated=too_fast(state))
 
     return task._replace(env=task.env.pipe(jf.Rewrite(rewrite)), raw=Raw(reset, step, draw))
+
+
+class DrawnPendulum(Pendulum):
+    def get_obs(self, state: PyTree, params: PyTree = None, key: Any = None) -> jax.Array:
+        return draw(state)
+
+    def observation_space(self, params: PyTree) -> Box:
+        return Box(0, 255, (84, 84), jnp.uint8)
+
+    def step_env(self, *args: Any) -> tuple[Any, ...]:
+        frame, state, reward, done, info = super().step_env(*args)
+        return frame, state, reward, done | too_fast(state), info
+
+
+def drawn() -> Task:
+    """The same game as `rendered`, from an env that draws its own frames."""
+    return from_gymnax(DrawnPendulum(), batch_size(128), 64)
 
 
 def hopper() -> Task:
