@@ -7,11 +7,15 @@ import jax
 import jax.numpy as jnp
 
 COLLECTIVES: dict[Any, Any] = {jnp.sum: jax.lax.psum, jnp.max: jax.lax.pmax}
+PAIRWISE: dict[Any, Any] = {jnp.sum: jnp.add, jnp.max: jnp.maximum}
 
 
 def over_axes(reduce: Callable[..., Any], x: jax.Array, names: tuple[Any, ...]) -> jax.Array:
     """`jnp.sum` or `jnp.max` of `x`, over its leading axis and over the named axes."""
-    x, manual = reduce(x, axis=0), jax.sharding.get_abstract_mesh().manual_axes
+    # An env usually has two samples, and a CPU reduces so short an axis slowly.
+    is_pair = len(x) == 2 and jnp.issubdtype(x.dtype, jnp.floating)
+    x = PAIRWISE[reduce](*jnp.unstack(x)) if is_pair else reduce(x, axis=0)
+    manual = jax.sharding.get_abstract_mesh().manual_axes
     if not manual or any(name in manual for name in names):
         return COLLECTIVES[reduce](x, names)
 

@@ -26,6 +26,7 @@ MAX_SELECTED_ON_TPU = 128
 MAX_SELECTED = 8
 # A frame this small is cheaper to fuse with its neighbours than to move by a kernel of its own.
 MAX_FUSED_ELEMENTS = 64
+MAX_FUSED_ON_CPU = 4  # In the whole ring, as for a short delay of a discrete action.
 
 
 class Push(NamedTuple):
@@ -58,6 +59,10 @@ def _scatter(frames: jax.Array, cursor: jax.Array, x: jax.Array) -> jax.Array:
 def _overwrite(frames: jax.Array, cursor: jax.Array, x: jax.Array) -> jax.Array:
     slots = jnp.arange(len(frames), dtype=cursor.dtype)
     return jnp.where(align(slots == cursor, frames), x[None], frames)
+
+
+def _overwrite_each(frames: jax.Array, cursor: jax.Array, x: jax.Array) -> jax.Array:
+    return jnp.stack([jnp.where(cursor == i, x, old) for i, old in enumerate(jnp.unstack(frames))])
 
 
 def _gather(frames: jax.Array, indices: jax.Array, axis: int) -> jax.Array:
@@ -127,6 +132,8 @@ def write_and_read(push: Push, axis: int) -> Pushed:
     cpu = gpu = tpu = functools.partial(
         way, write=_scatter, read=_select if interleaves else _gather
     )
+    if len(push.indices) == 1 and push.frames.size <= MAX_FUSED_ON_CPU:
+        cpu = functools.partial(way, write=_overwrite_each, read=_select)
     if _fuses(push.frames, len(push.indices)):
         gpu = functools.partial(_read_while_writing, axis=axis)
     if size <= MAX_SELECTED_ON_TPU:
