@@ -98,14 +98,16 @@ class View:
         self.filled = jnp.where(state.is_full, self.length, state.cursor)
 
     def slot(self, time: jax.Array) -> jax.Array:
-        return (self.state.cursor - self.filled + time) % self.length
+        """For a time that the store holds. Any other is read from wherever this is clipped to."""
+        slot = self.state.cursor - self.filled + time
+        return jnp.where(slot < 0, slot + self.length, slot)
 
     def time(self, slot: jax.Array) -> jax.Array:
         return (slot - self.state.cursor + self.filled) % self.length
 
     def at(self, tree: Tree, env: jax.Array, time: jax.Array) -> Tree:
-        slot = self.slot(time)
-        return jax.tree.map(lambda leaf: leaf[env, slot], tree)
+        place = env, self.slot(time)
+        return jax.tree.map(lambda x: x.at[place].get(mode="clip", wrap_negative_indices=False), tree)
 
     def steps_after(self, env: jax.Array, time: jax.Array, count: int) -> Slot:
         """The next `count` slots, without their frames. None beyond the newest is `valid`."""
