@@ -52,6 +52,7 @@ MOVED = {
     "transforms.ring": "streams.window streams.time_axis",
     "transforms.stateless": "streams.stateless",
     "transforms.substeps": "core.timestep",
+    "transforms.unroll": "base.unroll",
 }
 RENAMED = {"Redone": "RawValues"}
 

@@ -12,8 +12,9 @@ from jax.typing import ArrayLike
 from jaxframes.base import checks
 from jaxframes.base.module import Module, compiled, honour_overrides
 from jaxframes.base.static import Static
-from jaxframes.base.tracing import depends_on, scan
+from jaxframes.base.tracing import depends_on
 from jaxframes.base.trees import Numbers, Path, PyTree, as_arrays, leaf_name, new_containers
+from jaxframes.base.unroll import scan_unrolled_on_gpu
 from jaxframes.core.env import State
 from jaxframes.core.specs import conform, shapes_of, unbounded_like
 from jaxframes.core.statistics import is_learning, step_counting_final
@@ -165,7 +166,8 @@ class StreamTransform(Module, Generic[State]):
 
         def run(xs: PyTree, first: jax.Array, next_xs: PyTree) -> PyTree:
             state, _ = self.init(jax.tree.map(lambda x: x[0], xs))
-            return scan(advance, state, (xs, first.at[0].set(True), next_xs))[1]
+            inputs = xs, first.at[0].set(True), next_xs
+            return scan_unrolled_on_gpu(advance, state, inputs, most=8)[1]
 
         for axis in range(first.ndim - 1):
             # Innermost is the first batch axis, which stands before or after time.

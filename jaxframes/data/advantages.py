@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxframes.base import checks
-from jaxframes.base.tracing import scan
 from jaxframes.base.trees import Numbers, PyTree, align, as_arrays, for_summing
+from jaxframes.base.unroll import scan_unrolled_on_gpu
 from jaxframes.core.specs import describe
 from jaxframes.data.trajectory import Trajectory, require_axes
 
@@ -73,7 +73,9 @@ def advantages(
 
         flags = (align(x, value) for x in (trajectory.done, trajectory.valid, first))
         rows = [jnp.moveaxis(x, axis, 0) for x in (errors, gamma, *flags)]
-        return jnp.moveaxis(scan(step, jnp.zeros_like(rows[0][0]), rows, reverse=True)[1], 0, axis)
+        zero = jnp.zeros_like(rows[0][0])
+        _, totals = scan_unrolled_on_gpu(step, zero, rows, most=16, reverse=True)
+        return jnp.moveaxis(totals, 0, axis)
 
     def for_reward(reward: jax.Array, *both: PyTree) -> PyTree:
         return jax.tree.map(lambda *pair: estimate(reward, *pair), *both)

@@ -1,5 +1,6 @@
 """Runs a policy in an env, as one scan."""
 
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Protocol
 
@@ -10,6 +11,7 @@ from jaxframes.base import checks
 from jaxframes.base.platforms import tpu_or
 from jaxframes.base.tracing import scan
 from jaxframes.base.trees import PyTree, as_arrays, repeated
+from jaxframes.base.unroll import scan_unrolled_on_gpu
 from jaxframes.core.env import Env, batch_shape, require_env
 from jaxframes.core.specs import Discrete, Spec, conform
 from jaxframes.core.timestep import TimeStep
@@ -23,6 +25,8 @@ from jaxframes.pipe.pipe import Pipe, checked_state
 from jaxframes.pipe.state import PipeState
 
 DEFAULT_RECORD = tuple(name for name in FIELDS if name not in ("action_mask", "env_state"))
+# Unrolling saves a GPU launches. Where an env's state is large, it would only take more memory.
+UNROLL_ON_GPU, MAX_UNROLLED_BYTES = 2, 2**24
 
 
 class Policy(Protocol):
@@ -70,6 +74,7 @@ def rollout(
     record: Iterable[str] = DEFAULT_RECORD,
     compact: bool = False,
     progress: bool = False,
+    unroll: int | bool | None = None,
 ) -> tuple[Carry, Trajectory]:
     """Runs `num_steps` steps in one `lax.scan`. Jit it, or the function that calls it.
 
@@ -90,6 +95,8 @@ def rollout(
             index, as `observation[t, env]` or `observation.take(flat)`. `next_observation` is
             left out unless `record` is given and names it.
         progress: Show a tqdm bar, also under `jit`.
+        unroll: How many steps each pass of the loop holds, as for `lax.scan`. More compile more
+            slowly. By default a GPU gets two where steps are small, and all else one.
 
     Returns:
         Where it stopped, as `(state, timestep, policy_state)`, and the `Trajectory`.
@@ -105,6 +112,9 @@ def rollout(
     """
     require_env(env)
     num_steps = checks.count("num_steps", num_steps)
+    if isinstance(unroll, bool):
+        unroll = num_steps if unroll else 1
+    unroll = None if unroll is None else checks.count("unroll", unroll)
     listed = [record] if isinstance(record, str) else record
     names = {checks.choice("record", name, FIELDS) for name in listed}
     if compact and record is DEFAULT_RECORD:
@@ -161,7 +171,7 @@ def rollout(
     recorder = FrameRecorder(pipe, carry.state) if compact and "observation" in names else None
     earlier = recorder.earlier_rows(*carry[:2]) if recorder else repeated(observe(carry), 0)
     keys = jax.random.split(key, num_steps)
-    end, fields, seen = _scan_and_observe(step, observe, carry, keys, earlier)
+    end, fields, seen = _scan_and_observe(step, observe, carry, keys, earlier, _loop(unroll, carry))
     fields["observation"] = recorder.observations(seen) if recorder else seen
     if "env_state" in names:
         state = end.state._replace(transforms=end.state.transforms[1:])
@@ -171,12 +181,20 @@ def rollout(
     return end, Trajectory(batched=bool(pipe.num_envs), partial=partial_records(pipe), **fields)
 
 
+def _loop(unroll: int | None, start: Carry) -> Callable[..., Any]:
+    if unroll is not None:
+        return functools.partial(scan, unroll=unroll)
+    is_small = sum(x.nbytes for x in jax.tree.leaves(as_arrays(start[:2]))) <= MAX_UNROLLED_BYTES
+    return functools.partial(scan_unrolled_on_gpu, most=UNROLL_ON_GPU) if is_small else scan
+
+
 def _scan_and_observe(
     step: Callable[..., Any],
     observe: Callable[[Carry], PyTree],
     start: Carry,
     keys: jax.Array,
     earlier: PyTree,
+    loop_over: Callable[..., Any],
 ) -> tuple[Carry, PyTree, PyTree]:
     """`lax.scan`, and also `observe(carry)` from before each step, after the rows `earlier`.
 
@@ -205,7 +223,8 @@ def _scan_and_observe(
     rows = jax.tree.map(blank_rows, earlier, opening)
     # The last step's wraps around to the first row, which is then put right.
     times = jnp.arange(len(keys), dtype=jnp.uint32)
-    (end, rows), (fields, carried) = scan(body, (start, rows), (keys, jnp.roll(times, -1), times))
+    inputs = keys, jnp.roll(times, -1), times
+    (end, rows), (fields, carried) = loop_over(body, (start, rows), inputs)
     carried = jax.tree.map(lambda *parts: jnp.concatenate(parts), earlier, carried)
     return end, fields, tpu_or(lambda: carried, lambda: write(rows, opening, 0))
 

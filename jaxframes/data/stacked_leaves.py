@@ -16,6 +16,7 @@ from jaxframes.pipe.layer import Layer
 from jaxframes.pipe.per_agent import on_members
 from jaxframes.pipe.pipe import Pipe, each_layer
 from jaxframes.pipe.state import PipeState
+from jaxframes.streams import slots
 from jaxframes.streams.ring import Ring
 from jaxframes.streams.window import Window, rebuilt
 
@@ -34,6 +35,7 @@ class StackedLeaf(Module):
         self, back: Callable[[jax.Array], jax.Array], age: jax.Array, newest: Any = None
     ) -> PyTree:
         """The observations of samples of these ages. `back([samples, slots])` gives frames."""
+        back = functools.partial(slots.gathered, back)
         if self.members:
             age = jnp.repeat(age[:, None], self.members, axis=1)
             stacks = rebuilt(self.stack, lambda lags: back(lags[:, 0]).swapaxes(1, 2), age, newest)

@@ -4,10 +4,14 @@ We recompute each parent from its children, because adding differences drifts in
 empty slots are drawn. Draws leave out the slots around the write position.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+
+from jaxframes.base.platforms import by_platform
+from jaxframes.base.unroll import scan_unrolled_on_gpu
 
 
 class Priorities(NamedTuple):
@@ -42,14 +46,15 @@ class Priorities(NamedTuple):
         """With the `kept` values in their slots. Of several for one slot, the largest counts."""
         row, leaf = jnp.where(kept, env, len(self.nodes)), 2**self.depth + slot
 
-        def add_up(level: jax.Array, nodes: jax.Array) -> jax.Array:
+        def add_up(nodes: jax.Array, level: jax.Array) -> tuple[jax.Array, None]:
             node = leaf >> level
             total = nodes[env, 2 * node - 1] + nodes[env, 2 * node]
-            return nodes.at[row, node - 1].set(total, mode="drop")
+            return nodes.at[row, node - 1].set(total, mode="drop"), None
 
         nodes = self.nodes.at[row, leaf - 1].set(0, mode="drop")
         nodes = nodes.at[row, leaf - 1].max(values, mode="drop")
-        nodes = jax.lax.fori_loop(jnp.int32(1), jnp.int32(self.depth + 1), add_up, nodes)
+        levels = jnp.arange(1, self.depth + 1, dtype=jnp.int32)
+        nodes, _ = scan_unrolled_on_gpu(add_up, nodes, levels, most=self.depth)
         return Priorities(nodes, jnp.maximum(self.highest, jnp.where(kept, values, 0).max()))
 
 
@@ -75,7 +80,9 @@ class Stretch:
         # In (0, 1], so that a draw never lands on what has no mass.
         shares = 1 - jax.random.uniform(key, (depth + 2, size), jnp.float32)
         by_env = jnp.cumsum(self.by_env)
-        env = jnp.searchsorted(by_env, shares[-1] * by_env[-1]).astype(jnp.int32)
+        search = functools.partial(jnp.searchsorted, by_env, shares[-1] * by_env[-1])
+        unrolled = functools.partial(search, method="scan_unrolled")
+        env = by_platform(cpu=search, gpu=unrolled, tpu=search).astype(jnp.int32)
         by_root = jnp.cumsum(self.masses[env], axis=1)
         root = self.roots[(by_root >= shares[-2, :, None] * by_root[:, -1:]).argmax(axis=1)]
 
@@ -84,4 +91,4 @@ class Stretch:
             child = 2 * node + (share * (left + right) > left).astype(jnp.int32)
             return jnp.where(node < 2**depth, child, node), None
 
-        return env, jax.lax.scan(descend, root, shares[:depth])[0] - 2**depth
+        return env, scan_unrolled_on_gpu(descend, root, shares[:depth], most=depth)[0] - 2**depth

@@ -107,7 +107,9 @@ class View:
 
     def at(self, tree: Tree, env: jax.Array, time: jax.Array) -> Tree:
         place = env, self.slot(time)
-        return jax.tree.map(lambda x: x.at[place].get(mode="clip", wrap_negative_indices=False), tree)
+        return jax.tree.map(
+            lambda x: x.at[place].get(mode="clip", wrap_negative_indices=False), tree
+        )
 
     def steps_after(self, env: jax.Array, time: jax.Array, count: int) -> Slot:
         """The next `count` slots, without their frames. None beyond the newest is `valid`."""

@@ -26,6 +26,7 @@ MAX_SELECTED_ON_TPU = 128
 MAX_SELECTED = 8
 # A frame this small is cheaper to fuse with its neighbours than to move by a kernel of its own.
 MAX_FUSED_ELEMENTS = 64
+MIN_PICTURE = 32 * 32
 MAX_FUSED_ON_CPU = 4  # In the whole ring, as for a short delay of a discrete action.
 
 
@@ -123,6 +124,27 @@ def _fuses(frames: jax.Array, num_read: int) -> bool:
     return num_read == 1 and small and len(frames) <= MAX_SELECTED
 
 
+def _is_picture(shape: tuple[int, ...], num_slots: int) -> bool:
+    """Whether these frames may well go to a convolution, for which a GPU wants the slots innermost.
+
+    Selects give whichever order their reader asks for. What a gather gives must be transposed.
+    """
+    return len(shape) > 1 and math.prod(shape) >= MIN_PICTURE and num_slots <= MAX_SELECTED
+
+
+def gathered(back: Callable[[jax.Array], jax.Array], lags: jax.Array) -> jax.Array:
+    """`back(lags)`, for a function that gathers frames `[*lags.shape, ...]` from a store."""
+    frames, axis, size = back(lags), lags.ndim - 1, lags.shape[-1]
+    if size == 1 or not _is_picture(frames.shape[lags.ndim :], size):
+        return frames
+
+    def slot_by_slot() -> jax.Array:
+        each = [jnp.broadcast_to(back(lag), frames.shape) for lag in jnp.split(lags, size, -1)]
+        return jax.lax.select_n(jax.lax.broadcasted_iota(jnp.int32, frames.shape, axis), *each)
+
+    return by_platform(cpu=lambda: frames, gpu=slot_by_slot, tpu=lambda: frames)
+
+
 def write_and_read(push: Push, axis: int) -> Pushed:
     """Writes `x` at `cursor`, and reads windows that have their slots on `axis`."""
     size = len(push.frames)
@@ -136,6 +158,8 @@ def write_and_read(push: Push, axis: int) -> Pushed:
         cpu = functools.partial(way, write=_overwrite_each, read=_select)
     if _fuses(push.frames, len(push.indices)):
         gpu = functools.partial(_read_while_writing, axis=axis)
+    elif len(push.indices) > 1 and _is_picture(push.x.shape, size):
+        gpu = functools.partial(way, write=_scatter, read=_select)
     if size <= MAX_SELECTED_ON_TPU:
         tpu = functools.partial(_on_tpu, axis=axis)
     return by_platform(push, cpu=cpu, gpu=gpu, tpu=tpu)

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 
 from jaxframes.base import checks
 from jaxframes.base.keys import draws_repeat, rekeyed
-from jaxframes.base.tracing import scan, without_side_effects
+from jaxframes.base.tracing import without_side_effects
 from jaxframes.base.trees import Entries, PyTree, select
+from jaxframes.base.unroll import scan_unrolled_on_gpu
 from jaxframes.core.env import Env
 from jaxframes.core.specs import neutral
 from jaxframes.core.timestep import TimeStep, decision_fields, map_observations
@@ -87,7 +88,8 @@ class NoopReset(Transform):
 
         latest = [state if replays else opening] * min(self.max_pool, self.max_steps + 1)
         carry = latest, state, jnp.zeros((), jnp.int32)
-        (latest, state, taken), _ = scan(idle, carry, jnp.arange(self.max_steps, dtype=jnp.int32))
+        indices = jnp.arange(self.max_steps, dtype=jnp.int32)
+        (latest, state, taken), _ = scan_unrolled_on_gpu(idle, carry, indices, most=3)
 
         def shown(lag: int, kept: PyTree) -> dict[str, Any]:
             fields = attempt(kept, jnp.maximum(taken - 1 - lag, 0))[1] if replays else kept

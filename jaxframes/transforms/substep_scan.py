@@ -11,9 +11,9 @@ from jaxframes.base.keys import draws_repeat, rekeyed
 from jaxframes.base.platforms import by_platform
 from jaxframes.base.tracing import without_side_effects
 from jaxframes.base.trees import PyTree, Tree, repeated, select, zeros_like
+from jaxframes.base.unroll import scan
 from jaxframes.core.timestep import TimeStep, map_observations
 from jaxframes.transforms.pooling import Paths, with_pool
-from jaxframes.transforms.unroll import scan
 
 
 class Input(NamedTuple):

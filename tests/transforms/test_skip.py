@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jaxframes as jf
-from jaxframes.transforms.unroll import num_copies
+from jaxframes.base.unroll import num_copies
 from tests.envs import KEY, Clock, play, roll, same
 
 

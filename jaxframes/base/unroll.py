@@ -1,4 +1,4 @@
-"""A scan that is unrolled as far as suits the back end."""
+"""Scans that are unrolled as far as suits the back end."""
 
 import functools
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from jaxframes.base.trees import PyTree, repeated, zeros_like
 # Copies of the body may add up to this many operations. CartPole's step has 85, Breakout's 250 and
 # a physics engine's over 6,000: there the loop costs little, and compiling is slow.
 MAX_OPERATIONS = 3000
-# A loop of up to this many passes goes altogether. A longer one is unrolled by less, so that it
+# A skip of up to this many passes goes altogether. A longer one is unrolled by less, so that it
 # compiles in about the time of the usual skip of 4.
 MAX_WHOLE, MAX_PARTIAL = 7, 3
 
@@ -24,9 +24,9 @@ def _num_operations(program: Any) -> int:
     return sum(1 + sum(map(_num_operations, inner_programs(x))) for x in program.eqns)
 
 
-def num_copies(length: int, num_operations: int) -> int:
+def num_copies(length: int, num_operations: int, most: int | None = None) -> int:
     """How many copies of its body a loop gets. They divide `length`, so that none is left over."""
-    most = MAX_WHOLE if length <= MAX_WHOLE else MAX_PARTIAL
+    most = most or (MAX_WHOLE if length <= MAX_WHOLE else MAX_PARTIAL)
     most = min(most, length, MAX_OPERATIONS // max(num_operations, 1))
     return max((n for n in range(1, most + 1) if length % n == 0), default=1)
 
@@ -34,7 +34,7 @@ def num_copies(length: int, num_operations: int) -> int:
 def scan(
     body: Callable[..., Any], carry: PyTree, xs: PyTree, length: int, program: Any
 ) -> tuple[PyTree, PyTree]:
-    """`lax.scan`, for a body that is mostly the jaxpr `program`.
+    """`lax.scan` over sub-steps, for a body that is mostly the jaxpr `program`.
 
     On a GPU or TPU, each pass of a loop launches its own kernels, which unrolling fuses. The CPU
     keeps the loop: there XLA recomputes fused passes, and runs two to three times slower.
@@ -45,3 +45,19 @@ def scan(
     copies = num_copies(length, _num_operations(program))
     unrolled = functools.partial(loop, unroll=copies) if copies > 1 else loop
     return by_platform(carry, xs, cpu=loop, gpu=unrolled, tpu=unrolled)
+
+
+def scan_unrolled_on_gpu(
+    body: Callable[..., Any], carry: PyTree, xs: PyTree, *, most: int, reverse: bool = False
+) -> tuple[PyTree, PyTree]:
+    """`lax.scan`, of whose body a GPU gets up to `most` copies, if it is small."""
+    length = len(jax.tree.leaves(xs)[0])
+    if length < 2 or tracing.jit_is_off():  # Tracing would break a debugger's Python branches.
+        return tracing.scan(body, carry, xs, reverse=reverse)
+    body = jax.jit(body, inline=True)  # So that it is traced once.
+    row = jax.eval_shape(lambda xs: jax.tree.map(lambda x: x[0], xs), xs)
+    size = _num_operations(jax.make_jaxpr(body)(carry, row))
+    copies = num_copies(length, size, most)
+    loop = functools.partial(tracing.scan, body, reverse=reverse)
+    unrolled = functools.partial(loop, unroll=copies) if copies > 1 else loop
+    return by_platform(carry, xs, cpu=loop, gpu=unrolled, tpu=loop)
