@@ -19,16 +19,14 @@ from benchmarks import (
     replay,
     robot,
     storage,
+    unrolled,
 )
 from benchmarks.harness import measure
 from benchmarks.profile import profile
 from benchmarks.report import chart, show
 
-CASES = {
-    name: case
-    for module in (main_job, parts, learner, loops, storage, replay, overhead, peers, host, robot)
-    for name, case in module.CASES.items()
-}
+OWN = main_job, parts, unrolled, learner, loops, storage, replay, overhead
+CASES = {name: case for x in (*OWN, peers, host, robot) for name, case in x.CASES.items()}
 CORE = list(main_job.JOBS)
 
 

@@ -24,7 +24,7 @@ if __name__ == "__main__":
 import jax  # noqa: E402
 from jax.experimental.topologies import get_topology_desc  # noqa: E402
 
-from benchmarks import harness, hlo, main_job, overhead, parts  # noqa: E402
+from benchmarks import harness, hlo, main_job, overhead, parts, tasks, unrolled  # noqa: E402
 from benchmarks.report import show  # noqa: E402
 
 H100_CONFIG = """
@@ -44,7 +44,8 @@ gpu_device_info {
 }
 """
 CHIPS = {"tpu": hlo.TPU_V5E, "gpu": hlo.H100}
-CASES = main_job.CASES | parts.CASES | {"ten-transforms": overhead.ten_transforms}
+CASES = main_job.CASES | parts.CASES | unrolled.ESTIMABLE
+CASES["ten-transforms"] = overhead.ten_transforms
 
 
 def absent_devices(platform: str) -> list[jax.Device]:
@@ -54,12 +55,13 @@ def absent_devices(platform: str) -> list[jax.Device]:
 
 
 def estimate(case: harness.Case, chip: hlo.Chip) -> dict[str, Any]:
-    sides = {}
+    sides, times = {}, {}
     for name, side in case.sides.items():
         program = hlo.Program(side.hlo(), chip)
-        cost = program.cost(program.entry if case.whole else program.main_loop())
+        body, passes = (program.entry, 1) if case.whole else program.main_loop()
+        cost = program.cost(body)
         sides[name] = cost._asdict() | {"temporary_MB": side.temporary_bytes / 1e6}
-    times = {name: row["microseconds"] / case.sides[name].work for name, row in sides.items()}
+        times[name] = cost.microseconds * passes / side.work  # Unrolled, a pass is several steps.
     return {"sides": sides, "ratios": harness.compared(case, times), "limits": case.limits}
 
 
@@ -70,6 +72,15 @@ def window_limits(result: dict[str, Any]) -> dict[str, tuple[float, float]]:
         "scatters added": (ours["scatters"] - other["scatters"], 0),
         "gathers added": (ours["gathers"] - other["gathers"], 0),
         "temporaries, ours over theirs": (ours["temporary_MB"] / other["temporary_MB"], 1.25),
+    }
+
+
+def ring_limits(case: harness.Case) -> dict[str, tuple[float, float]]:
+    """A GPU should write a stack of pictures just as the network wants it."""
+    program = hlo.Program(case.sides["ours"].hlo(), hlo.H100)
+    num_elements = tasks.rendered().num_envs * 4 * 84 * 84
+    return {
+        "transposes of the ring": (program.num_rearranged(program.main_loop()[0], num_elements), 0)
     }
 
 
@@ -92,6 +103,8 @@ def main() -> None:
         result = results[name] = estimate(case, CHIPS[args.platform])
         if args.platform == "tpu" and name in main_job.CASES:
             result["limits"] |= window_limits(result)
+        if args.platform == "gpu" and name in main_job.UNDER_NETWORKS:
+            result["limits"] |= ring_limits(case)
         for side, row in result["sides"].items():
             print(f"{name:22} {side:22}", ", ".join(f"{x:.5g} {what}" for what, x in row.items()))
             (folder / f"{name}.{side.replace('/', '.')}.hlo").write_text(case.sides[side].hlo())

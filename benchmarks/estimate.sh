@@ -11,6 +11,7 @@ for platform in ${PLATFORMS:-tpu gpu}; do
     esac
     environment=build/compilers/$platform
     "${PYTHON:-python3.13}" -m venv "$environment"
-    "$environment/bin/pip" install -q -e ".[learn]" "${compiler[@]}"
+    "$environment/bin/pip" install -q uv
+    "$environment/bin/uv" pip install -q --python "$environment" -e ".[learn]" "${compiler[@]}"
     PATH="$PWD/$environment/bin:$PATH" python -m benchmarks.estimate "$platform" "$@"
 done

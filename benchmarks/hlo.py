@@ -10,6 +10,7 @@ COMPUTATION = re.compile(r"^(ENTRY )?%(\S+) \(.*\{\n((?:.+\n)*?)\}", re.MULTILIN
 INSTRUCTION = re.compile(r"^\s+(?:ROOT )?%(\S+) = (.+?) ([a-z-]+)\((.*)", re.MULTILINE)
 # These only name or wait for data.
 FREE = re.compile(r"parameter|constant|tuple|get-tuple-element|bitcast|opt-barrier|.*-done")
+MOVES = "copy", "transpose"
 COLLECTIVE = re.compile(r"all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter")
 
 
@@ -29,6 +30,11 @@ class Instruction(NamedTuple):
             int(bits or 8) // 8 * math.prod(int(size) for size in sizes.split(",") if size)
             for bits, sizes in arrays
         )
+
+    @property
+    def num_elements(self) -> int:
+        """Of its first result."""
+        return math.prod(map(int, re.findall(r"\d+", self.shape.split("[")[1].split("]")[0])))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,11 +74,19 @@ class Program:
         self.computations = {name: instructions(body) for _, name, body in found}
         (self.entry,) = (name for is_entry, name, _ in found if is_entry)
 
-    def main_loop(self) -> str:
-        """The body of the outermost loop that costs most. Its edges add copies that it lacks."""
+    def main_loop(self) -> tuple[str, int]:
+        """The body and the passes of the dearest outermost loop. Its edges add other copies."""
         loops = [one for one in self.computations[self.entry] if one.opcode == "while"]
         loop = max(loops, key=lambda one: self._trips(one) * self.cost(*one.called("body"))[0])
-        return loop.called("body")[0]
+        return loop.called("body")[0], self._trips(loop)
+
+    def num_rearranged(self, computation: str, num_elements: int) -> int:
+        """How many of its kernels transpose or copy an array of at least this size."""
+        return sum(
+            times
+            for one, times, _ in self.kernels(computation)
+            if any(x.opcode in MOVES and x.num_elements >= num_elements for x in self._parts(one))
+        )
 
     def cost(self, computation: str) -> Cost:
         rows = [[times * x for x in cost] for _, times, cost in self.kernels(computation)]
@@ -99,12 +113,12 @@ class Program:
         bounds = [one.rest.partition(")")[0] for one in condition if one.opcode == "constant"]
         return int(bounds[0]) if work == ["compare"] and len(bounds) == 1 else 1
 
-    def _opcodes(self, one: Instruction) -> list[str]:
+    def _parts(self, one: Instruction) -> list[Instruction]:
         inside = (part for name in one.called("calls") for part in self.computations[name])
-        return [one.opcode, *(opcode for part in inside for opcode in self._opcodes(part))]
+        return [one, *(deeper for part in inside for deeper in self._parts(part))]
 
     def _kernel_cost(self, one: Instruction) -> Cost | None:
-        chip, opcodes = self.chip, self._opcodes(one)
+        chip, opcodes = self.chip, [part.opcode for part in self._parts(one)]
         if FREE.fullmatch(one.opcode) or re.search('"(AllocateBuffer|ConcatBitcast)"', one.rest):
             return None
         estimate = re.search(chip.estimate, one.rest)

@@ -46,13 +46,9 @@ def loop(
     return run
 
 
-def ours(
-    env: jf.Env,
-    actions: PyTree,
-    final: bool = False,
-    policy: Callable[..., Any] | None = None,
-    **fields: Any,
-) -> Side:
+def our_loop(
+    env: jf.Env, final: bool = False, policy: Callable[..., Any] | None = None
+) -> Callable[..., PyTree]:
     def keep(state: PyTree, timestep: jf.TimeStep) -> tuple[PyTree, PyTree]:
         return state, (timestep.observation, timestep.final_observation)[: 1 + final]
 
@@ -62,7 +58,11 @@ def ours(
 
     # Starting is part of what is compiled, as it is for the other sides.
     run = loop(step, lambda carry: carry[1], policy)
-    return jitted(lambda key, actions: run(keep(*env.init(key)), actions), KEY, actions, **fields)
+    return lambda key, actions: run(keep(*env.init(key)), actions)
+
+
+def ours(env: jf.Env, actions: PyTree, *options: Any, **fields: Any) -> Side:
+    return jitted(our_loop(env, *options), KEY, actions, **fields)
 
 
 def theirs(

@@ -14,6 +14,7 @@ from benchmarks.harness import Case, Side, equal, for_platform, jitted
 from benchmarks.networks import reader, stack_axis, weighted_sum
 from benchmarks.tasks import KEY
 from jaxframes.base.trees import PyTree, align
+from jaxframes.data.rollout import UNROLL_ON_GPU
 
 ACTION_DELAY = 2
 
@@ -27,11 +28,15 @@ class Job(NamedTuple):
 
 
 JOBS = {
-    "cartpole-4": Job(tasks.cartpole, 4, 0, {"tpu": 1.2, "gpu": 1.2, "cpu": 1.0}),
+    "cartpole-4": Job(tasks.cartpole, 4, 0, {"tpu": 1.2, "gpu": 1.28, "cpu": 1.0}),
     "cartpole-16": Job(tasks.cartpole, 16, 0, {"tpu": 1.0, "gpu": 1.2, "cpu": 1.0}),
     "breakout-4": Job(tasks.breakout, 4, 0, {"tpu": 1.1, "gpu": 1.2, "cpu": 1.1}),
-    "pixels-first": Job(tasks.rendered, 4, 0, {"tpu": 1.8, "gpu": 1.6, "cpu": 1.1}),
+    "pixels-first": Job(tasks.rendered, 4, 0, {"tpu": 1.8, "gpu": 2.0, "cpu": 1.1}),
     "pixels-last": Job(tasks.rendered, 4, -1, {"tpu": 1.8, "gpu": 1.6, "cpu": 1.1}),
+}
+VARIANT_TARGETS = {
+    ("cartpole-4", "delay"): {"cpu": 0.95},
+    ("cartpole-4", "rollout"): {"cpu": 1.0, "gpu": 1.6},
 }
 UNDER_NETWORKS = {
     f"{source}-{network}": Job(
@@ -138,7 +143,7 @@ def pipe(task: tasks.Task, depth: int = 4, axis: int = 0, *before: Any, skip: in
     return task.env.pipe(*parts).vectorize(task.num_envs)
 
 
-def main_job(job: Job, variant: str) -> Case:
+def main_job(job: Job, variant: str = "") -> Case:
     task, before, read = job.make_task(), [], reader(job.network)
     if variant == "rollout":  # An accelerator's batch of recorded stacks must fit its memory.
         task = task._replace(num_steps=for_platform(cpu=task.num_steps, gpu=16, tpu=16))
@@ -146,23 +151,31 @@ def main_job(job: Job, variant: str) -> Case:
     if variant == "delay":
         before = [jf.OnAction(jf.Delay(ACTION_DELAY, padding="zeros"))]
         raw = by_hand.delayed(raw, jnp.zeros_like(actions[0, 0]), ACTION_DELAY)
-    our_side, their_side = our_rollout, their_rollout
-    if variant != "rollout":
-        our_side, their_side = (
-            functools.partial(f, final=variant == "final") for f in (ours, theirs)
-        )
+    options = (
+        {"read": read} if variant == "rollout" else {"read": read, "final": variant == "final"}
+    )
+    our_side, their_side = (our_rollout, their_rollout) if variant == "rollout" else (ours, theirs)
+    sides = {"ours": our_side(pipe(task, job.depth, job.axis, *before), actions, **options)}
 
-    sides = {"ours": our_side(pipe(task, job.depth, job.axis, *before), actions, read=read)}
-    for kind in ["expert"] if variant else ["expert", "unrolled"]:
+    # "unrolled" has its skip unrolled, and its rollout as far as ours is.
+    for kind in ["expert"] if variant in ("final", "delay") else ["expert", "unrolled"]:
         run_skip = functools.partial(by_hand.expert_skip, unroll=kind == "unrolled")
+        if kind == "unrolled" and variant == "rollout":
+            is_small = job.make_task is tasks.cartpole
+            options["unroll"] = for_platform(cpu=1, gpu=UNROLL_ON_GPU if is_small else 1, tpu=1)
         for way, push in by_hand.PUSHES.items():
             functions = by_hand.wrappers(raw, run_skip, push, depth=job.depth, axis=job.axis)
-            sides[f"{kind}/{way}"] = their_side(functions, actions, read=read)
-    if variant:
-        return Case(sides, {("ours", "expert"): None if variant == "rollout" else 1})
-    return Case(
-        sides, {("ours", "expert"): for_platform(**job.targets), ("ours", "unrolled"): 0.95}
-    )
+            sides[f"{kind}/{way}"] = their_side(functions, actions, **options)
+    targets = {("ours", "expert"): for_platform(**job.targets)}
+    if variant not in ("final", "delay"):
+        targets["ours", "unrolled"] = None if variant else 0.95
+    return Case(sides, targets)
+
+
+def with_variant(name: str, variant: str) -> Case:
+    usual = dict.fromkeys(JOBS[name].targets, None if variant == "rollout" else 1)
+    targets = usual | VARIANT_TARGETS.get((name, variant), {})
+    return main_job(JOBS[name]._replace(targets=targets), variant)
 
 
 def compact_rollout() -> Case:
@@ -179,11 +192,12 @@ def compact_rollout() -> Case:
 
 
 CASES = {
+    **{name: functools.partial(main_job, job) for name, job in (JOBS | UNDER_NETWORKS).items()},
     **{
-        f"{name}-{variant}".rstrip("-"): functools.partial(main_job, job, variant)
-        for variant in ("", "final", "delay", "rollout")
-        for name, job in JOBS.items()
+        f"{name}-{variant}": functools.partial(with_variant, name, variant)
+        for variant in ("final", "delay", "rollout")
+        for name in JOBS
     },
-    **{name: functools.partial(main_job, job, "") for name, job in UNDER_NETWORKS.items()},
+    "pixels-conv-rollout": lambda: main_job(UNDER_NETWORKS["pixels-conv"], "rollout"),
     "pixels-compact": compact_rollout,
 }

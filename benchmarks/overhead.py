@@ -1,22 +1,22 @@
-"""What the abstraction costs: a long pipe, grouping, and building a pipe."""
+"""What the abstraction costs: a long pipe, the wait for it, grouping, and building a pipe."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
+import gymnax
 import jax
 import jax.numpy as jnp
 
 import jaxframes as jf
 from benchmarks import by_hand, loops, tasks
-from benchmarks.harness import Case, Side, batch_size, equal, jitted
+from benchmarks.harness import Case, Side, batch_size, equal, for_platform, jitted
 from benchmarks.tasks import KEY
 from jaxframes.base.trees import PyTree
 
 
-def ten_transforms() -> Case:
-    task = tasks.from_gymnax("Pendulum-v1", batch_size(4096), 64)
-    raw, size, actions = task.raw, task.num_envs, task.actions()
-    env = task.env.pipe(
+def _ten_by_us(env: jf.Env, size: int) -> Callable[..., PyTree]:
+    env = env.pipe(
         jf.TimeLimit(40),
         jf.RescaleAction(-1, 1),
         jf.ClipAction(),
@@ -28,7 +28,10 @@ def ten_transforms() -> Case:
         jf.Scale(0.5),
         jf.FrameStack(4),
     )
+    return loops.our_loop(env.vectorize(size))
 
+
+def _ten_by_hand(raw: by_hand.Raw, size: int, push: Callable[..., Any]) -> Callable[..., PyTree]:
     def step_one(
         key: jax.Array, state: PyTree, time: jax.Array, pending: jax.Array, action: PyTree
     ) -> PyTree:
@@ -42,7 +45,7 @@ def ten_transforms() -> Case:
     def scaled(x: jax.Array, statistics: PyTree) -> jax.Array:
         return 0.5 * (x - statistics[0]) / jnp.sqrt(statistics[1] + 1e-8)
 
-    def run(push: Callable[..., Any], key: jax.Array, actions: PyTree) -> PyTree:
+    def run(key: jax.Array, actions: PyTree) -> PyTree:
         def step(key: jax.Array, carry: PyTree, action: PyTree) -> tuple[PyTree, PyTree]:
             states, statistics, stack = carry
             states, x, final, reward, done = jax.vmap(step_one)(
@@ -62,10 +65,37 @@ def ten_transforms() -> Case:
         carry = states, statistics, jnp.repeat(scaled(x, statistics)[:, None], 4, 1)
         return loops.loop(step, lambda carry: (carry[2],))(carry, actions)
 
-    sides = {"ours": loops.ours(env.vectorize(size), actions)}
+    return run
+
+
+def ten_transforms() -> Case:
+    task = tasks.from_gymnax("Pendulum-v1", batch_size(4096), 64)
+    size, actions = task.num_envs, task.actions()
+    sides = {"ours": jitted(_ten_by_us(task.env, size), KEY, actions)}
     for way, push in by_hand.PUSHES.items():
-        sides[f"by hand/{way}"] = jitted(lambda *args, push=push: run(push, *args), KEY, actions)
-    return Case(sides, {("ours", "by hand"): 0.95})
+        sides[f"by hand/{way}"] = jitted(_ten_by_hand(task.raw, size, push), KEY, actions)
+    return Case(sides, {("ours", "by hand"): for_platform(cpu=0.95, gpu=1, tpu=None)})
+
+
+def first_step() -> Case:
+    """The wait after an edit: building, tracing and compiling ten transforms, from empty caches."""
+    task = tasks.from_gymnax("Pendulum-v1", batch_size(4096), 2)
+    size, actions = task.num_envs, task.actions()
+
+    def side(build: Callable[[], Callable[..., PyTree]]) -> Side:
+        def run() -> PyTree:
+            jax.clear_caches()
+            return jax.jit(build())(KEY, actions)
+
+        return Side(run, check=equal)
+
+    def theirs(push: Callable[..., Any]) -> Callable[..., PyTree]:
+        return _ten_by_hand(tasks.raw_gymnax(*gymnax.make("Pendulum-v1")), size, push)
+
+    sides = {"ours": side(lambda: _ten_by_us(jf.from_gymnax("Pendulum-v1"), size))}
+    for way, push in by_hand.PUSHES.items():
+        sides[f"by hand/{way}"] = side(functools.partial(theirs, push))
+    return Case(sides, {("ours", "by hand"): 1 / 1.2})
 
 
 def grouping() -> Case:
@@ -125,6 +155,7 @@ def building(transforms: list[Any], length: int) -> Case:
 
 CASES = {
     "ten-transforms": ten_transforms,
+    "first-step": first_step,
     "grouping": grouping,
     "build-streams": lambda: building(
         [jf.Scale(1.0), jf.Delay(1), jf.EpisodeStats(), jf.Clip()], 8

@@ -27,16 +27,16 @@ class Task(NamedTuple):
         return jax.jit(jax.vmap(jax.vmap(self.env.action_spec.sample)))(keys)
 
 
-def from_gymnax(name_or_env: Any, num_envs: int, num_steps: int) -> Task:
-    is_name = isinstance(name_or_env, str)
-    env, params = gymnax.make(name_or_env) if is_name else (name_or_env, name_or_env.default_params)
-
+def raw_gymnax(env: Any, params: PyTree) -> Raw:
     def step(key: jax.Array, state: PyTree, action: PyTree) -> Outcome:
         observation, state, reward, done, _ = env.step_env(key, state, action, params)
         return observation, state, reward, done | (state.time >= params.max_steps_in_episode)
 
-    raw = Raw(lambda key: env.reset_env(key, params), step, env.get_obs)
-    return Task(jf.from_gymnax(name_or_env), raw, num_envs, num_steps)
+    return Raw(lambda key: env.reset_env(key, params), step, env.get_obs)
+
+
+def from_gymnax(name: str, num_envs: int, num_steps: int) -> Task:
+    return Task(jf.from_gymnax(name), raw_gymnax(*gymnax.make(name)), num_envs, num_steps)
 
 
 def cartpole() -> Task:
@@ -92,7 +92,8 @@ class DrawnPendulum(Pendulum):
 
 def drawn() -> Task:
     """The same game as `rendered`, from an env that draws its own frames."""
-    return from_gymnax(DrawnPendulum(), batch_size(128), 64)
+    env = DrawnPendulum()
+    return Task(jf.from_gymnax(env), raw_gymnax(env, env.default_params), batch_size(128), 64)
 
 
 def hopper() -> Task:

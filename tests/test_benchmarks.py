@@ -77,5 +77,11 @@ ENTRY %main (z: f32[8]) -> f32[8] {
 def test_an_estimate_multiplies_by_trips_and_counts_what_has_no_price():
     program = hlo.Program(PROGRAM, hlo.TPU_V5E)
     one_pass = hlo.Cost(microseconds=3 * 2 + 2, kernels=5, scatters=1, gathers=3, unpriced=1)
-    assert program.cost(program.main_loop()) == one_pass
+    assert program.main_loop() == ("outer", 3)
+    assert program.cost("outer") == one_pass
     assert program.cost(program.entry) == tuple(3 * x for x in one_pass)
+
+
+def test_large_copies_and_transposes_are_counted_also_inside_fusions():
+    program = hlo.Program(PROGRAM.replace("gather", "transpose"), hlo.TPU_V5E)
+    assert [program.num_rearranged("outer", size) for size in (8, 9, 819001)] == [4, 1, 0]

@@ -266,9 +266,13 @@ def declared_or_inferred(name: str, declared: PyTree, inferred: PyTree) -> PyTre
 
 def neutral(spec: PyTree) -> PyTree:
     """The legal value nearest to zero."""
-    return jax.tree.map(
-        lambda leaf: jnp.clip(jnp.zeros(leaf.shape, leaf.dtype), leaf.low, leaf.high), spec
-    )
+
+    def nearest(leaf: Spec) -> jax.Array:
+        xp = numpy_for(leaf.low, leaf.high)  # Outside jit, each of JAX's operations is compiled.
+        zeros = xp.zeros(leaf.shape, leaf.dtype)
+        return jnp.asarray(xp.minimum(xp.maximum(zeros, leaf.low), leaf.high), leaf.dtype)
+
+    return jax.tree.map(nearest, spec)
 
 
 def conform(name: str, value: PyTree, spec: PyTree, batch: tuple[int, ...] = ()) -> PyTree:

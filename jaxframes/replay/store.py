@@ -5,10 +5,12 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 
-from jaxframes.base.platforms import in_rows
+from jaxframes.base.platforms import by_platform, in_rows
 from jaxframes.base.trees import PyTree, Tree, select
 from jaxframes.core.timestep import FLAGS, TimeStep
 from jaxframes.replay.priorities import Priorities
+
+CLIPPED: dict[str, Any] = {"mode": "clip", "wrap_negative_indices": False}
 
 
 class Slot(NamedTuple):
@@ -106,10 +108,18 @@ class View:
         return (slot - self.state.cursor + self.filled) % self.length
 
     def at(self, tree: Tree, env: jax.Array, time: jax.Array) -> Tree:
-        place = env, self.slot(time)
-        return jax.tree.map(
-            lambda x: x.at[place].get(mode="clip", wrap_negative_indices=False), tree
-        )
+        slot = self.slot(time)
+
+        def by_pair() -> Tree:
+            return jax.tree.map(lambda x: x.at[env, slot].get(**CLIPPED), tree)
+
+        def by_row() -> Tree:
+            # Or a CPU works out both indices again for each element that it reads.
+            row = env.astype(jnp.uint32) * self.length + slot.astype(jnp.uint32)
+            row = jax.lax.optimization_barrier(row)
+            return jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2).at[row].get(**CLIPPED), tree)
+
+        return by_platform(cpu=by_row, gpu=by_pair, tpu=by_pair)
 
     def steps_after(self, env: jax.Array, time: jax.Array, count: int) -> Slot:
         """The next `count` slots, without their frames. None beyond the newest is `valid`."""
