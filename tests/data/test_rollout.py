@@ -1,3 +1,5 @@
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -181,3 +183,35 @@ def test_recording_the_state_through_a_transform_that_drops_info_is_refused():
     env = Clock().pipe(jf.Rewrite(lambda timestep, *_: timestep._replace(info={})))
     with pytest.raises(ValueError, match="a transform replaces all of info"):
         roll(env, 2, record=["env_state"])
+
+
+@pytest.mark.parametrize(("unroll", "copies"), [(None, 1), (False, 1), (np.int8(2), 2), (True, 5)])
+def test_unrolling_copies_the_step_and_changes_no_value(unroll, copies):
+    env = Clock(3).pipe(jf.AutoReset(), jf.FrameStack(2))
+    run = jax.jit(lambda: jf.rollout(env, None, KEY, 5, unroll=unroll, compact=True)[1])
+    assert f"unroll={copies}" in str(run.trace().jaxpr)
+    same(run().observation[:], [[0, 0], [0, 1], [1, 2], [0, 0], [0, 1]])
+
+
+@pytest.mark.parametrize(
+    ("num_steps", "width", "copies"), [(6, 1, {1, 2}), (7, 1, {1}), (6, 2**22, {1})]
+)
+def test_by_default_only_small_steps_are_unrolled_and_the_policy_is_traced_once(
+    num_steps, width, copies
+):
+    calls = []
+
+    def policy(key, timestep, _):
+        calls.append(None)
+        return 0.0
+
+    env = Clock(view=lambda t: jnp.full(width, t)).pipe(jf.AutoReset())
+    program = jax.make_jaxpr(lambda: jf.rollout(env, policy, KEY, num_steps))()
+    assert set(map(int, re.findall(r"unroll=(\d+)", str(program)))) == copies
+    assert len(calls) == 1
+
+
+@pytest.mark.parametrize("unroll", [0, -1, 1.5, "2", np.array([1, 2])])
+def test_a_bad_unroll_is_refused(unroll):
+    with pytest.raises((TypeError, ValueError), match="unroll="):
+        jf.rollout(Clock(), None, KEY, 4, unroll=unroll)

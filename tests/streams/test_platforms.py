@@ -1,11 +1,14 @@
 """Every back end's way to compute a result gives the bits of the plain loop."""
 
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxframes as jf
+from jaxframes.streams import slots
 from tests import reference
 from tests.envs import KEY, Cliff, Clock, play, roll, same
 from tests.platforms import PLATFORMS, as_on
@@ -72,7 +75,7 @@ def windows_pipe(names):
 
 @pytest.fixture(scope="module", params=PLATFORMS)
 def platform(request):
-    with as_on(request.param):
+    with as_on(request.param), mock.patch.object(slots, "MIN_PICTURE", FRAMES[0].size):
         yield request.param
 
 
@@ -104,6 +107,41 @@ def test_compact_rollouts_of_narrow_and_wide_windows(platform):
         if name != "raw":
             plain = [plain_run(name, length)["observation"][7:] for length in LENGTHS]
             same_bits(stacks, np.stack(plain, 1))
+
+
+def test_a_short_delay_of_one_number(platform):
+    xs, first = FRAMES[:12, 0, :].ravel(), np.arange(36) % 7 == 0
+    delay = jf.Delay(2, padding="zeros")
+    _, ys = jax.lax.scan(lambda state, x: delay.step(state, *x), delay.init(xs[0])[0], (xs, first))
+    same_bits(ys, np.where(np.arange(36) % 7 < 2, 0, np.roll(xs, 2)))
+
+
+def test_unrolled_loops_along_time(platform):
+    env = Clock(5).pipe(jf.AutoReset(), jf.Smooth(0.5))
+    _, steps = roll(env, 32)
+    same(steps.observation, np.resize([0, 0.5, 1.25, 2.125, 3.0625], 32))
+    same(jf.Smooth(0.5).offline(np.arange(32.0) % 5, steps.first), steps.observation)
+    zeros, left = np.zeros(32), np.minimum(5 - np.arange(32) % 5, 32 - np.arange(32))
+    same(jf.advantages(steps, zeros, zeros, discount=0.5, trace_decay=1), 2 - 2 * 0.5**left)
+
+
+def test_noop_starts(platform):
+    env = Clock(5).pipe(jf.NoopReset(6)).vectorize(200)
+    assert set(np.asarray(env.init(KEY)[1].observation)) == {1, 2, 3, 4}
+
+
+def test_draws_by_priority(platform):
+    env = Clock(99).pipe(jf.AutoReset()).vectorize(3)
+    replay, action = jf.Replay(env, 24, priority_exponent=1), np.zeros(3)
+    state, timestep = env.init(KEY)
+    buffer = replay.init(timestep)
+    for _ in range(4):
+        state, timestep = env.step(KEY, state, action)
+        buffer = replay.add(buffer, action, timestep)
+    batch = replay.sample(buffer, KEY, 3000)
+    batch = replay.sample(replay.set_priorities(buffer, batch.index, batch.observation), KEY, 3000)
+    assert np.abs(np.bincount(np.int32(batch.observation)) / 3000 - np.arange(4) / 6).max() < 0.03
+    same(batch.probability, batch.observation / 18, 1e-6)
 
 
 def test_future_windows(platform):
