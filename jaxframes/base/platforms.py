@@ -1,5 +1,6 @@
 """Lets each back end have its own way to compute one result."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -25,6 +26,17 @@ def by_platform(
 def tpu_or(tpu: Callable[..., Any], other: Callable[..., Any], *args: Any) -> Any:
     """`tpu(*args)` on a TPU, and `other(*args)` elsewhere."""
     return by_platform(*args, cpu=other, gpu=other, tpu=tpu)
+
+
+def computed_once(tree: Tree) -> Tree:
+    """Keeps a CPU from working these arrays out again inside each kernel that reads them."""
+
+    def as_it_is() -> Tree:
+        return tree
+
+    # One barrier for each, so that XLA can still drop those that nothing reads.
+    on_cpu = functools.partial(jax.tree.map, jax.lax.optimization_barrier, tree)
+    return by_platform(cpu=on_cpu, gpu=as_it_is, tpu=as_it_is)
 
 
 def in_rows(tree: Tree) -> Tree:

@@ -19,7 +19,7 @@ def progress_bar(total: int) -> Callable[[jax.Array], None]:
         nonlocal bar
         if done == 1 or bar is None:
             bar = tqdm(total=total, unit="step")
-        bar.update(int(done) - bar.n)
+        bar.update(max(int(done) - bar.n, 0))
         if done == total:
             bar.close()
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxframes.base import checks
 from jaxframes.base.platforms import tpu_or
@@ -25,8 +26,8 @@ from jaxframes.pipe.pipe import Pipe, checked_state
 from jaxframes.pipe.state import PipeState
 
 DEFAULT_RECORD = tuple(name for name in FIELDS if name not in ("action_mask", "env_state"))
-# Unrolling saves a GPU launches. Where an env's state is large, it would only take more memory.
-UNROLL_ON_GPU, MAX_UNROLLED_BYTES = 2, 2**24
+# Unrolling saves a GPU launches. Where the batch's state is large, it would only take more memory.
+UNROLL_ON_GPU, MAX_UNROLLED_ELEMENTS = 2, 2**22
 
 
 class Policy(Protocol):
@@ -135,6 +136,8 @@ def rollout(
         carry = carry._replace(state=state, timestep=with_state(carry.timestep, state.env))
 
     show = progress_bar(num_steps) if checks.flag("progress", progress) else None
+    if show and unroll is None:
+        unroll = 1  # Calls to the host from within one pass may come in any order.
 
     def step(carry: Carry, key: jax.Array, t: jax.Array) -> tuple[Carry, dict[str, Any]]:
         state, before, policy_state = carry
@@ -184,7 +187,7 @@ def rollout(
 def _loop(unroll: int | None, start: Carry) -> Callable[..., Any]:
     if unroll is not None:
         return functools.partial(scan, unroll=unroll)
-    is_small = sum(x.nbytes for x in jax.tree.leaves(as_arrays(start[:2]))) <= MAX_UNROLLED_BYTES
+    is_small = sum(map(np.size, jax.tree.leaves(start[:2]))) <= MAX_UNROLLED_ELEMENTS
     return functools.partial(scan_unrolled_on_gpu, most=UNROLL_ON_GPU) if is_small else scan
 
 

@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 
 from jaxframes.base.tracing import steady_carry
+from jaxframes.base.trees import select
 from jaxframes.replay.priorities import Priorities, Stretch
 from jaxframes.replay.store import View
 
-# The draws that are still missing after this many batches of proposals are returned as not valid.
+# A draw that still fails after this many tries is returned as not valid.
 MAX_TRIES = 256
 CanDraw = Callable[[jax.Array, jax.Array], jax.Array]  # Of envs and times.
 
@@ -26,20 +27,11 @@ class Draws(NamedTuple):
 def uniformly(view: View, can_draw: CanDraw, key: jax.Array, size: int, steps: int) -> Draws:
     """Among the slots that have at least `steps` more after them."""
 
-    span, num_envs = jnp.maximum(view.filled - steps, 0), jnp.uint32(view.num_envs)
-    count = span.astype(jnp.uint32) * num_envs
+    def propose(key: jax.Array) -> tuple[jax.Array, ...]:
+        limits = jnp.stack([view.num_envs, view.filled - steps])[None]
+        return tuple(jax.random.randint(key, (size, 2), 0, limits, jnp.int32).T)
 
-    def propose(key: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
-        # One word for each. Every slot gets as many words, and the few left over are rejected.
-        words = jax.random.bits(key, (size,), jnp.uint32)
-        number = jnp.minimum(words // (jnp.uint32(2**32 - 1) // jnp.maximum(count, 1)), count)
-        time, env = jnp.divmod(number, num_envs)
-        return env.astype(jnp.int32), time.astype(jnp.int32)
-
-    def fits(env: jax.Array, time: jax.Array) -> jax.Array:
-        return can_draw(env, time) & (time < span)
-
-    return _by_rejection(propose, fits, key, size, span > 0)[0]
+    return _by_rejection(propose, can_draw, key, size, view.filled > steps)[0]
 
 
 def by_priority(
@@ -52,7 +44,7 @@ def by_priority(
     count = jnp.maximum(view.filled - steps - oldest, 0)
     stretch = Stretch(tree, view.slot(oldest), count, view.length)
 
-    def propose(key: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
+    def propose(key: jax.Array) -> tuple[jax.Array, ...]:
         env, slot = stretch.draw(key, size)
         return env, view.time(slot)
 
@@ -83,30 +75,26 @@ def _number_bits(view: View) -> int:
 
 
 def _by_rejection(
-    propose: Callable[[jax.Array, int], tuple[jax.Array, jax.Array]],
+    propose: Callable[[jax.Array], Any],
     can_draw: CanDraw,
     key: jax.Array,
     size: int,
     has_any: jax.Array,
 ) -> tuple[Draws, jax.Array]:
     """Also gives the share of proposals that could be drawn. The buffer's size costs nothing."""
-    # With some to spare, one pass is usually enough. Each makes a GPU wait for its host.
-    num_proposed = size + size // 8 + 16
 
     def try_again(carry: Any) -> Any:
-        tries, accepted, chosen = carry
-        drawn = propose(jax.random.fold_in(key, tries), num_proposed)
+        tries, accepted, chosen, found = carry
+        drawn = propose(jax.random.fold_in(key, tries))
         fits = can_draw(*drawn)
-        counts = accepted + jnp.cumsum(fits, dtype=jnp.int32)
-        places = chosen.at[jnp.where(fits, counts - 1, size)]
-        return tries + 1, counts[-1], places.set(jnp.stack(drawn, 1), mode="drop")
+        accepted += fits.sum(dtype=jnp.int32)
+        return tries + 1, accepted, select(found, chosen, drawn), found | fits
 
-    zero = jnp.zeros((), jnp.int32)
-    tries, accepted, chosen = jax.lax.while_loop(
-        lambda carry: (carry[0] < MAX_TRIES) & (carry[1] < size) & has_any,
+    zeros = jnp.zeros(size, jnp.int32)
+    tries, accepted, (env, time), found = jax.lax.while_loop(
+        lambda carry: (carry[0] < MAX_TRIES) & ~carry[3].all() & has_any,
         try_again,
-        steady_carry(try_again, (zero, zero, jnp.zeros((size, 2), jnp.int32))),
+        steady_carry(try_again, (zeros[0], zeros[0], (zeros, zeros), zeros > 0)),
     )
-    found = jnp.arange(size, dtype=jnp.int32) < accepted
-    share = accepted.astype(jnp.float32) / (tries.astype(jnp.float32) * num_proposed)
-    return Draws(chosen[:, 0], chosen[:, 1], found), share
+    proposed = (tries * size).astype(jnp.float32)
+    return Draws(env, time, found), accepted.astype(jnp.float32) / proposed

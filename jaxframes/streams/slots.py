@@ -2,8 +2,8 @@
 
 Each env has its own indices, so under `vmap` indexing becomes a scatter or a gather. A CPU or GPU
 does those well on whole frames. A TPU keeps the env axis in its vector lanes, and must first
-transpose and pad the array, so there slots are chosen by selects. No way does arithmetic on a
-frame, so all give the same bits, whatever the other slots hold.
+transpose and pad the array, so there slots are chosen by selects, as they are for pictures on a
+GPU. No way does arithmetic on a frame, so all give the same bits, whatever the other slots hold.
 """
 
 import functools

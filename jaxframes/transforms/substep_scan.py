@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxframes.base.keys import draws_repeat, rekeyed
-from jaxframes.base.platforms import by_platform
+from jaxframes.base.platforms import computed_once
 from jaxframes.base.tracing import without_side_effects
 from jaxframes.base.trees import PyTree, Tree, repeated, select, zeros_like
 from jaxframes.base.unroll import scan
@@ -37,18 +37,6 @@ Result = tuple[Progress, TimeStep, Any]
 
 def _appended(earlier: Tree, last: Tree, drop: int = 0) -> Tree:
     return jax.tree.map(lambda a, b: jnp.concatenate([a[drop:], b[None]]), earlier, last)
-
-
-def _same(*values: PyTree) -> PyTree:
-    return values
-
-
-def _settled(state: PyTree, timestep: TimeStep) -> tuple[PyTree, TimeStep]:
-    """Computes the state and the flags once. A CPU would repeat that for each of their readers."""
-    state, terminated, truncated = jax.tree.map(
-        jax.lax.optimization_barrier, (state, timestep.terminated, timestep.truncated)
-    )
-    return state, timestep._replace(terminated=terminated, truncated=truncated)
 
 
 @dataclasses.dataclass
@@ -123,7 +111,8 @@ class Passes:
         (progress, earlier), passes = scan(one_pass, carry, None, num_plain, program)
 
         state, last = self.substep(self.key, *progress.given)
-        state, last = by_platform(state, last, cpu=_settled, gpu=_same, tpu=_same)
+        state, terminated, truncated = computed_once((state, last.terminated, last.truncated))
+        last = last._replace(terminated=terminated, truncated=truncated)
         progress = self._advanced(progress, state, last)
         passes = _appended(passes, last) if self.recorded else None
         if not earlier:
