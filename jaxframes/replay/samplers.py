@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 
 from jaxframes.base.tracing import steady_carry
-from jaxframes.base.trees import select
 from jaxframes.replay.priorities import Priorities, Stretch
 from jaxframes.replay.store import View
 
@@ -83,18 +82,19 @@ def _by_rejection(
 ) -> tuple[Draws, jax.Array]:
     """Also gives the share of proposals that could be drawn. The buffer's size costs nothing."""
 
+    # One array holds envs and times, and -1 for neither: each that a loop carries costs launches.
     def try_again(carry: Any) -> Any:
-        tries, accepted, chosen, found = carry
+        tries, accepted, chosen = carry
         drawn = propose(jax.random.fold_in(key, tries))
         fits = can_draw(*drawn)
-        accepted += fits.sum(dtype=jnp.int32)
-        return tries + 1, accepted, select(found, chosen, drawn), found | fits
+        chosen = jnp.where((chosen < 0) & fits[None], jnp.stack(drawn), chosen)
+        return tries + 1, accepted + fits.sum(dtype=jnp.int32), chosen
 
-    zeros = jnp.zeros(size, jnp.int32)
-    tries, accepted, (env, time), found = jax.lax.while_loop(
-        lambda carry: (carry[0] < MAX_TRIES) & ~carry[3].all() & has_any,
+    zero = jnp.zeros((), jnp.int32)
+    tries, accepted, chosen = jax.lax.while_loop(
+        lambda carry: (carry[0] < MAX_TRIES) & (carry[2] < 0).any() & has_any,
         try_again,
-        steady_carry(try_again, (zeros[0], zeros[0], (zeros, zeros), zeros > 0)),
+        steady_carry(try_again, (zero, zero, jnp.full((2, size), -1, jnp.int32))),
     )
-    proposed = (tries * size).astype(jnp.float32)
-    return Draws(env, time, found), accepted.astype(jnp.float32) / proposed
+    (env, time), proposed = jnp.maximum(chosen, 0), (tries * size).astype(jnp.float32)
+    return Draws(env, time, chosen[0] >= 0), accepted.astype(jnp.float32) / proposed

@@ -114,8 +114,8 @@ class View:
             return jax.tree.map(lambda x: x.at[env, slot].get(**CLIPPED), tree)
 
         def by_row() -> Tree:
-            # Or a CPU works out both indices again for each element that it reads.
             row = env.astype(jnp.uint32) * self.length + slot.astype(jnp.uint32)
+            # Or a CPU works it out again for each element that it reads.
             row = jax.lax.optimization_barrier(row)
             return jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2).at[row].get(**CLIPPED), tree)
 
