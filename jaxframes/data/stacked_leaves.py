@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxframes.base.module import Module
+from jaxframes.base.platforms import computed_once
 from jaxframes.base.trees import Path, PyTree, by_path, get_entry, set_entry
 from jaxframes.core.stream import Part, StreamTransform
 from jaxframes.pipe.containers import Chain
@@ -41,6 +42,8 @@ class StackedLeaf(Module):
             stacks = rebuilt(self.stack, lambda lags: back(lags[:, 0]).swapaxes(1, 2), age, newest)
         else:
             stacks = rebuilt(self.stack, back, age, newest)
+        # Fused with its reader, a CPU's gather goes element by element, and is six times as slow.
+        stacks = computed_once(stacks)
         if not self.after:
             return stacks
         chain = on_members(Chain(*self.after)) if self.members else Chain(*self.after)

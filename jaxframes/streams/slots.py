@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxframes.base.platforms import by_platform, computed_once
+from jaxframes.base.platforms import by_platform
 from jaxframes.base.trees import align
 
 # Cursors and clamped lags are always in range, so XLA need not check them.
@@ -134,8 +134,7 @@ def _is_picture(shape: tuple[int, ...], num_slots: int) -> bool:
 
 def gathered(back: Callable[[jax.Array], jax.Array], lags: jax.Array) -> jax.Array:
     """`back(lags)`, for a function that gathers frames `[*lags.shape, ...]` from a store."""
-    # Fused with its reader, a CPU's gather goes element by element, and is six times as slow.
-    frames, axis, size = computed_once(back(lags)), lags.ndim - 1, lags.shape[-1]
+    frames, axis, size = back(lags), lags.ndim - 1, lags.shape[-1]
     if size == 1 or not _is_picture(frames.shape[lags.ndim :], size):
         return frames
 
