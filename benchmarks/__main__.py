@@ -27,7 +27,7 @@ from benchmarks.report import chart, show
 
 OWN = main_job, parts, unrolled, learner, loops, storage, replay, overhead
 CASES = {name: case for x in (*OWN, peers, host, robot) for name, case in x.CASES.items()}
-CORE = list(main_job.JOBS)
+CORE = ["pixels-conv", *main_job.JOBS]
 
 
 def main() -> None:
