@@ -138,8 +138,10 @@ def their_rollout(
     return jitted(run, KEY, actions, read, probed=False)
 
 
-def pipe(task: tasks.Task, depth: int = 4, axis: int = 0, *before: Any, skip: int = 4) -> jf.Env:
-    parts = *before, jf.FrameSkip(skip), jf.AutoReset(), jf.FrameStack(depth, axis=axis)
+def pipe(
+    task: tasks.Task, depth: int = 4, axis: int = 0, *before: Any, skip: int = 4, **reset: Any
+) -> jf.Env:
+    parts = *before, jf.FrameSkip(skip), jf.AutoReset(**reset), jf.FrameStack(depth, axis=axis)
     return task.env.pipe(*parts).vectorize(task.num_envs)
 
 
@@ -169,6 +171,10 @@ def main_job(job: Job, variant: str = "") -> Case:
     targets = {("ours", "expert"): for_platform(**job.targets)}
     if variant not in ("final", "delay"):
         targets["ours", "unrolled"] = None if variant else 0.95
+    if job.make_task is tasks.cartpole:  # Its starts' random numbers are much of a CPU's work.
+        lazy = pipe(task, job.depth, job.axis, *before, strategy="lazy")
+        options.pop("unroll", None)
+        sides["lazy"], targets["lazy", "expert"] = our_side(lazy, actions, **options), None
     return Case(sides, targets)
 
 

@@ -15,14 +15,14 @@ from benchmarks.tasks import KEY
 from jaxframes.base.trees import PyTree
 
 
-def _ten_by_us(env: jf.Env, size: int) -> Callable[..., PyTree]:
+def _ten_by_us(env: jf.Env, size: int, **reset: Any) -> Callable[..., PyTree]:
     env = env.pipe(
         jf.TimeLimit(40),
         jf.RescaleAction(-1, 1),
         jf.ClipAction(),
         jf.OnAction(jf.Delay(1, padding="zeros")),
         jf.OnReward(jf.Scale(0.1)),
-        jf.AutoReset(),
+        jf.AutoReset(**reset),
         jf.Clip(-5, 5),
         jf.Normalize(),
         jf.Scale(0.5),
@@ -74,7 +74,9 @@ def ten_transforms() -> Case:
     sides = {"ours": jitted(_ten_by_us(task.env, size), KEY, actions)}
     for way, push in by_hand.PUSHES.items():
         sides[f"by hand/{way}"] = jitted(_ten_by_hand(task.raw, size, push), KEY, actions)
-    return Case(sides, {("ours", "by hand"): for_platform(cpu=0.95, gpu=1, tpu=None)})
+    sides["lazy"] = jitted(_ten_by_us(task.env, size, strategy="lazy"), KEY, actions)
+    target = for_platform(cpu=0.95, gpu=1, tpu=None)
+    return Case(sides, {("ours", "by hand"): target, ("lazy", "by hand"): None})
 
 
 def first_step() -> Case:
