@@ -18,6 +18,7 @@ from benchmarks import (
     peers,
     replay,
     robot,
+    starts,
     storage,
     unrolled,
 )
@@ -25,7 +26,7 @@ from benchmarks.harness import measure
 from benchmarks.profile import profile
 from benchmarks.report import chart, show
 
-OWN = main_job, parts, unrolled, learner, loops, storage, replay, overhead
+OWN = main_job, parts, unrolled, learner, loops, storage, replay, overhead, starts
 CASES = {name: case for x in (*OWN, peers, host, robot) for name, case in x.CASES.items()}
 CORE = ["pixels-conv", *main_job.JOBS]
 

@@ -15,6 +15,7 @@ from jaxframes.adapters.gymnax import from_gymnax as from_gymnax
 from jaxframes.adapters.jaxmarl import from_jaxmarl as from_jaxmarl
 from jaxframes.adapters.jumanji import from_jumanji as from_jumanji
 from jaxframes.core.env import Env as Env
+from jaxframes.core.lasting import Lasting as Lasting
 from jaxframes.core.specs import Box as Box
 from jaxframes.core.specs import Discrete as Discrete
 from jaxframes.core.specs import Spec as Spec
@@ -90,6 +91,7 @@ from jaxframes.transforms.atari import atari_preprocessing as atari_preprocessin
 from jaxframes.transforms.auto_reset import AutoReset as AutoReset
 from jaxframes.transforms.episode import EpisodeStats as EpisodeStats
 from jaxframes.transforms.episode import TimeLimit as TimeLimit
+from jaxframes.transforms.levels import Levels as Levels
 from jaxframes.transforms.lives import EpisodicLife as EpisodicLife
 from jaxframes.transforms.noop import NoopReset as NoopReset
 from jaxframes.transforms.normalize_reward import NormalizeReward as NormalizeReward
@@ -100,6 +102,8 @@ from jaxframes.transforms.perturb import Perturb as Perturb
 from jaxframes.transforms.rewrite import Rewrite as Rewrite
 from jaxframes.transforms.skip import ActionChunk as ActionChunk
 from jaxframes.transforms.skip import FrameSkip as FrameSkip
+from jaxframes.transforms.start_from import StartFrom as StartFrom
+from jaxframes.transforms.trial import Trial as Trial
 
 __version__ = "0.1.0"
 

@@ -79,6 +79,54 @@ class Cliff(jf.Env):
         return (t, x), jf.TimeStep.transition(x, x**2, t >= self.params["length"])
 
 
+class Slope(jf.Env):
+    """Observes its steps, its place and its parameters. It starts at a random place."""
+
+    observation_spec, action_spec = jf.Box(shape=(4,)), jf.Box(-9, 9, ())
+    leaf_fields = ("params",)
+
+    def __init__(self, length=2):
+        self.params = {"length": length, "slope": 1.0, "wind": 0.0}
+
+    def observe(self, state):
+        values = state["t"], state["x"], self.params["slope"], self.params["wind"]
+        return jnp.stack([jnp.asarray(x, jnp.float32) for x in values])
+
+    def init(self, key):
+        state = {"t": jnp.int32(0), "x": jax.random.uniform(key, (), jnp.float32)}
+        return state, jf.TimeStep.start(self.observe(state))
+
+    def step(self, key, state, action):
+        state = {"t": state["t"] + 1, "x": state["x"] + action}
+        ends = (state["t"] >= self.params["length"]) | (state["x"] > 5)
+        return state, jf.TimeStep.transition(self.observe(state), self.params["slope"], ends)
+
+
+class DrawnSlope(jf.Adapter):
+    """The same behind a user's adapter, so that it takes `randomize`."""
+
+    action_spec = Slope.action_spec
+
+    def __init__(self, randomize):
+        super().__init__("Slope", None, Slope().params, randomize)
+
+    def reset_backend(self, key, params):
+        state, start = Slope().with_params(params).init(key)
+        return state, start.observation, None
+
+    def step_backend(self, key, state, action, params):
+        return Slope().with_params(params).step(key, state, action)
+
+
+def windy(key, params):
+    slope, wind = jax.random.uniform(key, (2,), jnp.float32, 100, 200)
+    return params | {"slope": slope, "wind": wind}
+
+
+def standing(key, timestep, _):
+    return jnp.zeros(timestep.first.shape)
+
+
 class Team(jf.Env):
     """Agent i observes 100 i + t and is paid its action. It dies at step `deaths[i]`."""
 

@@ -97,6 +97,21 @@ class Twice(jf.Transform):
         return (inner, None), timestep
 
 
+class Seniority(jf.Lasting, jf.StepTransform):
+    """Adds to each reward the steps that all earlier episodes took."""
+
+    def start(self, env, timestep, key):
+        return {"total": 0.0, "bonus": 0.0}, timestep
+
+    def restart(self, env, key, own):
+        inner, timestep = env.init(key)
+        return (inner, own | {"bonus": own["total"]}), timestep
+
+    def on_timestep(self, env, own, timestep, action, key):
+        reward = timestep.reward + own["bonus"]
+        return own | {"total": own["total"] + 1}, timestep._replace(reward=reward)
+
+
 class MyDelay(jf.Delay):
     pass
 

@@ -13,8 +13,8 @@ class Walk:
     def observe(self):
         return ((self.start + 7 * self.t + self.x + self.pattern) % 101).astype(self.dtype)
 
-    def reset(self):
-        self.t = self.x = 0
+    def reset(self, x=0):
+        self.t, self.x = 0, x
         return self.observe()
 
     def step(self, action):
@@ -27,9 +27,14 @@ class Wrapper:
         self.env = env
         vars(self).update(options)
 
-    def reset(self):
+    def reset(self, x=0):
+        """`x` is where the walk is to start."""
         self.seen = []
-        return self.start(self.env.reset())
+        return self.start(self.env.reset(x))
+
+    @property
+    def walk(self):
+        return getattr(self.env, "walk", self.env)
 
     def start(self, observation):
         return observation
@@ -91,10 +96,7 @@ class RewardDelay(Wrapper):
 class Perturb(Wrapper):
     def step(self, action):
         self.seen.append(action)
-        walk = self.env
-        while isinstance(walk, Wrapper):
-            walk = walk.env
-        walk.x += 5 * (len(self.seen) % self.num_steps == 0)
+        self.walk.x += 5 * (len(self.seen) % self.num_steps == 0)
         return self.env.step(action)
 
 
@@ -118,6 +120,54 @@ class FrameSkip(Wrapper):
             if terminated or truncated:
                 break
         return np.max(frames[-self.max_pool :], axis=0), total, terminated, truncated
+
+
+class StartFrom(Wrapper):
+    def reset(self, x=0):
+        return self.env.reset(x + self.num_steps)
+
+    def step(self, action):
+        return self.env.step(action)
+
+
+class Levels(Wrapper):
+    """Moves on by one row, or by two after a termination."""
+
+    upcoming = 0
+
+    def reset(self, x=0):
+        self.level = self.upcoming
+        self.walk.limit = self.limits[self.level]
+        return self.env.reset(x)
+
+    def step(self, action):
+        outcome = self.env.step(action)
+        self.upcoming = (self.level + 1 + outcome[2]) % len(self.limits)
+        return outcome
+
+
+class Trial(Wrapper):
+    def step(self, action):
+        observation, reward, terminated, truncated = self.env.step(action)
+        self.seen += [None] * bool(terminated or truncated)
+        if (terminated or truncated) and len(self.seen) < self.num_steps:
+            return self.env.reset(), reward, False, False
+        return observation, reward, terminated, truncated
+
+
+class Seniority(Wrapper):
+    """Adds to each reward the steps that all earlier episodes took."""
+
+    total = 0
+
+    def start(self, observation):
+        self.bonus = self.total
+        return observation
+
+    def step(self, action):
+        observation, reward, *flags = self.env.step(action)
+        self.total += 1
+        return observation, reward + self.bonus, *flags
 
 
 def run(env, actions, mode):

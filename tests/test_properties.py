@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 import jaxframes as jf
 from tests import reference
 from tests.envs import KEY, Dice, play, roll, same
+from tests.odd_transforms import Seniority
 from tests.platforms import as_on
 
 PADDINGS = st.sampled_from(["repeat", "zeros", 3])
@@ -53,11 +54,12 @@ def stack_options(draw, rank):
 
 
 @st.composite
-def layers(draw, rank):
+def layers(draw, rank, starts):
     """Pairs of a reference wrapper's name and its options, and where the reset goes."""
     names = ["FrameStack", "FrameSkip", "TimeLimit", "Delay", "ActionDelay", "RewardDelay", "Clip"]
     names += ["Hold", "Perturb"]
-    chosen = draw(st.permutations(names[:2] + draw(st.lists(st.sampled_from(names), max_size=3))))
+    more = draw(st.lists(st.sampled_from(names), max_size=3))
+    chosen = draw(st.permutations(names[:2] + more + starts))
     drawn, ramps = [], False
     for name in chosen:
         options = {"num_steps": draw(st.integers(1, 4))}
@@ -77,12 +79,28 @@ def layers(draw, rank):
             options |= {"padding": draw(PADDINGS), "capacity": draw(st.sampled_from([None, 6]))}
         elif name == "Clip":
             options = {"low": 10, "high": 90}
+        elif name == "Levels":
+            options = {"limits": [30, 1, 150, 12, 60]}
         drawn.append((name, options))
-    timing = max(i for i, name in enumerate(chosen) if name in ("FrameSkip", "TimeLimit"))
+    timing = max(i for i, name in enumerate(chosen) if name in ("FrameSkip", "TimeLimit", *starts))
     return drawn, draw(st.integers(timing + 1, len(chosen)))
 
 
-def ours(name, options):
+def ours(name, options, env):
+    if name == "Levels":
+        table = env.params | {"limit": options["limits"]}
+        return jf.Levels(
+            table, advance=lambda key, i, last: (i + 1 + last.terminated.astype(int)) % 5
+        )
+    if name == "StartFrom":
+        return jf.StartFrom(
+            lambda key, state: (0, state[1] + options["num_steps"]),
+            observe=lambda state: env.observe(*state),
+        )
+    if name == "Trial":
+        return jf.Trial(options["num_steps"])
+    if name == "Seniority":
+        return Seniority()
     if name == "ActionDelay":
         return jf.OnAction(jf.Delay(**options, padding="zeros"))
     if name == "RewardDelay":
@@ -118,20 +136,41 @@ def test_random_pipes_agree_on_each_back_ends_path(platform, data):
         check_a_random_pipe(data.draw(st.sampled_from(["same_step", "next_step"])), "lazy", data)
 
 
-def check_a_random_pipe(mode, strategy, data):
+@pytest.mark.filterwarnings("ignore:.*follows a Trial")
+@pytest.mark.parametrize(
+    ("mode", "strategy"),
+    [
+        pytest.param("same_step", "masked", marks=pytest.mark.every_jax),
+        pytest.param("same_step", "lazy", marks=pytest.mark.slow),
+        pytest.param("next_step", "masked", marks=pytest.mark.slow),
+        pytest.param("next_step", "lazy", marks=pytest.mark.slow),
+    ],
+)
+@settings(max_examples=8)
+@given(data=st.data())
+def test_random_pipes_that_choose_their_starts_agree_with_a_python_loop(mode, strategy, data):
+    names = data.draw(st.permutations(["Levels", "StartFrom", "Trial", "Seniority"]))
+    check_a_random_pipe(mode, strategy, data, names[data.draw(st.integers(0, 2)) :])
+
+
+def check_a_random_pipe(mode, strategy, data, starts=()):
     shape = data.draw(st.sampled_from([(), (3,), (2, 3), (2, 1, 2)]))
     dtype = data.draw(st.sampled_from([np.float32, np.uint8, np.int32, np.float16]))
-    drawn, reset_at = data.draw(layers(len(shape)))
+    drawn, reset_at = data.draw(layers(len(shape), list(starts)))
     size, rng = data.draw(st.sampled_from([9, 1, 40])), np.random.default_rng(len(drawn))
     # Lengths 1 to 9 put an ending on every sub-step, and make episodes shorter than the stack.
     lengths = np.resize([9, 1, 2, 3, 4, 5, 6, 7, 8, 30], size)
     params = {"start": np.arange(size), "length": lengths, "limit": rng.integers(1, 200, size)}
     actions = 12.0 * rng.integers(-1, 3, (16, size))
 
-    transforms = [ours(*layer) for layer in drawn]
+    bare = Walk(shape, dtype)
+    # Levels choose the limit, and `observe` knows only the shared parameters.
+    for name, param in {"Levels": "limit", "StartFrom": "start"}.items():
+        params[param] = bare.params[param] if name in starts else params[param]
+    transforms = [ours(*layer, bare) for layer in drawn]
     if mode:
         transforms.insert(reset_at, jf.AutoReset(mode=mode, strategy=strategy))
-    env = Walk(shape, dtype).pipe(*transforms).vectorize(size, params=params)
+    env = bare.pipe(*transforms).vectorize(size, params=params)
 
     def policy(key, timestep, t):
         return jf.PolicyOutput(jnp.asarray(actions)[t], policy_state=t + 1)
@@ -140,7 +179,9 @@ def check_a_random_pipe(mode, strategy, data):
     assert trajectory.observation.dtype == dtype
     assert trajectory.observation.shape[2:] == env.observation_spec.shape
     for i in range(size):
-        plain = reference.Walk(*(values[i] for values in params.values()), shape, dtype)
+        plain = reference.Walk(
+            *(np.broadcast_to(x, size)[i] for x in params.values()), shape, dtype
+        )
         for name, options in drawn:
             plain = getattr(reference, name)(plain, **options)
         expected = reference.run(plain, actions[:, i], mode)

@@ -64,6 +64,10 @@ def random_pipe(rng, mode):
     return Track(int(rng.integers(3, 6))).pipe([one for group in listed for one in group])
 
 
+def num_joined(pipe):
+    return max(getattr(x, "count", getattr(x, "n", 1)) for x in pipe.transforms)
+
+
 def policy(key, timestep, _):
     x = timestep.observation.ravel()
     return 0.1 + jnp.tanh(np.random.default_rng(0).normal(0, 0.3, (2, len(x))).astype("f") @ x)
@@ -110,7 +114,7 @@ def evaluate(pipe, steps):
     returns = np.diff(np.cumsum(steps.reward)[steps.done], prepend=0)
     scores = jax.jit(lambda: jf.evaluate(pipe, policy, KEY, len(returns)))()
     same(scores.episode_return, returns)
-    joined = max(getattr(x, "count", 1) for x in pipe.transforms)
+    joined = num_joined(pipe)
     same(scores.episode_length, [joined * pipe.env.length] * len(returns))
 
 
@@ -118,7 +122,7 @@ def controller(pipe, steps, folder):
     """In closed loop, each of the bare env's episodes ends in the state that training reached."""
     robot, bare = jf.Controller(pipe, policy), pipe.env
     jf.to_onnx(robot, folder / "robot.onnx")  # It raises unless the file agrees.
-    joined = max(getattr(x, "count", 1) for x in pipe.transforms)
+    joined = num_joined(pipe)
     start, state = jax.device_get(pipe.init(KEY)[0].env), robot.init(named(robot, np.zeros(2)))[0]
     trained = np.asarray(steps.env_state["x"])[steps.done]
     for end in trained[:2]:
@@ -215,3 +219,36 @@ REFUSALS = {
 @pytest.mark.parametrize(("seed", "mode"), REFUSALS)
 def test_each_tool_agrees_with_the_rollout_or_names_a_layer(seed, mode, tmp_path):
     assert tally(seed, mode, 12, tmp_path) == REFUSALS[seed, mode]
+
+
+class PaidTrack(Track):
+    def __init__(self):
+        self.length, self.params = 3, {"pay": 1.0}
+
+    def step(self, key, state, action):
+        state, timestep = super().step(key, state, action)
+        return state, timestep._replace(reward=self.params["pay"] * timestep.reward)
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("mode", ["same_step", "next_step"])
+@pytest.mark.parametrize("case", ["stack first", "trial", "user's"])
+def test_every_tool_serves_a_pipe_that_chooses_its_starts(case, mode, tmp_path):
+    levels = jf.Levels({"pay": [2, 3, 5]}, advance=lambda key, level, _: (level + 1) % 3)
+    start = jf.StartFrom(lambda key, state: state | {"x": -state["x"]}, observe=lambda s: s["x"])
+    reset, stack = jf.AutoReset(mode=mode, strategy="lazy"), jf.FrameStack(2)
+    tools = [compact, replay, to_gymnasium, lambda *given: controller(*given, tmp_path)]
+    tools += [to_brax] * (mode == "same_step")
+    if case != "user's":  # It adds to the rewards, and these report the env's own.
+        tools += [evaluate, *[to_gymnax] * (mode == "same_step")]
+    pipe = PaidTrack().pipe(
+        {
+            "stack first": [stack, start, levels, reset],
+            "trial": [start, jf.Trial(2), levels, reset, stack],
+            "user's": [odd.Seniority(), levels, jf.Trial(2), reset, stack],
+        }[case]
+    )
+    record = [*jf.Trajectory.leaf_fields]
+    steps = jax.device_get(roll(pipe, NUM_STEPS, policy=policy, record=record)[1])
+    for tool in tools:
+        tool(pipe, steps)

@@ -2,7 +2,7 @@
 
 import abc
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -58,6 +58,7 @@ class Adapter(Env):
 
     leaf_fields = ("params",)
     _uses_drawn = True
+    _fixed: Sequence[Any] = ()  # For each leaf of `params`: whether a level sets it.
 
     def __init__(
         self,
@@ -101,6 +102,21 @@ class Adapter(Env):
 
     def with_params(self, params: PyTree) -> Self:
         return self._replace(params=params, _uses_drawn=False)
+
+    def _on_level(self, params: PyTree, fixed: Sequence[Any]) -> Self:
+        return self._replace(params=params, _fixed=tuple(fixed) if self.randomize else ())
+
+    def _observed(self, key: jax.Array, state: PyTree) -> tuple[PyTree, tuple[PyTree, PyTree]]:
+        # New containers, since libraries write into the dicts that they are given.
+        own = jax.tree.map(lambda leaf: leaf, self.backend_state(state))
+        own, observation, mask = self._observe_backend(key, own, self.backend_params(state))
+        return self.with_backend_state(state, self._steady(own)), (observation, mask)
+
+    def _observe_backend(
+        self, key: jax.Array, state: PyTree, params: PyTree
+    ) -> tuple[PyTree, PyTree, PyTree]:
+        """What `reset_backend` would return, if it had come to this state."""
+        raise NotImplementedError
 
     def _label(self) -> str:
         return self._name
@@ -148,6 +164,10 @@ class Adapter(Env):
         if self.randomize:
             key, draw_key = jax.random.split(key)
             drawn = self._draw(draw_key)
+        leaves = jax.tree.leaves_with_path(self.params) if self._fixed else []
+        for (path, x), is_fixed in zip(leaves, self._fixed, strict=True):
+            if (name := path_name(path)) in drawn:
+                drawn[name] = jnp.where(is_fixed, jnp.full_like(drawn[name], x), drawn[name])
         params = self._with_drawn(drawn) if self._uses_drawn else self.params
         if not self._uses_drawn:  # The state keeps its form, and tells the truth.
             fixed = {path_name(path): x for path, x in jax.tree.leaves_with_path(params)}

@@ -1,8 +1,10 @@
 """brax and MuJoCo Playground envs in."""
 
+import inspect
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from jaxframes.adapters.base import Adapter, Randomize, made_once
 from jaxframes.adapters.foreign import as_flag, copied
@@ -131,6 +133,16 @@ def end_flags(state: Any, limit: int | None) -> tuple[jax.Array, jax.Array]:
     return done & ~cut_short, cut_short | at_limit
 
 
+def observed(backend: Any, state: Any) -> Any:
+    """`state` with its observation worked out anew, as at a reset."""
+    observe = backend._get_obs  # noqa: SLF001 (no public way)
+    if hasattr(state, "data"):  # Playground's.
+        return state.replace(obs=observe(state.data, state.info))
+    # The humanoids also show their last action.
+    idle = [jnp.zeros(backend.action_size)] * ("action" in inspect.signature(observe).parameters)
+    return state.replace(obs=observe(state.pipeline_state, *idle))
+
+
 class PhysicsEnv(Adapter):
     action_repeat = 1
 
@@ -161,6 +173,12 @@ class PhysicsEnv(Adapter):
     def reset_backend(self, key: jax.Array, params: PyTree) -> tuple[PyTree, PyTree, None]:
         # Both libraries read the shape of legacy keys, and keep them in their states.
         state = self._env(params).reset(legacy_key(key))
+        return state, state.obs, None
+
+    def _observe_backend(
+        self, key: jax.Array, state: PyTree, params: PyTree
+    ) -> tuple[PyTree, PyTree, None]:
+        state = observed(self._env(params).unwrapped, state)
         return state, state.obs, None
 
     def step_backend(

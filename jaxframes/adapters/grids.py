@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from jaxframes.adapters.base import Adapter, Randomize, made_once, true_spec
-from jaxframes.adapters.foreign import refuse_wrappers
+from jaxframes.adapters.foreign import copied, refuse_wrappers
 from jaxframes.base import checks
 from jaxframes.base.keys import legacy_key
 from jaxframes.base.optional import require
@@ -64,6 +64,12 @@ class NavixEnv(Adapter):
     def reset_backend(self, key: jax.Array, params: None) -> tuple[PyTree, PyTree, None]:
         timestep = self.backend.reset(legacy_key(key))
         return timestep, timestep.observation, None
+
+    def _observe_backend(
+        self, key: jax.Array, state: PyTree, params: None
+    ) -> tuple[PyTree, PyTree, None]:
+        observation = self.backend.observation_fn(state.state)
+        return state.replace(observation=observation), observation, None
 
     def step_backend(
         self, key: jax.Array, state: PyTree, action: PyTree, params: None
@@ -135,6 +141,18 @@ class XMiniGridEnv(Adapter):
 
     def reset_backend(self, key: jax.Array, params: PyTree) -> tuple[PyTree, PyTree, None]:
         timestep = self.backend.reset(params, key)
+        return timestep, timestep.observation, None
+
+    def _observe_backend(
+        self, key: jax.Array, state: PyTree, params: PyTree
+    ) -> tuple[PyTree, PyTree, None]:
+        def starting_there(env: Any) -> Any:
+            if "_env" in vars(env):
+                return copied(env, _env=starting_there(vars(env)["_env"]))
+            return copied(env, _generate_problem=lambda *_: state.state)
+
+        # Through a reset, since that is where its wrappers change the observation.
+        timestep = starting_there(self.backend).reset(params, key)
         return timestep, timestep.observation, None
 
     def step_backend(

@@ -1,6 +1,7 @@
 """gymnax and Craftax envs in."""
 
 import dataclasses
+import inspect
 import re
 from typing import Any
 
@@ -8,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxframes.adapters.base import Adapter, Randomize, true_spec
-from jaxframes.adapters.foreign import as_flag, refuse_override, spec_of_space
+from jaxframes.adapters.foreign import as_flag, defined_in, refuse_override, spec_of_space
 from jaxframes.adapters.gymnax_endings import (
     LIBRARIES,
     Step,
@@ -150,6 +151,21 @@ class GymnaxEnv(Adapter):
     def reset_backend(self, key: jax.Array, params: PyTree) -> tuple[PyTree, PyTree, None]:
         observation, state = self.backend.reset_env(key, params)
         return state, observation, None
+
+    @property
+    def _observes_as_it_starts(self) -> bool:  # type: ignore[override]
+        return defined_in(self.backend, "reset_env") in LIBRARIES
+
+    def _observe_backend(
+        self, key: jax.Array, state: PyTree, params: PyTree
+    ) -> tuple[PyTree, PyTree, None]:
+        # Each env takes the ones that it needs, in its own order.
+        taken = inspect.signature(self.backend.get_obs).parameters
+        more = {name: x for name, x in {"key": key, "params": params}.items() if name in taken}
+        try:
+            return state, self.backend.get_obs(state, **more), None
+        except NotImplementedError:  # Newer envs give this in its place.
+            return state, self.backend.observe(key, state, None, params), None
 
     def step_backend(
         self, key: jax.Array, state: PyTree, action: PyTree, params: PyTree

@@ -126,6 +126,19 @@ class JaxMarlEnv(Adapter):
         observation, state = self.backend.reset(key)
         return state, self._by_agent(observation), self._mask(state)
 
+    def _observe_backend(
+        self, key: jax.Array, state: PyTree, params: None
+    ) -> tuple[PyTree, PyTree, PyTree]:
+        backend = self.backend
+        if _wraps_brax(backend):  # Its `get_obs` only splits the observation in the state.
+            state = brax.observed(backend.env.unwrapped, state)
+        # Hanabi also shows the last move, which at a start is to do nothing.
+        last_move = (state, backend.num_moves - 1) if hasattr(backend, "reset_from_deck") else ()
+        observation = self._by_agent(backend.get_obs(state, *last_move))
+        if "world_state" in self._shapes["observation"]:
+            observation["world_state"] = backend.get_world_state(state)
+        return state, observation, self._mask(state)
+
     def step_backend(
         self, key: jax.Array, state: PyTree, action: PyTree, params: None
     ) -> tuple[PyTree, TimeStep]:

@@ -77,6 +77,23 @@ def _without_limit(backend: Any) -> Any:
     return copied(backend, _env=_without_limit(vars(backend)["_env"]))
 
 
+def _observation(env: Any, state: Any) -> PyTree:
+    """Each env has its own private way to observe a state, or copies fields of it."""
+    for name in ("_state_to_observation", "_observation_from_state"):
+        if hasattr(env, name):
+            return getattr(env, name)(state)
+    if hasattr(env, "_observer"):
+        return env._observer.state_to_observation(state)  # noqa: SLF001
+    if hasattr(env, "_make_observation_and_extras"):
+        return env._make_observation_and_extras(state)[1]  # noqa: SLF001
+    computed = {
+        "agents_view": lambda: env._make_observations(state.grid, state.agents, state.shelves),  # noqa: SLF001
+        "action_mask": lambda: env._get_valid_actions(state.empty_tile_position),  # noqa: SLF001
+    }
+    names = _spec(env.observation_spec)
+    return {x: getattr(state, x) if hasattr(state, x) else computed[x]() for x in names}
+
+
 class JumanjiEnv(Adapter):
     def __init__(self, name: str, backend: Any) -> None:
         self.time_limit = vars(backend.unwrapped).get("time_limit")
@@ -103,6 +120,11 @@ class JumanjiEnv(Adapter):
     def reset_backend(self, key: jax.Array, params: None) -> tuple[PyTree, PyTree, PyTree]:
         state, timestep = self.backend.reset(legacy_key(key))
         return state, *self._split(timestep.observation)
+
+    def _observe_backend(
+        self, key: jax.Array, state: PyTree, params: None
+    ) -> tuple[PyTree, PyTree, PyTree]:
+        return state, *self._split(_observation(self.backend.unwrapped, state))
 
     def step_backend(
         self, key: jax.Array, state: PyTree, action: PyTree, params: None

@@ -15,6 +15,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxframes.base.trees import for_summing, is_key, is_number_list
 
 MAX_WINDOW = 65_536
+WARNING_SCOPE = "jaxframes warning"  # Tells our own calls to the host from an env's.
 
 
 def is_traced(*values: Any) -> bool:
@@ -235,4 +236,5 @@ def warn_if(is_bad: jax.Array, message: str) -> None:
         return jnp.zeros_like(is_bad)
 
     # Not `cond`, which under vmap would call the host at every step.
-    jax.lax.while_loop(lambda is_bad: is_bad, warn, is_bad)
+    with jax.named_scope(WARNING_SCOPE):
+        jax.lax.while_loop(lambda is_bad: is_bad, warn, is_bad)

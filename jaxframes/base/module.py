@@ -126,6 +126,8 @@ def honour_overrides(
 def _brief(value: object) -> str:
     if isinstance(value, np.ndarray | jax.Array) and not isinstance(value, jax.core.Tracer):
         return np.array2string(np.asarray(value), threshold=6, separator=", ")
+    if isinstance(value, jax.tree_util.Partial):  # Its arguments may be a bank or a network.
+        return f"Partial({_brief(value.func)})"
     return value.name if isinstance(value, np.dtype) else getattr(value, "__name__", repr(value))
 
 

@@ -66,6 +66,7 @@ class Env(Module, Generic[State]):
     reset_mode: ResetMode | None = None
     time_limit: int | None = None
     draws_each_episode: bool = False
+    _observes_as_it_starts = False  # Whether `_observed` is known to be right, without a trial.
 
     @abc.abstractmethod
     def init(self, key: jax.Array) -> tuple[State, TimeStep]:
@@ -143,6 +144,14 @@ class Env(Module, Generic[State]):
         In a vectorised pipe a leaf may have an env axis, as for `vectorize`.
         """
         return self._replace(params=params)
+
+    def _on_level(self, params: PyTree, fixed: Sequence[Any]) -> Self:
+        """`with_params`, but `randomize` may go on drawing the leaves that are not `fixed`."""
+        return self.with_params(params)
+
+    def _observed(self, key: jax.Array, state: State) -> tuple[State, tuple[PyTree, PyTree]]:
+        """The state with any observation in it brought up to date, and `(observation, mask)`."""
+        raise NotImplementedError
 
     def _require_batch(self, batch: object) -> None:
         """Raises unless this kind of batch can run it."""

@@ -43,6 +43,10 @@ class Transform(Module):
 
     stage: ClassVar[Stage] = None
     keeps_observations: ClassVar[bool] = False
+    # The pipe watches the steps of one that calls `env.init` in its `step`, to pass on what lasts.
+    # Those that call `after` themselves need no watch.
+    _needs_no_watch = _is_watched = False
+    _varies: tuple[bool, ...] = ()  # For each of the env's parameters: whether it chooses that.
 
     def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
@@ -75,6 +79,14 @@ class Transform(Module):
 
     def _fitted(self, env: Env) -> Self:
         """What the pipe keeps, for a transform that must note something of `env` when built."""
+        return self
+
+    def _on_params(self, bare: Env, own: PyTree) -> Env:
+        """The bare env, with any parameters that this chose for the present episode."""
+        return bare
+
+    def _for_params(self) -> Self:
+        """What it becomes when a layer above sets the parameters."""
         return self
 
 

@@ -1,7 +1,8 @@
 """Scores a policy on whole episodes."""
 
 import warnings
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,8 @@ from jaxframes.base.trees import PyTree, Tree, repeated, zeros_like
 from jaxframes.core.env import Env, batch_shape, require_env
 from jaxframes.core.statistics import is_learning, with_statistics
 from jaxframes.core.stream import StreamTransform
+from jaxframes.core.timestep import TimeStep, map_nested
+from jaxframes.data.numbered import first_starts, numbered
 from jaxframes.data.rollout import Carry, Policy, checked_output, random_policy
 from jaxframes.data.task_totals import ENDED, TOTALS, with_task_totals
 from jaxframes.pipe.pipe import Pipe
@@ -19,6 +22,18 @@ from jaxframes.transforms.auto_reset import with_reset
 from jaxframes.transforms.episode import EpisodeTotals
 
 MAX_STEPS = 100_000
+
+
+class EpisodeRecords(NamedTuple):
+    """Each episode's totals, and the fields of its last timestep that were asked for."""
+
+    episode_return: PyTree
+    episode_length: jax.Array
+    terminated: Any = None
+    truncated: Any = None
+    reward: PyTree = None
+    final_observation: PyTree = None
+    info: Any = None
 
 
 def evaluate(
@@ -30,13 +45,16 @@ def evaluate(
     statistics: PyTree = None,
     policy_state: PyTree = None,
     max_steps: int | None = None,
-) -> EpisodeTotals:
+    same_starts: bool = False,
+    record: Iterable[str] = (),
+) -> Any:
     """Runs `num_episodes` whole episodes, and stops when they are done. It can be jitted.
 
     The envs take equal shares, so short episodes are not over-represented. Rewards and steps are
     the bare env's, whatever the pipe skips, scales or shapes, and a game of several lives is one
-    episode. So are the episodes that a transform joins by restarting its env. Every episode starts
-    afresh and is not staggered.
+    episode. So is a `Trial`, or the episodes that any transform joins by restarting its env. No
+    episode is staggered or replays a cached start. `Levels` are played in turn, whatever their
+    weights or curriculum: episode i on row i modulo their number.
 
     Args:
         env: The training pipe as it is, with or without `AutoReset`.
@@ -47,9 +65,15 @@ def evaluate(
         policy_state: A recurrent policy's first state.
         max_steps: The most steps of the pipe that one episode may take. By default 100,000, or the
             time limit if that is longer.
+        same_starts: Episode i starts from a key made of `key` and i alone, whatever the policy and
+            the batch size, and from nothing that a `Lasting` transform kept. The keys of its steps
+            are made so too. Transforms after `AutoReset` still draw by the batch.
+        record: Fields of each episode's last timestep to add, from "terminated", "truncated",
+            "reward", "final_observation" and "info".
 
     Returns:
         A named tuple of `episode_return` and `episode_length`, with leaves `[num_episodes, ...]`.
+        With `record` it also has those five fields, and the ones not asked for are None.
 
     Raises:
         ValueError: If an episode outlasts `max_steps`. Under `jit` it warns, and the episodes that
@@ -64,14 +88,18 @@ def evaluate(
     """
     require_env(env)
     num_episodes = checks.count("num_episodes", num_episodes)
-    pipe = _scoring(env.pipe(), statistics)
+    listed = [record] if isinstance(record, str) else record
+    names = [checks.choice("record", name, EpisodeRecords._fields[2:]) for name in listed]
+    init_key, key = jax.random.split(checks.key(key))
+    same_starts = checks.flag("same_starts", same_starts)
+    shared_key = jax.random.fold_in(init_key, 2**31 - 5) if same_starts else None
+    pipe = numbered(_scoring(env.pipe(), statistics), shared_key)
     if max_steps is None:
         max_steps = max(MAX_STEPS, (pipe.time_limit or 0) + 1)
     max_steps = checks.count("max_steps", max_steps)
     act = random_policy(pipe) if policy is None else checks.function("policy", policy)
-    init_key, key = jax.random.split(checks.key(key))
-    start = Carry(*pipe.init(init_key), policy_state)
-    totals = _run(pipe, act, key, start, num_episodes, max_steps)
+    start = Carry(*first_starts(pipe, init_key), policy_state)
+    totals, last = _run(pipe, act, key, start, num_episodes, max_steps, names)
 
     never_ended = (totals.episode_length == 0).any()
     message = (
@@ -82,7 +110,7 @@ def evaluate(
         checks.warn_if(never_ended, message)
     elif never_ended:
         raise ValueError(message)
-    return totals
+    return EpisodeRecords(*totals, **last) if names else totals
 
 
 def _scoring(pipe: Pipe, statistics: PyTree) -> Pipe:
@@ -98,9 +126,24 @@ def _scoring(pipe: Pipe, statistics: PyTree) -> Pipe:
     return with_task_totals(with_reset(pipe))
 
 
+def _plain(timestep: TimeStep) -> TimeStep:
+    """The timestep as the user's own pipe gives it."""
+
+    def without_scores(one: TimeStep) -> TimeStep:
+        return one._replace(info={k: x for k, x in one.info.items() if k not in (TOTALS, ENDED)})
+
+    return map_nested(without_scores, timestep)
+
+
 def _run(
-    pipe: Pipe, act: Policy, key: jax.Array, start: Carry, num_episodes: int, max_steps: int
-) -> EpisodeTotals:
+    pipe: Pipe,
+    act: Policy,
+    key: jax.Array,
+    start: Carry,
+    num_episodes: int,
+    max_steps: int,
+    names: list[str],
+) -> tuple[EpisodeTotals, dict[str, PyTree]]:
     """Of `n` envs, env `i` runs the episodes `i`, `i + n` and so on."""
     num_envs = pipe.num_envs or 1
 
@@ -109,14 +152,16 @@ def _run(
             tree = jax.sharding.reshard(tree, jax.sharding.PartitionSpec())
         return tree if pipe.num_envs else repeated(tree, 1)
 
+    def kept(timestep: TimeStep) -> tuple[EpisodeTotals, dict[str, PyTree]]:
+        return timestep.info[TOTALS], {name: getattr(_plain(timestep), name) for name in names}
+
     def step(loop: Any) -> Any:
         key, (state, timestep, policy_state), episode, steps, totals = loop
         key, policy_key, env_key = jax.random.split(key, 3)
-        info = {name: x for name, x in timestep.info.items() if name not in (TOTALS, ENDED)}
-        output = act(policy_key, timestep._replace(info=info), policy_state)
+        output = act(policy_key, _plain(timestep), policy_state)
         output = checked_output(output, pipe.action_spec, batch_shape(pipe))
         state, timestep = pipe.step(env_key, state, output.action)
-        ended, so_far = by_env((timestep.info[ENDED], timestep.info[TOTALS]))
+        ended, so_far = by_env((timestep.info[ENDED], kept(timestep)))
         place = jnp.where(ended, episode, num_episodes)
         totals = jax.tree.map(lambda all_, x: all_.at[place].set(x, mode="drop"), totals, so_far)
         policy_state = policy_state if output.policy_state is None else output.policy_state
@@ -128,8 +173,9 @@ def _run(
         needed, steps = loop[2] < num_episodes, loop[3]
         return needed.any() & ~(needed & (steps >= max_steps)).any()
 
-    one = jax.tree.map(lambda x: x[0], by_env(start.timestep.info[TOTALS]))
-    unknown = EpisodeTotals(jax.tree.map(lambda x: x + jnp.nan, one[0]), one[1] * 0)
+    one, fields = jax.tree.map(lambda x: x[0], by_env(kept(start.timestep)))
+    no_totals = EpisodeTotals(jax.tree.map(lambda x: x + jnp.nan, one[0]), one[1] * 0)
+    unknown = no_totals, zeros_like(fields)
     episode = jnp.arange(num_envs, dtype=jnp.int32)
     loop = key, start, episode, zeros_like(episode), repeated(unknown, num_episodes)
     return jax.lax.while_loop(goes_on, step, steady_carry(step, loop))[-1]

@@ -12,7 +12,8 @@ from jaxframes.core.timestep import TimeStep, with_info
 from jaxframes.core.transform import EachTimestep, Key, Pair, StepTransform, Transform
 from jaxframes.data.env_state import require_carried
 from jaxframes.pipe.layer import AnyTransform, Layer
-from jaxframes.pipe.pipe import Pipe, each_layer, joins_episodes, with_transforms
+from jaxframes.pipe.pipe import Pipe, each_layer, with_transforms
+from jaxframes.pipe.restarts import joins_episodes, steps_in_the_open
 from jaxframes.transforms.auto_reset import AutoReset
 from jaxframes.transforms.episode import EpisodeStats, EpisodeTotals
 
@@ -30,7 +31,7 @@ def with_task_totals(pipe: Pipe) -> Pipe:
             entries.append(entry._replace(stagger=False, strategy=strategy))
         elif not joins_episodes(layer):
             entries.append(entry)
-        elif _can_follow(layer):
+        elif steps_in_the_open(layer) and not layer.inner.reset_mode:
             entries += [_Gains(), entry, _Joined()]
         else:
             raise ValueError(
@@ -41,11 +42,6 @@ def with_task_totals(pipe: Pipe) -> Pipe:
         if layer.reset_mode and not layer.inner.reset_mode:
             entries.append(_Ended())
     return with_transforms(counting, entries)
-
-
-def _can_follow(layer: Layer) -> bool:
-    steps_once = layer.effects.num_steps == 1 and "step" in layer.effects.step.outermost
-    return steps_once and not layer.inner.reset_mode
 
 
 class _Totals(EpisodeStats):
@@ -81,6 +77,8 @@ class _Gains(StepTransform[Pair]):
 
 class _Joined(Transform):
     """Stands above that layer, and sums the gains. They bypass `info`, which a restart may wipe."""
+
+    _needs_no_watch = True
 
     def init(self, env: Env, key: jax.Array) -> tuple[Pair, TimeStep]:
         inner, timestep = env.init(key)

@@ -52,6 +52,12 @@ def check_kept(
             f"env has {entry!r}, which is random. Wrap the random transform in SimOnly(...), so "
             "that it acts in the simulator alone."
         )
+    if effects.carries_over([*wanted, ("step", "action")]):
+        raise ValueError(
+            f"env has {entry!r}, which carries state from one episode into the next, but a "
+            "controller forgets everything at a start. Keep that state out of observations and "
+            "actions, or wrap it in SimOnly(...)."
+        )
     if effects.layer.reset_mode and effects.misses_starts:
         raise ValueError(
             f"env has {entry!r} after AutoReset, where its init runs once, but a controller runs "

@@ -9,9 +9,11 @@ from jaxframes.pipe.effects import Effects
 from jaxframes.pipe.layer import AnyTransform, Layer
 from jaxframes.pipe.pipe import Pipe, each_layer
 from jaxframes.pipe.sim_only import is_sim_only, on_robot, sim_only_parts
+from jaxframes.transforms.levels import Levels
 from jaxframes.transforms.lives import EpisodicLife
 from jaxframes.transforms.noop import NoopReset
 from jaxframes.transforms.rewrite import Rewrite
+from jaxframes.transforms.start_from import StartFrom
 
 # What one layer can take from another. On a robot no episode ends, so the flags never matter.
 SEEN = ("observation", "action_mask", "reward", "info")
@@ -39,7 +41,8 @@ def roles_of(pipe: Pipe) -> list[Role]:
         effects = (Layer(layer.inner, on_robot(entry)) if is_flawed else layer).effects
         role = _role(entry, effects, wanted, beneath_sensor=Role.SENSOR in roles)
         if role is Role.RESET:
-            left_out.append(layer)
+            # These act on the bare env, so the layers beneath them see an ordinary start.
+            left_out += [] if isinstance(entry, Levels | StartFrom) else [layer]
         elif role is Role.SENSOR:
             wanted = {at for at in wanted if at[0] != "observation"} | {
                 ("observation", *source)
@@ -67,7 +70,7 @@ def passed_entries(effects: Effects) -> dict[Path, Path]:
 def _role(entry: AnyTransform, effects: Effects, wanted: set[Path], beneath_sensor: bool) -> Role:
     if is_sim_only(entry):
         return Role.SIM_ONLY
-    if entry.stage == "reset" or isinstance(entry, EpisodicLife) or effects.restarts:
+    if entry.stage == "reset" or isinstance(entry, EpisodicLife | Levels) or effects.restarts:
         refusals.check_reset(entry, effects)
         return Role.RESET
     if _only_sets_up(entry, effects):

@@ -16,7 +16,8 @@ from jaxframes.core.specs import Discrete, Spec, numpy_for
 from jaxframes.export.episode_log import EpisodeLog, finished_episode
 from jaxframes.export.exportable import exportable, most_substeps, with_base_params
 from jaxframes.pipe.layer import start_shapes
-from jaxframes.pipe.pipe import Pipe, batch_of, joins_episodes, known_time_limit, with_transforms
+from jaxframes.pipe.pipe import Pipe, batch_of, known_time_limit, with_transforms
+from jaxframes.pipe.restarts import joins_episodes
 from jaxframes.pipe.state import PipeState
 from jaxframes.transforms.auto_reset import before_reset, with_reset
 from jaxframes.transforms.episode import EpisodeStats, TimeLimit
@@ -152,6 +153,8 @@ class GymnaxExport:
 def _with_longer_limits(pipe: Pipe, asked: int | jax.Array, usual: int) -> Pipe:
     """The pipe with its own time limits raised, if more steps than `usual` are `asked` for."""
     if usual == NO_LIMIT or (not checks.is_traced(asked) and asked <= usual):
+        return pipe
+    if any(map(joins_episodes, pipe.layers[1:])):  # Its episodes' limits are part of the task.
         return pipe
     substeps = most_substeps(pipe)
 

@@ -11,9 +11,8 @@ from gymnasium.vector.utils import batch_space, iterate
 from jaxframes.adapters.gymnasium_spaces import space_tree, to_space
 from jaxframes.base import checks
 from jaxframes.base.trees import PyTree, is_key, path_name
-from jaxframes.core.statistics import with_statistics
 from jaxframes.core.timestep import TimeStep
-from jaxframes.pipe.masked import reset_where
+from jaxframes.pipe.masked import reset_where, restarted
 from jaxframes.pipe.pipe import Pipe
 
 
@@ -36,7 +35,7 @@ class PipeVectorEnv(VectorEnv):
         self._key = jax.random.key(self.np_random.integers(2**31))
 
     def reset(self, *, seed: Any = None, options: Any = None) -> tuple[PyTree, dict[str, Any]]:
-        """Restarts all envs, or those in `options["reset_mask"]`."""
+        """Restarts all envs, or those in `options["reset_mask"]`. What is `Lasting` goes on."""
         if unknown := sorted(set(options or {}) - {"reset_mask"}):
             raise ValueError(f"options has {unknown}, which a pipe cannot take. Remove them.")
         if seed is not None:
@@ -47,10 +46,8 @@ class PipeVectorEnv(VectorEnv):
         if options:
             last = self._started(), self._timestep
             self.state, self._timestep = reset_where(self.pipe, key, *last, options["reset_mask"])
-        elif self.state is not None:  # A reset keeps the running statistics.
-            statistics = self.state.statistics
-            state, self._timestep = with_statistics(self.pipe, statistics).init(key)
-            self.state = state._replace(statistics=statistics)
+        elif self.state is not None:
+            self.state, self._timestep = restarted(self.pipe, key, self.state)
         else:
             self.state, self._timestep = self.pipe.init(key)
         return self._observation(self._timestep.observation), _mask(self._timestep)

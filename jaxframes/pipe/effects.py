@@ -8,17 +8,18 @@ the state of the env beneath, or "own".
 
 import functools
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import jax
 
 from jaxframes.base.dataflow import Dataflow, Flow, opaque, within
-from jaxframes.base.trees import Path, PyTree, zeros_like
+from jaxframes.base.trees import Path, PyTree, as_arrays, zeros_like
 from jaxframes.core.env import Env
+from jaxframes.core.lasting import Lasting
 from jaxframes.core.specs import shapes_of
 from jaxframes.core.statistics import take_shared, with_statistics
 from jaxframes.core.stream import reach_of
-from jaxframes.core.timestep import FLAGS, TimeStep
+from jaxframes.core.timestep import FLAGS, TimeStep, canonical
 from jaxframes.core.transform import Pair, StepTransform, Transform
 
 if TYPE_CHECKING:
@@ -37,7 +38,21 @@ class Effects:
 
     @functools.cached_property
     def init(self) -> Dataflow:
-        return self._traced({}, lambda env, given: self.layer.transform.init(env, given["key"]))
+        """Of a `Lasting` transform, it covers both `init` and `restart`."""
+        transform: Any = self.layer.transform
+        if not isinstance(transform, Lasting):
+            return self._traced({}, lambda env, given: transform.init(env, given["key"]))
+
+        def either(env: Env, given: dict[str, PyTree]) -> tuple[Pair, TimeStep]:
+            def traced(start: Callable[..., PyTree], *own: PyTree) -> PyTree:
+                state, timestep = start(env, given["key"], *own)
+                return jax.tree.map(as_arrays, state), canonical(timestep)
+
+            first, later = (self.layer.transform.init,), (transform.restart, given["own"])
+            with jax.disable_jit(False):
+                return jax.lax.cond(True, lambda: traced(*first), lambda: traced(*later))
+
+        return self._traced({"own": self.layer.start_shapes[0][1]}, either)
 
     @functools.cached_property
     def step(self) -> Dataflow:
@@ -80,6 +95,7 @@ class Effects:
     @property
     def draws_at_start(self) -> bool:
         own_init = type(self.layer.transform).init is not Transform.init
+        own_init |= isinstance(self.layer.transform, Lasting)
         return own_init and ("given", "key") in self.init.reads()
 
     @property
@@ -131,6 +147,11 @@ class Effects:
             pending = {at for at in reads - sources if at[0] == "own"}
             sources |= reads
         return {("observation", *at[1:]) if at[0] == "final_observation" else at for at in sources}
+
+    def carries_over(self, places: Iterable[Path]) -> bool:
+        """Whether these results depend on what an earlier episode left."""
+        needed = {*places, *(at for at in self.needs(places) if at[0] == "own")}
+        return any(x[:2] == ("given", "own") for at in needed for x in self.init.reads(*at))
 
     @property
     def misses_starts(self) -> bool:

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self
 
 import jax
@@ -10,6 +10,7 @@ import jax
 from jaxframes.base import checks
 from jaxframes.base.trees import PyTree, as_arrays, new_containers
 from jaxframes.core.env import Env
+from jaxframes.core.lasting import Lasting
 from jaxframes.core.statistics import Pooled, with_sample_axes
 from jaxframes.core.stream import StreamTransform
 from jaxframes.core.timestep import TimeStep, canonical
@@ -30,7 +31,13 @@ class Layer(Env[Pair]):
     Attributes:
         depth: How many layers the bare env is beneath.
         grouped_entries: The observation's entries that have a leading agent axis.
+        lasts: Whether it or a layer beneath is `Lasting`.
     """
+
+    leaf_fields = ("_left",)
+    # Set by `after`: what the last episode left, in a list that a watched `step` writes into.
+    _left: list[Pair] | None = None
+    _watches = False
 
     def __init__(self, inner: Env, transform: AnyTransform) -> None:
         if isinstance(transform, StreamTransform):
@@ -39,6 +46,7 @@ class Layer(Env[Pair]):
             transform = with_sample_axes(transform, grouped_entries(inner))
         self.inner, self.transform = inner, transform
         self.depth: int = inner.depth + 1 if isinstance(inner, Layer) else 1
+        self.lasts: bool = isinstance(transform, Lasting) or lasts(inner)
         changed, known = transform.attributes(inner), [*INHERITED, "draws_each_episode"]
         if unknown := sorted(set(changed) - {*known, "grouped_entries"}):
             raise ValueError(
@@ -116,24 +124,42 @@ class Layer(Env[Pair]):
         return self.inner.with_backend_state(state[0], backend_state), state[1]
 
     def backend_params(self, state: Pair) -> PyTree:
-        return self.inner.backend_params(state[0])
+        env: Env = self
+        layers = []
+        while isinstance(env, Layer):
+            layers.append((env.transform, state[1]))
+            env, state = env.inner, state[0]
+        return on_chosen_params(env, layers).backend_params(state)
 
     def with_params(self, params: PyTree) -> Self:
-        return self._replace(inner=self.inner.with_params(params))
+        transform = self.transform._for_params()  # noqa: SLF001 (no name for users to rely on)
+        return self._replace(inner=self.inner.with_params(params), transform=transform)
 
     def init(self, key: jax.Array) -> tuple[Pair, TimeStep]:
-        state, timestep = self.transform.init(self.inner, key)
+        env, own = self.inner, None
+        if self._left:
+            env, own = after(env, self._left[0][0]), self._left[0][1]
+        if self._left and isinstance(self.transform, Lasting):
+            state, timestep = self.transform.restart(env, key, own)
+        else:
+            state, timestep = self.transform.init(env, key)
         return jax.tree.map(as_arrays, state), canonical(timestep)
 
     def step(self, key: jax.Array, state: Pair, action: PyTree) -> tuple[Pair, TimeStep]:
-        state, timestep = self.transform.step(self.inner, key, state, action)
-        return jax.tree.map(as_arrays, state), canonical(timestep)
+        env = self.inner
+        if self.transform._is_watched and lasts(env):  # noqa: SLF001 (no name for users)
+            env = after(env, state[0])._replace(_watches=True)
+        state, timestep = self.transform.step(env, key, state, action)
+        state = jax.tree.map(as_arrays, state)
+        if self._left and self._watches:
+            self._left[0] = _what_lasts(self, state)
+        return state, canonical(timestep)
 
 
 class _StandIn(Layer):
     def __init__(self, inner: Env, answer: Answer) -> None:
         super().__init__(inner, Transform())
-        self.answer = answer
+        self.answer, self.lasts = answer, False
 
     def init(self, key: jax.Array) -> tuple[Pair, TimeStep]:
         inner, timestep = self.answer("start", ())
@@ -150,6 +176,44 @@ class _StandIn(Layer):
     def with_params(self, params: PyTree) -> Self:
         self.answer("edit", params)
         return super().with_params(params)
+
+
+def lasts(env: Env) -> bool:
+    return isinstance(env, Layer) and env.lasts
+
+
+def _what_lasts(env: Env, state: PyTree) -> Any:
+    """`state`, with None for all that a restart forgets, which a lazy reset need not gather."""
+    if not (isinstance(env, Layer) and env.lasts):
+        return None
+    own = state[1] if isinstance(env.transform, Lasting) else None
+    return _what_lasts(env.inner, state[0]), own
+
+
+def after(env: Env, state: PyTree) -> Env:
+    """`env`, whose `init` starts the episode that follows `state`."""
+    return env._replace(_left=[_what_lasts(env, state)], _watches=False) if lasts(env) else env
+
+
+def afresh(env: Env) -> Env:
+    """The inverse of `after`."""
+    return env._replace(_left=None) if lasts(env) else env
+
+
+def edit_base(env: Env, edit: Callable[[Layer], Layer]) -> Layer:
+    """`env`, with `edit` applied to the layer that holds the bare env."""
+    assert isinstance(env, Layer)
+    if isinstance(env, _StandIn):
+        env.answer("edit", ())
+    return env._replace(inner=edit_base(env.inner, edit)) if env.depth > 1 else edit(env)
+
+
+def on_chosen_params(bare: Env, layers: Iterable[tuple[AnyTransform, PyTree]]) -> Env:
+    """The bare env as it runs beneath these transforms, each with its own state."""
+    for transform, own in layers:
+        if isinstance(transform, Transform):
+            bare = transform._on_params(bare, own)  # noqa: SLF001 (no name for users to rely on)
+    return bare
 
 
 def layers_of(env: Env, transforms: Sequence[AnyTransform]) -> list[Layer]:

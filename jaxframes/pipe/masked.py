@@ -14,7 +14,8 @@ from jaxframes.core.env import Env, batch_shape, require_env
 from jaxframes.core.specs import conform, neutral
 from jaxframes.core.statistics import with_statistics
 from jaxframes.core.timestep import RAW, TimeStep, decision_fields, with_info
-from jaxframes.pipe.layer import Layer
+from jaxframes.pipe.batch import Call
+from jaxframes.pipe.layer import Layer, after
 from jaxframes.pipe.pipe import Pipe, batch_of, checked_state, step_each
 from jaxframes.pipe.state import PipeState, require_same_shapes
 
@@ -25,7 +26,8 @@ def reset_where(
     """Restarts the envs where `mask` is true.
 
     It replaces their state, `observation`, `first` and `action_mask`. The fields about the last
-    transition stay, and running statistics are applied but not updated.
+    transition stay, and running statistics are applied but not updated. A `Lasting` transform
+    goes on, as at any other reset.
 
     Args:
         env: An env or a pipe.
@@ -90,12 +92,25 @@ def _as_pipe(env: Env, state: PyTree, mask: Numbers) -> tuple[Pipe, PipeState, j
 
 
 @compiled
+def restarted(pipe: Pipe, key: jax.Array, state: PipeState) -> tuple[PipeState, TimeStep]:
+    """Starts every env's next episode. The statistics stay as they are, and so does what lasts."""
+    frozen = with_statistics(pipe, state.statistics)
+    if pipe.layers[-1].lasts:
+        call: Call = (lambda env, key, left, _: after(env, left).init(key), key, None, True)
+        fresh, start = batch_of(pipe).run(pipe.env, frozen.transforms, state, call)
+    else:
+        fresh, start = frozen.init(key)
+    return fresh._replace(statistics=state.statistics), start
+
+
+@compiled
 def _reset_where(
     pipe: Pipe, key: jax.Array, state: PipeState, timestep: TimeStep, mask: jax.Array
 ) -> tuple[PipeState, TimeStep]:
     require_same_shapes(state, jax.eval_shape(pipe.init, key)[0])
-    start_all = with_statistics(pipe, state.statistics).init
-    fresh, start = without_side_effects(start_all, "reset_where starts every env")(key)
+    fresh, start = without_side_effects(
+        lambda key: restarted(pipe, key, state), "reset_where starts every env"
+    )(key)
     states, fields = select(
         mask, (fresh[:2], decision_fields(start)), (state[:2], decision_fields(timestep))
     )

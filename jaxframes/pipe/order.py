@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from jaxframes.base import checks
 from jaxframes.base.trees import nodes
+from jaxframes.core.lasting import Lasting
 from jaxframes.core.statistics import Pooled, is_learning
-from jaxframes.core.transform import STAGES
+from jaxframes.core.transform import STAGES, Transform
 from jaxframes.pipe.layer import AnyTransform
 
 RANKS = {stage: rank for rank, stage in enumerate(STAGES, 1)}
@@ -18,6 +19,13 @@ def check_order(transforms: Sequence[AnyTransform]) -> None:
                 f"transforms holds {transform!r}, which is not a transform. Pass instances, such "
                 "as AutoReset(), and wrap a function in Map(fn)."
             )
+        if isinstance(transform, Lasting) and not (
+            isinstance(transform, Transform) and transform.stage == "timing"
+        ):
+            raise TypeError(
+                f"{transform!r} is Lasting, which only a transform of an env that stands before "
+                "AutoReset can be. Subclass jf.Lasting and jf.Transform, and set no stage."
+            )
     ranks = [rank for rank in map(_rank, transforms) if rank]
     if ranks.count(RANKS["reset"]) > 1:
         raise ValueError(f"transforms={transforms!r} resets twice. Keep one AutoReset.")
@@ -26,7 +34,7 @@ def check_order(transforms: Sequence[AnyTransform]) -> None:
         fixed = [next(ordered) if _rank(one) else one for one in transforms]
         raise ValueError(
             f"transforms={transforms!r} is in the wrong order. Those that decide when the env "
-            "steps come first, then AutoReset, then running statistics: use "
+            "steps or where it starts come first, then AutoReset, then running statistics: use "
             f"pipe({', '.join(map(repr, fixed))})."
         )
 

@@ -10,15 +10,17 @@ from jax.sharding import Mesh, NamedSharding
 from jaxframes.base import checks
 from jaxframes.base.module import compiled
 from jaxframes.base.tracing import jit_is_off
-from jaxframes.base.trees import PyTree
+from jaxframes.base.trees import PyTree, leaf_name
 from jaxframes.core.env import Env, batch_shape, env_label
+from jaxframes.core.lasting import Lasting
 from jaxframes.core.specs import conform, describe
 from jaxframes.core.statistics import is_learning, with_statistics
 from jaxframes.core.timestep import TimeStep
 from jaxframes.core.transform import Transform
 from jaxframes.pipe.batch import Batch, Call, OneEnv, split_params, with_own_params
-from jaxframes.pipe.layer import AnyTransform, Layer, layers_of
+from jaxframes.pipe.layer import AnyTransform, Layer, lasts, layers_of, on_chosen_params
 from jaxframes.pipe.order import check_order
+from jaxframes.pipe.restarts import joins_episodes, keeping_what_lasts, require_restart_fits
 from jaxframes.pipe.sim_only import require_same_on_robot
 from jaxframes.pipe.state import PipeState, require_same_shapes
 
@@ -59,6 +61,11 @@ class Pipe(Env[PipeState]):
                     "pytree of them."
                 )
         env._require_batch(batch)  # noqa: SLF001 (no name for users to rely on)
+        if isinstance(env, Pipe) and env.layers[-1].lasts:
+            raise ValueError(
+                "env is a pipe with state that outlasts a reset, which a pipe around it would "
+                "wipe. Add to it with env.pipe(...)."
+            )
         self.env = env
         self.transforms: tuple[AnyTransform, ...] = ()
         self._batch, self.num_envs = batch, batch.size if batch else None
@@ -94,7 +101,9 @@ class Pipe(Env[PipeState]):
         if params is not None:
             shared, per_env = split_params(env.params, params, size)
             env = env._replace(params=shared)
-        return self._replace(env=env, _batch=Batch(size, per_env, sharding), num_envs=size)
+        batched = self._replace(env=env, _batch=Batch(size, per_env, sharding), num_envs=size)
+        _require_one_source(batched)
+        return batched
 
     def init(self, key: jax.Array, *, statistics: PyTree = None) -> tuple[PipeState, TimeStep]:
         """Starts every env.
@@ -123,9 +132,16 @@ class Pipe(Env[PipeState]):
         return state._replace(env=self.env.with_backend_state(state.env, backend_state))
 
     def backend_params(self, state: PipeState) -> PyTree:
-        return with_own_params(self.env, batch_of(self).params).backend_params(state.env)
+        bare = with_own_params(self.env, batch_of(self).params)
+        layers = zip(self.transforms, state.transforms, strict=True)
+        return on_chosen_params(bare, layers).backend_params(state.env)
 
     def with_params(self, params: PyTree) -> "Pipe":
+        for entry in filter(_chosen_params, self.transforms):
+            raise ValueError(
+                f"with_params fixes all parameters, but {entry!r} chooses them. Change its table, "
+                "or call with_params before you add it."
+            )
         shared, batch = batch_of(self).with_params(self.params, params, keep=False)
         return self._replace(env=self.env.with_params(shared), _batch=batch)
 
@@ -158,22 +174,43 @@ def with_transforms(pipe: Pipe, transforms: Sequence[AnyTransform]) -> Pipe:
     beneath = pipe.env.transforms if isinstance(pipe.env, Pipe) else ()
     check_order((*beneath, *transforms))
     layers, entries, checked = [pipe.layers[0]], [], list(map(id, pipe.transforms))
+    over_lasting = [id(x) for x, layer in each_layer(pipe) if lasts(layer.inner)]
     for i, entry in enumerate(transforms):
         if id(entry) in checked:
             checked.remove(id(entry))
+            entry = entry if id(entry) in over_lasting else keeping_what_lasts(entry, layers[-1])
             # Where nothing beneath has changed, the old layer has its specs and effects at hand.
             old = pipe.layers[i + 1 : i + 2]
             is_same = old and old[0].inner is layers[-1] and pipe.transforms[i] is entry
             layers.append(old[0] if is_same else Layer(layers[-1], entry))
         else:
-            entry = _fitted(entry, layers[-1], batch_of(pipe))
+            entry = keeping_what_lasts(_fitted(entry, layers[-1], batch_of(pipe)), layers[-1])
             layers.append(Layer(layers[-1], entry))
             _ = layers[-1].observation_spec, layers[-1].action_spec  # A misfit fails now.
             require_same_on_robot(layers[-1], entry)
+            if isinstance(entry, Lasting):
+                require_restart_fits(layers[-1])
         entries.append(entry)
     edited = pipe._replace(transforms=tuple(entries))
     vars(edited)["layers"] = tuple(layers)
+    _require_one_source(edited)
     return edited
+
+
+def _chosen_params(entry: AnyTransform) -> tuple[bool, ...]:
+    return entry._varies if isinstance(entry, Transform) else ()  # noqa: SLF001 (no name for users)
+
+
+def _require_one_source(pipe: Pipe) -> None:
+    """Raises if a parameter has a value for each env, which a transform would replace."""
+    for entry in filter(_chosen_params, pipe.transforms):
+        paths, per_env = jax.tree.leaves_with_path(pipe.params), batch_of(pipe).params
+        for (path, _), is_chosen, own in zip(paths, _chosen_params(entry), per_env, strict=False):
+            if is_chosen and own is not None:
+                raise ValueError(
+                    f"{leaf_name('params', path)} has a value for each env, but {entry!r} chooses "
+                    "it too. Vary it in one of the two."
+                )
 
 
 def _fitted(entry: AnyTransform, env: Layer, batch: OneEnv) -> AnyTransform:
@@ -181,18 +218,19 @@ def _fitted(entry: AnyTransform, env: Layer, batch: OneEnv) -> AnyTransform:
         batch.require_device(f"it resets itself, and cannot take {entry!r}", "Remove that")
     if entry.stage == "timing":
         batch.require_device(
-            f"{entry!r} cannot decide when one env steps or ends",
-            "Skip frames, limit time and add endings inside the vector env",
+            f"{entry!r} cannot decide when one env steps or ends, or where it starts",
+            "Skip frames, limit time, add endings and choose starts inside the vector env",
         )
     if not isinstance(entry, Transform):
         return entry
     entry.check(env)
+    entry = entry._fitted(env)  # noqa: SLF001 (no name for users to rely on)
     if is_learning(env) and not jit_is_off() and Layer(env, entry).effects.restarts:
         raise ValueError(
             f"{entry!r} restarts the env beneath it, which would clear the running statistics "
             "there. Move it before the normalisers."
         )
-    return entry._fitted(env)  # noqa: SLF001 (no name for users to rely on)
+    return entry
 
 
 def each_layer(pipe: Pipe) -> list[tuple[AnyTransform, Layer]]:
@@ -204,10 +242,6 @@ def known_time_limit(pipe: Pipe) -> int | None:
     """`pipe.time_limit`, unless a layer joins episodes without saying how long that makes them."""
     silent = (x for x in pipe.layers[1:] if "time_limit" not in x.transform.attributes(x.inner))
     return None if pipe.time_limit is None or any(map(joins_episodes, silent)) else pipe.time_limit
-
-
-def joins_episodes(layer: Layer) -> bool:
-    return layer.transform.stage != "reset" and layer.effects.restarts
 
 
 def step_each(pipe: Pipe, state: PipeState, call: Call) -> tuple[PipeState, TimeStep]:

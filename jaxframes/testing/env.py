@@ -7,13 +7,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import Jaxpr
 
 from jaxframes.base import checks
+from jaxframes.base.programs import inner_programs
 from jaxframes.base.trees import PyTree, leaf_name, select
 from jaxframes.core.env import Env, batch_shape, require_env
 from jaxframes.core.specs import Discrete, Spec, neutral
 from jaxframes.core.timestep import FLAGS, RAW, RAW_FINAL, TimeStep, with_info
 from jaxframes.data.rollout import random_policy
+from jaxframes.pipe.masked import restarted
 from jaxframes.pipe.pipe import Pipe
 from jaxframes.testing.compare import expect, named_leaves, numbers, same_form, within_bounds
 from jaxframes.testing.stream import check_restart, streams_of
@@ -109,11 +112,19 @@ def _check_purity(env: Env, key: jax.Array) -> None:
 
     one, other = (jax.make_jaxpr(lambda: run())() for _ in range(2))
     texts = [re.sub("0x[0-9a-f]+", "", str(program)) for program in (one, other)]
-    expect("_callback" not in texts[0], "init or step calls back to the host.")
+    expect(not _calls_the_host(one.jaxpr), "init or step calls back to the host.")
     constants = [[numbers(x).tobytes() for x in program.consts] for program in (one, other)]
     expect(
         texts[0] == texts[1] and constants[0] == constants[1],
         "Two traces of init and step differ: they depend on Python state or on NumPy's randomness.",
+    )
+
+
+def _calls_the_host(program: Jaxpr) -> bool:
+    return any(
+        "_callback" in x.primitive.name or any(map(_calls_the_host, inner_programs(x)))
+        for x in program.eqns
+        if checks.WARNING_SCOPE not in str(x.source_info.name_stack)
     )
 
 
@@ -146,6 +157,8 @@ def _check_values(env: Env, key: jax.Array, num_steps: int) -> None:
                 "and scan.",
             )
         last = timestep
+    if isinstance(env, Pipe) and env.layers[-1].lasts:
+        _check_start(env, restarted(env, key, carry[0])[1], "from restart")
 
 
 def _check_observations(env: Env, timestep: TimeStep, when: str) -> None:
@@ -165,13 +178,13 @@ def _check_observations(env: Env, timestep: TimeStep, when: str) -> None:
         expect(same, f"{name} {when} differs from the observation, which no reset replaced.")
 
 
-def _check_start(env: Env, start: TimeStep) -> None:
-    expect(start.first, "timestep.first is false from init.")
+def _check_start(env: Env, start: TimeStep, when: str = "from init") -> None:
+    expect(start.first, f"timestep.first is false {when}.")
     about_a_step = with_info(start, **dict.fromkeys((RAW, RAW_FINAL)))
     for field in ("valid", "terminated", "truncated", "reward", "info"):
         for name, leaf in named_leaves(f"timestep.{field}", getattr(about_a_step, field)).items():
-            expect(numbers(leaf) == 0, f"{name} is {leaf} from init, but must be zero.")
-    _check_observations(env, start, "from init")
+            expect(numbers(leaf) == 0, f"{name} is {leaf} {when}, but must be zero.")
+    _check_observations(env, start, when)
 
 
 def _check_step(env: Env, last: TimeStep, timestep: TimeStep, when: str) -> None:

@@ -7,6 +7,7 @@ import jax
 from jaxframes.base import checks
 from jaxframes.base.keys import constant_like
 from jaxframes.core.env import Env
+from jaxframes.core.lasting import Lasting
 from jaxframes.core.specs import Spec
 from jaxframes.core.statistics import is_learning, with_statistics
 from jaxframes.core.stream import StreamTransform
@@ -15,8 +16,9 @@ from jaxframes.core.transform import Pair, Transform
 from jaxframes.data.rollout import random_policy, rollout
 from jaxframes.pipe.containers import on_pytrees
 from jaxframes.pipe.freeze import get_statistics
-from jaxframes.pipe.layer import AnyTransform
-from jaxframes.pipe.pipe import Pipe, joins_episodes
+from jaxframes.pipe.layer import AnyTransform, afresh
+from jaxframes.pipe.pipe import Pipe
+from jaxframes.pipe.restarts import joins_episodes
 from jaxframes.testing.compare import same_values
 from jaxframes.testing.env import check_env, check_steps
 from jaxframes.testing.stream import check_stream
@@ -34,7 +36,8 @@ def check_transform(
 
     No value may cross an episode boundary, not even a NaN, and an episode after a reset must go as
     one from `init` does. For a stream, `offline`, `offline_next` and `output_spec` must agree with
-    `step`. Running statistics are frozen first.
+    `step`. Running statistics are frozen first. A `Lasting` transform may carry values over, but
+    its `restart` must give a proper start.
 
     Args:
         transform: A stream transform, or a transform of an env.
@@ -72,13 +75,14 @@ def check_transform(
             above = [transform, TimeLimit(MAX_JOINED), *resets]
         pipe = env.pipe(TimeLimit(MAX_STEPS), _SameStart(), *above)
         check_steps(pipe, key)
-        _check_episodes(pipe, transform, key, same_starts=not layer.effects.draws_at_start)
+        if not isinstance(transform, Lasting):
+            _check_episodes(pipe, transform, key, same_starts=not layer.effects.draws_at_start)
     return None
 
 
 class _SameStart(Transform):
     def init(self, env: Env, key: jax.Array) -> tuple[Pair, TimeStep]:
-        return super().init(env, constant_like(key))
+        return super().init(afresh(env), constant_like(key))
 
 
 def _check_episodes(pipe: Pipe, transform: AnyTransform, key: jax.Array, same_starts: bool) -> None:

@@ -20,9 +20,10 @@ from jaxframes.core.specs import neutral
 from jaxframes.core.statistics import Shared
 from jaxframes.core.timestep import TimeStep, decision_fields, with_info
 from jaxframes.core.transform import Pair, Transform
-from jaxframes.pipe.layer import Layer, start_shapes
+from jaxframes.pipe.layer import Layer, after, lasts, start_shapes
 from jaxframes.pipe.order import reset_place
 from jaxframes.pipe.pipe import Pipe, each_layer, with_transforms
+from jaxframes.pipe.restarts import lasting_transform
 
 FINAL_MASK = "final_action_mask"
 
@@ -56,7 +57,8 @@ class AutoReset(Transform):
 
     Raises:
         ValueError: When the pipe is built, for a stagger with no known limit, a final mask of an
-            env without masks, or cached starts of an env that draws anew each episode.
+            env without masks, or cached starts of an env that draws anew each episode or has a
+            `Lasting` transform.
 
     >>> env = jf.from_gymnax("CartPole-v1").pipe(jf.TimeLimit(1), jf.AutoReset())
     >>> state, _ = env.init(key)
@@ -67,6 +69,7 @@ class AutoReset(Transform):
 
     stage = "reset"
     keeps_observations = True  # It replaces an observation only with one that starts afresh.
+    _needs_no_watch = True
     stagger = final_mask = False
     _limit: Any = None
 
@@ -87,10 +90,15 @@ class AutoReset(Transform):
         return {"reset_mode": self.mode}
 
     def check(self, env: Env) -> None:
+        if self.strategy == "cached" and lasts(env):
+            raise ValueError(
+                f"strategy='cached' replays one start, but {lasting_transform(env)!r} makes each "
+                "start anew. Use 'lazy' or 'masked'."
+            )
         if self.strategy == "cached" and env.draws_each_episode:
             raise ValueError(
                 f"strategy='cached' replays one start, but {_first_to_draw(env)} draws anew each "
-                "episode. Use 'lazy' or 'masked', or move such a transform after AutoReset."
+                "episode. Use 'lazy' or 'masked', or move it after AutoReset if it may stand there."
             )
         if self.stagger and not (self._limit is not None or env.time_limit):
             raise ValueError(
@@ -143,8 +151,9 @@ class AutoReset(Transform):
                     is_leaf=lambda node: isinstance(node, Shared),
                 )
                 return select(ended, start, current)
+            following = after(env, current[0])
             if self.strategy == "lazy" and draws_repeat((key, inner)):
-                return _restart_lazily(env, key, ended, current)
+                return _restart_lazily(following, key, ended, current)
             if self.strategy == "lazy":
                 warnings.warn(
                     "strategy='lazy' would give other starts than 'masked' with rbg keys, whose "
@@ -152,7 +161,8 @@ class AutoReset(Transform):
                     stacklevel=2,
                 )
             start = without_side_effects(
-                functools.partial(_start, env), "a masked AutoReset starts an episode at every step"
+                functools.partial(_start, following),
+                "a masked AutoReset starts an episode at every step",
             )
             return select(ended, start(key), current)
 

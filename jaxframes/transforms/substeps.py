@@ -1,5 +1,6 @@
 """What `FrameSkip` and `ActionChunk` share: several steps of an env as one."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -25,6 +26,7 @@ from jaxframes.core.transform import Pair, Transform
 from jaxframes.pipe.layer import start_shapes
 from jaxframes.transforms.pooling import Paths, checked_entries, with_pool
 from jaxframes.transforms.substep_scan import Passes
+from jaxframes.transforms.trial import EPISODE_DONE, has_trial
 
 
 class SubstepLoop(Transform):
@@ -62,6 +64,13 @@ class SubstepLoop(Transform):
         with_pool(self.pool_entries, env.observation_spec, env.observation_spec)
         for path in self.sum_info:
             get_entry(start_shapes(env)[1].info, path)
+        if self._longest > 1 and has_trial(env) and (EPISODE_DONE,) not in self.sum_info:
+            warnings.warn(
+                f"{self!r} follows a Trial, so it runs on into the next episode, and "
+                f"info[{EPISODE_DONE!r}] misses those endings. Put it before the Trial, or pass "
+                f"sum_info={EPISODE_DONE!r}.",
+                stacklevel=6,
+            )
 
     def _terms(self, timestep: TimeStep, weight: Numbers = 1.0) -> dict[str, Any]:
         """What one sub-step adds to the sums."""

@@ -1,0 +1,102 @@
+"""Reads a table of an env's parameters, and draws its rows."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxframes.base import checks
+from jaxframes.base.trees import PyTree, as_array, for_summing, is_key, leaf_name
+
+NO_ROW = -1
+
+
+def fitted_table(table: PyTree, params: PyTree) -> tuple[PyTree, tuple[bool, ...], int]:
+    """`table` in the form of `params`, which of its leaves have rows, and how many rows."""
+    paths, structure = jax.tree.flatten_with_path(params)
+    if not paths:
+        raise ValueError(
+            f"Levels chooses among an env's parameters, but env.params is {params!r}. Give the env "
+            "parameters, or choose among its states with StartFrom."
+        )
+    try:
+        given = structure.flatten_up_to(table)
+    except ValueError as error:
+        raise ValueError(
+            f"table has the structure {jax.tree.structure(table)}, but env.params has "
+            f"{structure}. Start from env.params, and replace the leaves that differ."
+        ) from error
+    leaves, sizes = [], {}
+    for (path, default), leaf in zip(paths, given, strict=True):
+        leaf = np.asarray(leaf) if isinstance(leaf, list | tuple | range) else leaf
+        name, shape, one = leaf_name("table", path), np.shape(leaf), np.shape(default)
+        if shape != one and (shape[1:] != one or shape[:1] in ((), (0,))):
+            raise ValueError(
+                f"{name} has shape {shape}. Pass {one} for a value that all levels share, or that "
+                "after a leading axis with a row for each."
+            )
+        if shape != one:
+            leaf, sizes[name] = _in_kind_of(name, leaf, default), shape[0]
+        leaves.append(leaf)
+    if len(set(sizes.values())) != 1:
+        found = f"these numbers of rows: {sizes}" if sizes else "no leaf with a leading axis"
+        raise ValueError(f"table has {found}. Give each leaf that differs one row for each level.")
+    varies = tuple(leaf_name("table", path) in sizes for path, _ in paths)
+    return structure.unflatten(leaves), varies, max(sizes.values())
+
+
+def _in_kind_of(name: str, rows: Any, default: Any) -> jax.Array:
+    """Whole numbers may stand for floats, and the dtype then does not depend on how they came."""
+    if is_key(rows):
+        return rows
+    dtype, rows = jnp.result_type(default), as_array(rows)
+    # A parameter that is written as 10 may well take 9.81.
+    is_wider = jnp.issubdtype(rows.dtype, jnp.inexact) and not jnp.issubdtype(dtype, jnp.inexact)
+    return rows if is_wider else checks.fill(name, rows, dtype)
+
+
+def differs(a: Any, b: Any) -> Any:
+    """A Python bool where that can be known, so that the parameter stays a Python number too."""
+    if a is b:
+        return False
+    a, b = (jax.random.key_data(x) if is_key(x) else x for x in (a, b))
+    if checks.is_traced(a, b):
+        with jax.numpy_dtype_promotion("standard"):
+            return ~jnp.array_equal(a, b, equal_nan=True)
+    return not np.array_equal(a, b, equal_nan=True)
+
+
+def checked_weights(weights: Any) -> jax.Array:
+    fix = "Pass finite numbers, none negative and at least one above 0."
+    if checks.is_traced(weights):
+        weights = for_summing(jnp.asarray(weights).astype(float))
+        checks.warn_if(~_are_usable(weights), f"Levels has bad weights, so rewards are NaN. {fix}")
+        return weights
+    given = np.asarray(weights)
+    if given.dtype.kind not in "biufV":
+        raise TypeError(f"weights={weights!r} are not numbers. {fix}")
+    with np.errstate(over="ignore"):
+        held = given.astype(jnp.result_type(float))
+    smallest = np.finfo(held.dtype).tiny  # XLA takes anything less for 0.
+    if not (np.isfinite(held).all() and (held >= 0).all() and (held >= smallest).any()):
+        raise ValueError(f"weights={weights!r} give no chances. {fix}")
+    with jax.ensure_compile_time_eval():
+        return jnp.asarray(held)
+
+
+def _are_usable(weights: jax.Array) -> jax.Array:
+    return (jnp.isfinite(weights) & (weights >= 0)).all() & (weights > 0).any()
+
+
+def drawn_row(key: jax.Array, weights: jax.Array | None, num_rows: int) -> jax.Array:
+    """`NO_ROW` for weights that give no chances."""
+    if weights is None:
+        return jax.random.randint(key, (), 0, num_rows, jnp.int32)
+    # Only powers of two are divided out, since XLA's reciprocal of a huge number would be 0.
+    scaled = jnp.ldexp(weights, -jnp.frexp(weights.max())[1][None])
+    # Sums made in parallel round unevenly, and could give a row of weight 0 a chance.
+    bounds = jax.lax.cummax(jnp.where(weights > 0, jnp.cumsum(scaled), 0))
+    share = 1 - jax.random.uniform(key, (), bounds.dtype)
+    row = jnp.searchsorted(bounds, share * bounds[-1], method="scan_unrolled")
+    return jnp.where(_are_usable(weights), row.astype(jnp.int32), NO_ROW)

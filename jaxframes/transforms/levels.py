@@ -1,0 +1,212 @@
+"""Runs each episode on one row of a table of parameters."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+
+from jaxframes.base import checks
+from jaxframes.base.trees import Numbers, PyTree, new_containers
+from jaxframes.core.env import Env
+from jaxframes.core.lasting import Lasting
+from jaxframes.core.specs import Box
+from jaxframes.core.timestep import TimeStep, with_info
+from jaxframes.core.transform import Pair, Transform
+from jaxframes.pipe.layer import Layer, edit_base, start_shapes
+from jaxframes.transforms.level_table import checked_weights, differs, drawn_row, fitted_table
+
+KEY_SALT = 2**31 - 3  # Apart from any split, so the env beneath gets the key that it would have.
+
+
+class LevelState(NamedTuple):
+    level: jax.Array
+    upcoming: jax.Array | None  # With `advance`: the next episode's, if this one ended now.
+
+
+class Levels(Lasting, Transform):
+    """Runs each episode on one row of a table of parameters, drawn or chosen by a curriculum.
+
+    `info["level"]` is the row that the last transition ran on. A parameter that the table leaves
+    as it is in `env.params` stays the env's, so `randomize` and `vectorize(params=...)` reach it.
+
+    Args:
+        table: Shaped like `env.params`, with a leading axis on the leaves that differ.
+        weights: Each row's relative chance. By default they are even.
+        advance: `fn(key, level, timestep) -> level`, in place of a draw. Each env starts on row 0.
+            `timestep` is the episode's last, as the layers beneath gave it. A level out of range
+            warns, and runs on the nearest row.
+
+    Raises:
+        ValueError: For weights that are negative or all zero. Traced ones warn, and make the
+            rewards NaN. When the pipe is built, for a table that does not fit `env.params`.
+
+    >>> env = jf.from_gymnax("Pendulum-v1")
+    >>> table = env.params.replace(g=jnp.array([5.0, 10.0, 15.0]))
+    >>> levels = jf.Levels(table, advance=lambda key, level, timestep: (level + 1) % 3)
+    >>> _, steps = jf.rollout(env.pipe(levels, jf.TimeLimit(1), jf.AutoReset()), None, key, 4)
+    >>> steps.info["level"].tolist()
+    [0, 1, 2, 0]
+    """
+
+    leaf_fields = ("table", "weights", "_defaults", "_only_row")
+    _defaults: PyTree = None  # The env's parameters when the pipe was built.
+    _num_rows = 0
+    _only_row: Any = None  # Set by `evaluate`.
+    _chooses = True  # False beneath a transform that calls `with_params`.
+
+    def __init__(
+        self,
+        table: PyTree,
+        *,
+        weights: Numbers | None = None,
+        advance: Callable[[jax.Array, jax.Array, TimeStep], Any] | None = None,
+    ) -> None:
+        if weights is not None and advance is not None:
+            raise ValueError(
+                f"weights and advance={advance!r} both choose the level. Pass one of them, and "
+                "draw inside advance if it needs chance."
+            )
+        self.table = table
+        self.weights = None if weights is None else checked_weights(weights)
+        self.advance = None if advance is None else checks.function("advance", advance)
+
+    def _fitted(self, env: Env) -> Self:
+        if levels_in(env):
+            raise ValueError("The pipe has Levels twice. Keep one, with a row for each pair.")
+        with jax.ensure_compile_time_eval():
+            table, varies, num_rows = fitted_table(self.table, env.params)
+        if self.weights is not None and self.weights.shape != (num_rows,):
+            raise ValueError(
+                f"weights has shape {self.weights.shape}, but table has {num_rows} rows. Pass one "
+                "weight for each."
+            )
+        if self.advance is not None:
+            level, key = jnp.zeros((), jnp.int32), jax.random.key(0)
+            jax.eval_shape(lambda last: self._advanced(key, level, last), start_shapes(env)[1])
+        return self._replace(table=table, _defaults=env.params, _varies=varies, _num_rows=num_rows)
+
+    def _for_params(self) -> Self:
+        return self._replace(_chooses=False)
+
+    def _on_params(self, bare: Env, own: LevelState) -> Env:
+        if not self._chooses:
+            return bare
+        (present, structure), row = jax.tree.flatten(bare.params), self._row(own.level)
+        given, defaults = structure.flatten_up_to(self.table), jax.tree.leaves(self._defaults)
+        leaves, fixed = [], []
+        for varies, x, default, now in zip(self._varies, given, defaults, present, strict=True):
+            fixed.append(varies or differs(x, default))
+            if varies:
+                leaves.append(jnp.asarray(x).at[row].get(mode="promise_in_bounds"))
+            elif isinstance(fixed[-1], bool):
+                leaves.append(x if fixed[-1] else now)
+            else:
+                leaves.append(jnp.where(fixed[-1], jnp.full_like(now, x), now))
+        return bare._on_level(structure.unflatten(leaves), fixed)  # noqa: SLF001
+
+    def _row(self, level: jax.Array) -> jax.Array:
+        return jnp.clip(level, 0, self._num_rows - 1)
+
+    def _on(self, env: Env, level: Any) -> Env:
+        own = LevelState(level, None)
+        return edit_base(env, lambda base: base._replace(inner=self._on_params(base.inner, own)))
+
+    def attributes(self, env: Env) -> dict[str, Any]:
+        # A limit that the table varies is an array, and so unknown.
+        return {"time_limit": _rebuilt(self._on(env, 0)).time_limit, "draws_each_episode": True}
+
+    def observation_spec(self, env: Env) -> PyTree:
+        return self._widest(env, "observation_spec")
+
+    def action_spec(self, env: Env) -> PyTree:
+        return self._widest(env, "action_spec")
+
+    def _widest(self, env: Env, name: str) -> PyTree:
+        """The spec with bounds that hold on every row."""
+
+        def bounds(level: jax.Array) -> list[Any]:
+            specs = jax.tree.leaves(getattr(self._on(env, level), name))
+            ends = [(x.low, x.high) if isinstance(x, Box) else None for x in specs]
+            return [pair if checks.is_traced(pair) else None for pair in ends]
+
+        specs, structure = jax.tree.flatten(getattr(self._on(env, 0), name))
+        by_row = jax.vmap(bounds)(jnp.arange(self._num_rows, dtype=jnp.int32))
+        return structure.unflatten(
+            spec if ends is None else Box(ends[0].min(0), ends[1].max(0), spec.shape, spec.dtype)
+            for spec, ends in zip(specs, by_row, strict=True)
+        )
+
+    def init(self, env: Env, key: jax.Array) -> tuple[Pair, TimeStep]:
+        return self._start(env, key, jnp.zeros((), jnp.int32))
+
+    def restart(self, env: Env, key: jax.Array, own: LevelState) -> tuple[Pair, TimeStep]:
+        return self._start(env, key, own.upcoming)
+
+    def _start(self, env: Env, key: jax.Array, level: Any) -> tuple[Pair, TimeStep]:
+        if self._only_row is not None:
+            level = self._only_row
+        elif self.advance is None:
+            level = drawn_row(jax.random.fold_in(key, KEY_SALT), self.weights, self._num_rows)
+        inner, timestep = self._on(env, level).init(key)
+        own = LevelState(level, None if self.advance is None else level)
+        return (inner, own), with_info(timestep, level=jnp.zeros((), jnp.int32))
+
+    def step(self, env: Env, key: jax.Array, state: Pair, action: PyTree) -> tuple[Pair, TimeStep]:
+        inner, own = state
+        inner, timestep = self._on(env, own.level).step(key, inner, action)
+        row = self._row(own.level)
+        if self.advance is None:
+            # Bad weights, or a table that has shrunk. A warning would cost a GPU a wait each step.
+            spoil = functools.partial(jnp.where, row == own.level)
+            reward = jax.tree.map(lambda x: spoil(x, jnp.nan), timestep.reward)
+            return (inner, own), with_info(timestep._replace(reward=reward), level=own.level)
+        if self._only_row is None:
+            checks.warn_if(
+                row != own.level,
+                f"advance gave a level outside the table's {self._num_rows} rows, so the episode "
+                f"runs on the nearest. Clip the level to 0 and {self._num_rows - 1}.",
+            )
+            own = own._replace(upcoming=self._advanced(key, row, timestep))
+        return (inner, own), with_info(timestep, level=row)
+
+    def _advanced(self, key: jax.Array, level: jax.Array, timestep: TimeStep) -> jax.Array:
+        assert self.advance is not None
+        own_key = jax.random.fold_in(key, KEY_SALT)
+        new = jnp.asarray(self.advance(own_key, level, new_containers(timestep)))
+        if new.shape != () or jnp.issubdtype(new.dtype, jnp.inexact):
+            raise ValueError(
+                f"advance={self.advance!r} returned {new.dtype}{list(new.shape)}. Return one "
+                "integer: this env's next level."
+            )
+        if new.dtype.itemsize > 4:  # So that narrowing cannot wrap it onto a row.
+            new = jnp.clip(new, max=self._num_rows).astype(int).clip(min=-1)
+        return new.astype(jnp.int32)
+
+    def _as_call(self) -> str:
+        rows = f"{self._num_rows} rows" if self._num_rows else "table"
+        how = "" if self.weights is None else ", weights"
+        if self.advance is not None:
+            how = f", advance={getattr(self.advance, '__name__', '...')}"
+        return f"{type(self).__name__}({rows}{how})"
+
+
+def _rebuilt(env: Env) -> Env:
+    """The same layers, with attributes that follow from the bare env as it now is."""
+    return Layer(_rebuilt(env.inner), env.transform) if isinstance(env, Layer) else env
+
+
+def levels_in(env: Env) -> Levels | None:
+    if not isinstance(env, Layer):
+        return None
+    return env.transform if isinstance(env.transform, Levels) else levels_in(env.inner)
+
+
+def on_row(env: Env, number: jax.Array) -> Env:
+    """`env`, with any `Levels` starting each episode on row `number` modulo its rows."""
+    if not isinstance(env, Layer) or not env.lasts:
+        return env
+    if isinstance(levels := env.transform, Levels):
+        return env._replace(transform=levels._replace(_only_row=number % levels._num_rows))  # noqa: SLF001
+    return env._replace(inner=on_row(env.inner, number))

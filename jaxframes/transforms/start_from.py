@@ -1,0 +1,165 @@
+"""Starts episodes from chosen states."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxframes.base import checks
+from jaxframes.base.module import compiled
+from jaxframes.base.trees import PyTree, as_array
+from jaxframes.core.env import Env, env_label
+from jaxframes.core.specs import conform, describe
+from jaxframes.core.timestep import TimeStep
+from jaxframes.core.transform import Pair, Transform
+from jaxframes.pipe.layer import Layer, edit_base, innermost, start_shapes
+
+KEY_SALT = 2**31 - 4  # Apart from any split, so the bare env gets the key that it would have.
+
+
+class StartFrom(Transform):
+    """Starts each episode from the state that a function gives.
+
+    It moves the bare env before any layer sees the start, so a stack beneath it holds no stale
+    frame. The state is used exactly as it is returned. A clock or a random key in a stored state
+    goes on from where it was stored, unless `fn` takes those from the fresh state.
+
+    Args:
+        fn: `fn(key, backend_state) -> backend_state`, given a fresh start. As a
+            `jax.tree_util.Partial` it brings a bank of states as leaves, which all envs share.
+        observe: `fn(backend_state)` gives the bare env's observation, or `(observation, mask)` if
+            it has action masks. Most adapters need none.
+
+    Raises:
+        ValueError: When the pipe is built, if `fn` changes the state's structure or shapes, or if
+            the observation cannot be rebuilt.
+
+    >>> def tilted(key, cart):
+    ...     return cart.replace(theta=0.125)
+    >>> env = jf.from_gymnax("CartPole-v1").pipe(jf.FrameStack(2), jf.StartFrom(tilted))
+    >>> env.init(key)[1].observation[:, 2].tolist()
+    [0.125, 0.125]
+    """
+
+    stage = "timing"
+
+    def __init__(
+        self,
+        fn: Callable[[jax.Array, PyTree], PyTree],
+        *,
+        observe: Callable[[PyTree], PyTree] | None = None,
+    ) -> None:
+        # A traced index cannot pick from a bank of NumPy arrays.
+        with jax.ensure_compile_time_eval():
+            self.fn = jax.tree.map(
+                lambda x: as_array(x) if isinstance(x, np.ndarray) else x, checks.function("fn", fn)
+            )
+        self.observe = None if observe is None else checks.function("observe", observe)
+
+    def attributes(self, env: Env) -> dict[str, Any]:
+        return {"draws_each_episode": True}
+
+    def check(self, env: Env) -> None:
+        if env.reset_mode:
+            raise ValueError(
+                f"{self!r} acts at each start, but the env beneath resets by itself. Put it "
+                "before that reset."
+            )
+        bare = innermost(env, start_shapes(env)[0])[0]
+        jax.eval_shape(lambda *x: self._moved(bare, jax.random.key(0), *x), *start_shapes(bare))
+        if self.observe is None and not bare._observes_as_it_starts:  # noqa: SLF001
+            self._require_same_view(bare)
+
+    def init(self, env: Env, key: jax.Array) -> tuple[Pair, TimeStep]:
+        def moving(base: Layer) -> Layer:
+            return base._replace(transform=_Moves(self, *getattr(base.transform, "moves", ())))
+
+        inner, timestep = edit_base(env, moving).init(key)
+        return (inner, None), timestep
+
+    def _moved(
+        self, bare: Env, key: jax.Array, state: PyTree, start: TimeStep
+    ) -> tuple[PyTree, TimeStep]:
+        (state_key, view_key), fresh = jax.random.split(key), bare.backend_state(state)
+        fresh = jax.tree.map(as_array, fresh)
+        # New containers, since a user's function may well write into those that it is given.
+        chosen = self.fn(state_key, jax.tree.map(lambda leaf: leaf, fresh))
+        state = bare.with_backend_state(state, conform("the state that fn returns", chosen, fresh))
+        like = jax.tree.map(as_array, (start.observation, start.action_mask))
+        if self.observe is None:
+            state, (observation, mask) = self._by_library(bare, view_key, state, like)
+        else:
+            observation, mask = self._by_observe(bare, view_key, state, like)
+        fields = {"observation": observation, "final_observation": observation, "action_mask": mask}
+        return state, start._replace(**fields)
+
+    def _by_library(self, bare: Env, key: jax.Array, state: PyTree, like: Pair) -> Pair:
+        try:
+            state, view = bare._observed(key, state)  # noqa: SLF001
+            return state, _conformed("its observation and mask", view, like)
+        except (NotImplementedError, AttributeError, KeyError, TypeError, ValueError) as error:
+            self._refuse(bare, "offers no way to observe a state", like, error)
+
+    def _by_observe(self, bare: Env, key: jax.Array, state: PyTree, like: Pair) -> Pair:
+        assert self.observe is not None
+        view = self.observe(jax.tree.map(lambda leaf: leaf, bare.backend_state(state)))
+        name = "the bare env's observation that observe returns"
+        if like[1] is None:
+            return conform(name, view, like[0]), None
+        if jax.tree.structure(view) == jax.tree.structure(like[0]):
+            return conform(name, view, like[0]), self._by_library(bare, key, state, like)[1][1]
+        return _conformed("the (observation, mask) that observe returns", view, like)
+
+    def _require_same_view(self, bare: Env) -> None:
+        """A subclass or a wrapper may show a start otherwise than the library's own function."""
+        start = start_shapes(bare)[1]
+        like = start.observation, start.action_mask
+        if checks.is_traced(bare):
+            self._refuse(bare, "has traced parameters, so its observations cannot be tried", like)
+        with jax.core.eval_context():  # Also while a caller is being traced.
+            agrees = bool(_views_agree(bare))
+        if not agrees:
+            self._refuse(bare, "starts with other observations than its library rebuilds", like)
+
+    def _refuse(self, bare: Env, why: str, like: Pair, cause: Exception | None = None) -> NoReturn:
+        wanted = "its observation" if like[1] is None else "its (observation, mask)"
+        raise ValueError(
+            f"{self!r} needs the first observation of the new state, but {env_label(bare)} {why}. "
+            f"Pass observe=fn(backend_state), which returns {wanted}: "
+            f"{describe(like[0] if like[1] is None else like)}."
+        ) from cause
+
+
+def _conformed(name: str, view: PyTree, like: Pair) -> Pair:
+    """Masks come as numbers too."""
+    as_numbers = like[0], jax.tree.map(lambda x: x.astype(float), like[1])
+    observation, mask = conform(name, view, as_numbers)
+    return observation, jax.tree.map(lambda x: x.astype(bool), mask)
+
+
+@compiled
+def _views_agree(bare: Env) -> jax.Array:
+    def agrees(key: jax.Array) -> jax.Array:
+        state, start = bare.init(key)
+        shown, rebuilt = (start.observation, start.action_mask), bare._observed(key, state)[1]  # noqa: SLF001
+        pairs = zip(jax.tree.leaves(shown), jax.tree.leaves(rebuilt), strict=True)
+        close = [jnp.allclose(a.astype(float), b.astype(float), 1e-4, 1e-5, True) for a, b in pairs]
+        return jnp.stack(close).all()
+
+    return jax.vmap(agrees)(jax.random.split(jax.random.key(0), 4)).all()
+
+
+class _Moves(Transform):
+    """Stands right on the bare env, and applies each `StartFrom`, the innermost first."""
+
+    def __init__(self, *moves: StartFrom) -> None:
+        self.moves = moves
+
+    def init(self, env: Env, key: jax.Array) -> tuple[Pair, TimeStep]:
+        state, timestep = env.init(key)
+        for i, move in enumerate(self.moves):
+            own_key = jax.random.fold_in(key, KEY_SALT - i)
+            state, timestep = move._moved(env, own_key, state, timestep)  # noqa: SLF001
+        return (state, None), timestep

@@ -1,0 +1,99 @@
+"""`evaluate` with the same starts, with levels in turn, and with each episode's last step."""
+
+import gymnasium
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import Mesh
+
+import jaxframes as jf
+from tests import odd_transforms as odd
+from tests.envs import KEY, Dice, DrawnSlope, Slope, same, standing, windy
+
+TABLE = Slope().params | {"slope": [10, 20, 30]}
+
+
+def running(key, timestep, _):
+    return jnp.full(timestep.first.shape, 8.0)
+
+
+def scores(env, policy=standing, key=KEY, num_episodes=7, **options):
+    return jax.jit(lambda key: jf.evaluate(env, policy, key, num_episodes, **options))(key)
+
+
+def starts(env, policy, key=KEY):
+    """What each episode drew: the place where it started, its slope and its wind."""
+    last = scores(env, policy, key, same_starts=True, record="final_observation").final_observation
+    return last[:, 1:] - jnp.array([[8.0 * (policy is running), 0, 0]])
+
+
+@pytest.mark.every_jax
+def test_the_starts_depend_on_the_key_alone():
+    env = DrawnSlope(windy)
+    expected = starts(env, standing)
+    assert len(np.unique(expected)) == expected.size
+    lazy = env.pipe(jf.AutoReset(mode="next_step", strategy="lazy"))
+    same(starts(env.vectorize(3), running), expected, 1e-5)
+    same(starts(lazy.vectorize(12, sharding=Mesh(jax.devices(), "envs")), running), expected, 1e-5)
+    assert not np.isin(starts(env, standing, jax.random.key(1)), expected).any()
+
+
+def test_whole_episodes_repeat_in_any_batch_and_nothing_lasts_between_them():
+    def still(key, timestep, _):
+        return jnp.zeros((*timestep.first.shape, 2))
+
+    env = Dice().pipe(odd.Seniority(), jf.Trial(2))
+    one, many = (
+        scores(x, still, same_starts=True, record="reward") for x in (env, env.vectorize(3))
+    )
+    same(one, many, 1e-6)
+    assert len(set(one.episode_length.tolist())) > 2
+
+
+@pytest.mark.parametrize(
+    ("transforms", "num_envs", "steps"),
+    [
+        ([jf.Levels(TABLE, weights=[1, 0, 0])], 2, 2),
+        (
+            [jf.Trial(2), jf.Levels(TABLE, advance=lambda *_: 9), jf.AutoReset(mode="next_step")],
+            3,
+            4,
+        ),
+        pytest.param(
+            [jf.Levels(TABLE), jf.Trial(3), jf.AutoReset(strategy="lazy")],
+            5,
+            6,
+            marks=pytest.mark.slow,
+        ),
+        pytest.param([jf.Levels(TABLE), odd.Join(2)], 8, 4, marks=pytest.mark.slow),
+    ],
+)
+def test_levels_are_played_in_turn_and_a_trial_is_scored_whole(transforms, num_envs, steps):
+    result = scores(Slope().pipe(transforms).vectorize(num_envs), record=["info"])
+    rows = np.arange(7) % 3
+    same(result[:2], (steps * 10 * (rows + 1), [steps] * 7))
+    same(result.info["level"], rows)
+
+
+def test_without_same_starts_what_lasts_goes_on_from_a_true_first_start():
+    env = Slope().pipe(odd.Seniority(), jf.Levels(TABLE))
+    assert scores(env, num_episodes=3, record="reward").reward.tolist() == [10, 22, 34]
+
+
+def test_record_gives_the_last_step_and_only_what_was_asked_for():
+    env = Slope().pipe(jf.EpisodeStats(), jf.TimeLimit(2), jf.AutoReset())
+    env = env.vectorize(2, params=env.params | {"length": [1, 5]})
+    result = scores(env, num_episodes=3, record=["terminated", "info"])
+    assert result.terminated.tolist() == [True, False, True] and result.truncated is None
+    same(result.info, {"episode_length": [1, 2, 1], "episode_return": [1, 2, 1]})
+
+
+def test_errors():
+    with pytest.raises(ValueError, match="record='observation' is unknown"):
+        jf.evaluate(Slope(), None, KEY, 1, record=["observation"])
+    with pytest.raises(ValueError, match="rbg key"):
+        jf.evaluate(Slope(), None, jax.random.key(0, impl="rbg"), 1, same_starts=True)
+    host = jf.from_gymnasium(gymnasium.make_vec("CartPole-v1", 2))
+    with pytest.raises(ValueError, match="resets by itself"):
+        jf.evaluate(host, None, KEY, 1, same_starts=True)
