@@ -49,6 +49,7 @@ nav:
   - Jobs:
       - training.md
       - replay.md
+      - starts.md
       - storage.md
       - agents.md
       - ecosystem.md

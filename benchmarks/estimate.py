@@ -24,7 +24,7 @@ if __name__ == "__main__":
 import jax  # noqa: E402
 from jax.experimental.topologies import get_topology_desc  # noqa: E402
 
-from benchmarks import harness, hlo, main_job, overhead, parts, tasks, unrolled  # noqa: E402
+from benchmarks import harness, hlo, main_job, overhead, parts, starts, tasks, unrolled  # noqa: E402
 from benchmarks.report import show  # noqa: E402
 
 H100_CONFIG = """
@@ -46,6 +46,8 @@ gpu_device_info {
 CHIPS = {"tpu": hlo.TPU_V5E, "gpu": hlo.H100}
 CASES = main_job.CASES | parts.CASES | unrolled.ESTIMABLE
 CASES["ten-transforms"] = overhead.ten_transforms
+# Traced weights are checked by a call to the host, which compiles only for a device that is there.
+CASES |= {name: starts.CASES[name] for name in ("levels", "start-bank")}
 
 
 def absent_devices(platform: str) -> list[jax.Device]:

@@ -1,6 +1,5 @@
 """brax and MuJoCo Playground envs in."""
 
-import inspect
 from typing import Any
 
 import jax
@@ -10,6 +9,7 @@ from jaxframes.adapters.base import Adapter, Randomize, made_once
 from jaxframes.adapters.foreign import as_flag, copied
 from jaxframes.adapters.randomizers import for_one_env
 from jaxframes.base import checks
+from jaxframes.base.calls import call_with
 from jaxframes.base.keys import legacy_key
 from jaxframes.base.optional import require
 from jaxframes.base.trees import PyTree
@@ -138,9 +138,8 @@ def observed(backend: Any, state: Any) -> Any:
     observe = backend._get_obs  # noqa: SLF001 (no public way)
     if hasattr(state, "data"):  # Playground's.
         return state.replace(obs=observe(state.data, state.info))
-    # The humanoids also show their last action.
-    idle = [jnp.zeros(backend.action_size)] * ("action" in inspect.signature(observe).parameters)
-    return state.replace(obs=observe(state.pipeline_state, *idle))
+    idle = jnp.zeros(backend.action_size)  # The humanoids also show their last action.
+    return state.replace(obs=call_with(observe, state.pipeline_state, action=idle))
 
 
 class PhysicsEnv(Adapter):

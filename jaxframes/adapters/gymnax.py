@@ -1,7 +1,6 @@
 """gymnax and Craftax envs in."""
 
 import dataclasses
-import inspect
 import re
 from typing import Any
 
@@ -19,6 +18,7 @@ from jaxframes.adapters.gymnax_endings import (
     warn_if_unknown,
 )
 from jaxframes.base import checks
+from jaxframes.base.calls import call_with
 from jaxframes.base.optional import require
 from jaxframes.base.static import fingerprint
 from jaxframes.base.trees import PyTree
@@ -159,11 +159,8 @@ class GymnaxEnv(Adapter):
     def _observe_backend(
         self, key: jax.Array, state: PyTree, params: PyTree
     ) -> tuple[PyTree, PyTree, None]:
-        # Each env takes the ones that it needs, in its own order.
-        taken = inspect.signature(self.backend.get_obs).parameters
-        more = {name: x for name, x in {"key": key, "params": params}.items() if name in taken}
         try:
-            return state, self.backend.get_obs(state, **more), None
+            return state, call_with(self.backend.get_obs, state, key=key, params=params), None
         except NotImplementedError:  # Newer envs give this in its place.
             return state, self.backend.observe(key, state, None, params), None
 

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from jaxframes.base.static import Static
+from jaxframes.base.trees import is_key
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -124,6 +125,8 @@ def honour_overrides(
 
 
 def _brief(value: object) -> str:
+    if is_key(value):
+        return "key"
     if isinstance(value, np.ndarray | jax.Array) and not isinstance(value, jax.core.Tracer):
         return np.array2string(np.asarray(value), threshold=6, separator=", ")
     if isinstance(value, jax.tree_util.Partial):  # Its arguments may be a bank or a network.

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from jaxframes.base import tracing
 from jaxframes.base.platforms import by_platform
@@ -61,3 +62,10 @@ def scan_unrolled_on_gpu(
     loop = functools.partial(tracing.scan, body, reverse=reverse)
     unrolled = functools.partial(loop, unroll=copies) if copies > 1 else loop
     return by_platform(carry, xs, cpu=loop, gpu=unrolled, tpu=loop)
+
+
+def search_sorted(bounds: jax.Array, values: jax.Array) -> jax.Array:
+    """`jnp.searchsorted`. Unrolled, a CPU would search again for each reader of the result."""
+    search = functools.partial(jnp.searchsorted, bounds, values)
+    unrolled = functools.partial(search, method="scan_unrolled")
+    return by_platform(cpu=search, gpu=unrolled, tpu=search).astype(jnp.int32)

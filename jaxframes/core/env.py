@@ -135,13 +135,14 @@ class Env(Module, Generic[State]):
         return backend_state
 
     def backend_params(self, state: State) -> PyTree:
-        """The parameters of the present episode: `params`, with any that `randomize` drew."""
+        """The parameters of the present episode: `params`, with any drawn or a level's."""
         return self.params
 
     def with_params(self, params: PyTree) -> Self:
         """A copy that starts and steps on exactly these parameters, whatever `randomize` draws.
 
-        In a vectorised pipe a leaf may have an env axis, as for `vectorize`.
+        In a vectorised pipe a leaf may have an env axis, as for `vectorize`. A pipe with `Levels`
+        refuses it.
         """
         return self._replace(params=params)
 

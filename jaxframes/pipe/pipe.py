@@ -137,7 +137,7 @@ class Pipe(Env[PipeState]):
         return on_chosen_params(bare, layers).backend_params(state.env)
 
     def with_params(self, params: PyTree) -> "Pipe":
-        for entry in filter(_chosen_params, self.transforms):
+        if entry := next(filter(_chosen_params, self.transforms), None):
             raise ValueError(
                 f"with_params fixes all parameters, but {entry!r} chooses them. Change its table, "
                 "or call with_params before you add it."

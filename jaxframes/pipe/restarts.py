@@ -41,13 +41,17 @@ def lasting_transform(env: Env) -> Lasting:
     return env.transform if isinstance(env.transform, Lasting) else lasting_transform(env.inner)
 
 
-def require_restart_fits(layer: Layer) -> None:
-    entry = layer.transform
-    if layer.inner.reset_mode:
+def require_no_reset_beneath(entry: Transform, env: Env) -> None:
+    if env.reset_mode:
         raise ValueError(
             f"{entry!r} acts at each start, but the env beneath resets by itself. Put it before "
             "that reset."
         )
+
+
+def require_restart_fits(layer: Layer) -> None:
+    entry = layer.transform
+    require_no_reset_beneath(entry, layer.inner)
     first = layer.start_shapes
 
     def restart(state: Pair, answer: tuple[PyTree, TimeStep]) -> tuple[Pair, TimeStep]:

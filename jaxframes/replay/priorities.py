@@ -4,14 +4,12 @@ We recompute each parent from its children, because adding differences drifts in
 empty slots are drawn. Draws leave out the slots around the write position.
 """
 
-import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jaxframes.base.platforms import by_platform
-from jaxframes.base.unroll import scan_unrolled_on_gpu
+from jaxframes.base.unroll import scan_unrolled_on_gpu, search_sorted
 
 
 class Priorities(NamedTuple):
@@ -80,9 +78,7 @@ class Stretch:
         # In (0, 1], so that a draw never lands on what has no mass.
         shares = 1 - jax.random.uniform(key, (depth + 2, size), jnp.float32)
         by_env = jnp.cumsum(self.by_env)
-        search = functools.partial(jnp.searchsorted, by_env, shares[-1] * by_env[-1])
-        unrolled = functools.partial(search, method="scan_unrolled")
-        env = by_platform(cpu=search, gpu=unrolled, tpu=search).astype(jnp.int32)
+        env = search_sorted(by_env, shares[-1] * by_env[-1])
         by_root = jnp.cumsum(self.masses[env], axis=1)
         root = self.roots[(by_root >= shares[-2, :, None] * by_root[:, -1:]).argmax(axis=1)]
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxframes.base import checks
 from jaxframes.base.trees import PyTree, as_array, for_summing, is_key, leaf_name
+from jaxframes.base.unroll import search_sorted
 
 NO_ROW = -1
 
@@ -98,5 +99,5 @@ def drawn_row(key: jax.Array, weights: jax.Array | None, num_rows: int) -> jax.A
     # Sums made in parallel round unevenly, and could give a row of weight 0 a chance.
     bounds = jax.lax.cummax(jnp.where(weights > 0, jnp.cumsum(scaled), 0))
     share = 1 - jax.random.uniform(key, (), bounds.dtype)
-    row = jnp.searchsorted(bounds, share * bounds[-1], method="scan_unrolled")
-    return jnp.where(_are_usable(weights), row.astype(jnp.int32), NO_ROW)
+    row = search_sorted(bounds, share * bounds[-1])
+    return jnp.where(_are_usable(weights), row, NO_ROW)

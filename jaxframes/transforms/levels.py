@@ -103,7 +103,8 @@ class Levels(Lasting, Transform):
             elif isinstance(fixed[-1], bool):
                 leaves.append(x if fixed[-1] else now)
             else:
-                leaves.append(jnp.where(fixed[-1], jnp.full_like(now, x), now))
+                with jax.numpy_dtype_promotion("standard"):  # 9.81 may stand for 10.
+                    leaves.append(jnp.where(fixed[-1], x, now))
         return bare._on_level(structure.unflatten(leaves), fixed)  # noqa: SLF001
 
     def _row(self, level: jax.Array) -> jax.Array:

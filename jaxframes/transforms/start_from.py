@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxframes.base import checks
+from jaxframes.base.calls import call_with
 from jaxframes.base.module import compiled
 from jaxframes.base.trees import PyTree, as_array
 from jaxframes.core.env import Env, env_label
@@ -15,6 +16,7 @@ from jaxframes.core.specs import conform, describe
 from jaxframes.core.timestep import TimeStep
 from jaxframes.core.transform import Pair, Transform
 from jaxframes.pipe.layer import Layer, edit_base, innermost, start_shapes
+from jaxframes.pipe.restarts import require_no_reset_beneath
 
 KEY_SALT = 2**31 - 4  # Apart from any split, so the bare env gets the key that it would have.
 
@@ -30,7 +32,8 @@ class StartFrom(Transform):
         fn: `fn(key, backend_state) -> backend_state`, given a fresh start. As a
             `jax.tree_util.Partial` it brings a bank of states as leaves, which all envs share.
         observe: `fn(backend_state)` gives the bare env's observation, or `(observation, mask)` if
-            it has action masks. Most adapters need none.
+            it has action masks. If it has an argument named `params`, that is given the episode's.
+            Most adapters need no `observe`.
 
     Raises:
         ValueError: When the pipe is built, if `fn` changes the state's structure or shapes, or if
@@ -49,7 +52,7 @@ class StartFrom(Transform):
         self,
         fn: Callable[[jax.Array, PyTree], PyTree],
         *,
-        observe: Callable[[PyTree], PyTree] | None = None,
+        observe: Callable[..., PyTree] | None = None,
     ) -> None:
         # A traced index cannot pick from a bank of NumPy arrays.
         with jax.ensure_compile_time_eval():
@@ -62,11 +65,7 @@ class StartFrom(Transform):
         return {"draws_each_episode": True}
 
     def check(self, env: Env) -> None:
-        if env.reset_mode:
-            raise ValueError(
-                f"{self!r} acts at each start, but the env beneath resets by itself. Put it "
-                "before that reset."
-            )
+        require_no_reset_beneath(self, env)
         bare = innermost(env, start_shapes(env)[0])[0]
         jax.eval_shape(lambda *x: self._moved(bare, jax.random.key(0), *x), *start_shapes(bare))
         if self.observe is None and not bare._observes_as_it_starts:  # noqa: SLF001
@@ -82,10 +81,10 @@ class StartFrom(Transform):
     def _moved(
         self, bare: Env, key: jax.Array, state: PyTree, start: TimeStep
     ) -> tuple[PyTree, TimeStep]:
-        (state_key, view_key), fresh = jax.random.split(key), bare.backend_state(state)
-        fresh = jax.tree.map(as_array, fresh)
+        fresh = jax.tree.map(as_array, bare.backend_state(state))
+        view_key = jax.random.fold_in(key, KEY_SALT)
         # New containers, since a user's function may well write into those that it is given.
-        chosen = self.fn(state_key, jax.tree.map(lambda leaf: leaf, fresh))
+        chosen = self.fn(key, jax.tree.map(lambda leaf: leaf, fresh))
         state = bare.with_backend_state(state, conform("the state that fn returns", chosen, fresh))
         like = jax.tree.map(as_array, (start.observation, start.action_mask))
         if self.observe is None:
@@ -104,7 +103,8 @@ class StartFrom(Transform):
 
     def _by_observe(self, bare: Env, key: jax.Array, state: PyTree, like: Pair) -> Pair:
         assert self.observe is not None
-        view = self.observe(jax.tree.map(lambda leaf: leaf, bare.backend_state(state)))
+        own = jax.tree.map(lambda leaf: leaf, bare.backend_state(state))
+        view = call_with(self.observe, own, params=bare.backend_params(state))
         name = "the bare env's observation that observe returns"
         if like[1] is None:
             return conform(name, view, like[0]), None

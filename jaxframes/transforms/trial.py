@@ -12,6 +12,7 @@ from jaxframes.core.env import Env
 from jaxframes.core.timestep import TimeStep, with_info
 from jaxframes.core.transform import Pair, Transform
 from jaxframes.pipe.layer import Layer, after, edit_base, innermost
+from jaxframes.pipe.restarts import require_no_reset_beneath
 
 EPISODE_DONE = "episode_done"
 
@@ -48,11 +49,7 @@ class Trial(Transform):
         return {"time_limit": min(self.n * env.time_limit, 2**31 - 1)}
 
     def check(self, env: Env) -> None:
-        if env.reset_mode:
-            raise ValueError(
-                f"{self!r} restarts episodes, but the env beneath resets by itself. Put it before "
-                "that reset."
-            )
+        require_no_reset_beneath(self, env)
 
     def init(self, env: Env, key: jax.Array) -> tuple[Pair, TimeStep]:
         inner, timestep = env.init(key)

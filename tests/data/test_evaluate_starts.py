@@ -89,6 +89,11 @@ def test_record_gives_the_last_step_and_only_what_was_asked_for():
     same(result.info, {"episode_length": [1, 2, 1], "episode_return": [1, 2, 1]})
 
 
+def test_same_starts_needs_no_jit_around_it():
+    eager = jf.evaluate(Slope(), standing, KEY, 7, same_starts=True, record="final_observation")
+    same(eager.final_observation[:, 1:], starts(Slope(), standing))
+
+
 def test_errors():
     with pytest.raises(ValueError, match="record='observation' is unknown"):
         jf.evaluate(Slope(), None, KEY, 1, record=["observation"])

@@ -153,6 +153,12 @@ def test_new_weights_and_a_new_table_need_no_new_compilation():
     assert len(traces) == 1
 
 
+def test_a_shared_float_for_a_whole_number_is_kept_when_the_pipe_is_an_argument():
+    env = Slope()._replace(params=Slope().params | {"wind": 0})
+    env = env.pipe(jf.Levels(TABLE | {"wind": 2.5}))
+    assert jax.jit(lambda env: env.init(KEY)[1].observation[3])(env) == 2.5
+
+
 def test_a_sweep_over_weights():
     def reward(weights):
         env = Slope().pipe(jf.Levels(TABLE, weights=weights), jf.AutoReset(strategy="lazy"))

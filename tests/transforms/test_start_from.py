@@ -111,6 +111,20 @@ def test_the_mask_is_the_new_states():
         env.pipe(jf.StartFrom(fn, observe=env.observe))
 
 
+def test_observe_is_given_the_episodes_parameters_if_it_names_them():
+    def observe(state, params):
+        return Slope().with_params(params).observe(state)
+
+    levels = jf.Levels(Slope().params | {"slope": [7]})
+    start = jf.StartFrom(Partial(pick, jnp.array([3.0])), observe=observe)
+    same(Slope().pipe(start, levels).init(KEY)[1].observation, [0, 3, 7, 0])
+
+
+def test_two_apply_in_their_order():
+    fivefold = jf.StartFrom(lambda key, s: s | {"x": 5 * s["x"]}, observe=Slope().observe)
+    assert Slope().pipe(from_bank(2), fivefold).init(KEY)[1].observation[1] == 10
+
+
 def test_drawn_parameters_stay():
     env = DrawnSlope(windy)
     state, _ = env.pipe(from_bank(3)).init(KEY)
