@@ -54,6 +54,7 @@ nav:
       - agents.md
       - ecosystem.md
       - robot.md
+      - onnx.md
       - learning.md
   - Going further:
       - extending.md

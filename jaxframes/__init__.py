@@ -65,6 +65,7 @@ from jaxframes.replay.buffer import Replay as Replay
 from jaxframes.replay.transitions import Transitions as Transitions
 from jaxframes.streams.delay import Delay as Delay
 from jaxframes.streams.filters import Hold as Hold
+from jaxframes.streams.filters import LastFinite as LastFinite
 from jaxframes.streams.filters import Smooth as Smooth
 from jaxframes.streams.filters import Sticky as Sticky
 from jaxframes.streams.interpolate import Interpolate as Interpolate
@@ -89,6 +90,7 @@ from jaxframes.transforms.actions import PreviousAction as PreviousAction
 from jaxframes.transforms.actions import RescaleAction as RescaleAction
 from jaxframes.transforms.atari import atari_preprocessing as atari_preprocessing
 from jaxframes.transforms.auto_reset import AutoReset as AutoReset
+from jaxframes.transforms.chunks import BlendChunks as BlendChunks
 from jaxframes.transforms.episode import EpisodeStats as EpisodeStats
 from jaxframes.transforms.episode import TimeLimit as TimeLimit
 from jaxframes.transforms.levels import Levels as Levels

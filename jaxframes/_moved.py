@@ -41,6 +41,7 @@ MOVED = {
     "data.substeps": "data.flatten_substeps",
     "data.untouched": "",
     "export.onnx": "",
+    "export.onnx.operations": "deploy.onnx.casts deploy.onnx.reductions",
     "export.shared": "export.exportable transforms.auto_reset pipe.order",
     "replay": "replay.buffer replay.store replay.transitions",
     "streams.stored": "streams.time_axis",
@@ -54,7 +55,7 @@ MOVED = {
     "transforms.substeps": "core.timestep",
     "transforms.unroll": "base.unroll",
 }
-RENAMED = {"Redone": "RawValues"}
+RENAMED = {"Redone": "RawValues", "cast": "Graph.cast", "transposed": "Graph.transposed"}
 
 
 def install() -> None:
@@ -73,6 +74,7 @@ def install() -> None:
 def _find(path: str, homes: list[str], name: str) -> object:
     for home in () if name.startswith("__") else homes:
         names = vars(importlib.import_module(f"jaxframes.{home}"))
-        if (current := RENAMED.get(name, name)) in names:
-            return names[current]
+        current, *within = RENAMED.get(name, name).split(".")
+        if current in names:
+            return functools.reduce(getattr, within, names[current])
     raise AttributeError(f"module {path!r} has no attribute {name!r}")

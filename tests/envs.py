@@ -174,7 +174,7 @@ def roll(env, num_steps, key=KEY, policy=None, **options):
     return jax.jit(lambda key: jf.rollout(env, policy, key, num_steps, **options))(key)
 
 
-def same(actual, expected, tolerance=0.0):
+def same(actual, expected, tolerance=0.0, equal_nan=False):
     """Asserts equal structures, shapes and values. A list in `expected` is one array."""
     expected = jax.tree.map(np.asarray, expected, is_leaf=lambda x: isinstance(x, list))
     assert jax.tree.structure(actual) == jax.tree.structure(expected)
@@ -183,5 +183,5 @@ def same(actual, expected, tolerance=0.0):
     ):
         assert np.shape(a) == b.shape, path
         np.testing.assert_allclose(
-            np.asarray(a, float), b.astype(float), tolerance, tolerance, False, str(path)
+            np.asarray(a, float), b.astype(float), tolerance, tolerance, equal_nan, str(path)
         )

@@ -79,6 +79,35 @@ class Clip(OnObservations):
         return np.clip(self.seen[-1], self.low, self.high)
 
 
+class LastFinite(OnObservations):
+    def output(self):
+        last = np.full_like(self.seen[0], self.initial)
+        for frame in self.seen:
+            last = np.where(np.isfinite(frame), frame, last)
+        return last
+
+
+class Dropouts(OnObservations):
+    def output(self):
+        x = self.seen[-1]
+        return (
+            np.choose(x.astype(int) % 4, [x, x, np.nan, np.inf]).astype(x.dtype)
+            if x.dtype.kind == "f"
+            else x
+        )
+
+
+class BlendChunks(Wrapper):
+    """Each action stands for the chunk `action + 12 * arange(n)`."""
+
+    def step(self, action):
+        self.seen.append(action + 12 * np.arange(self.n))
+        said = [chunk[age] for age, chunk in enumerate(self.seen[::-1][: self.n])][::-1]
+        weights = np.exp(-self.decay * np.arange(len(said)))
+        # Rounded with an offset, so that no mean lies half-way between two whole moves.
+        return self.env.step(np.floor(np.average(said, weights=weights) + 0.37))
+
+
 class ActionDelay(Wrapper):
     def step(self, action):
         self.seen.append(action)

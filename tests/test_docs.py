@@ -3,6 +3,7 @@
 import doctest
 import importlib
 import inspect
+import os
 import pkgutil
 import re
 import runpy
@@ -39,6 +40,25 @@ def test_page(page, tmp_path, monkeypatch):
     printed = subprocess.check_output(command, cwd=tmp_path, text=True)
     for shown in blocks(page, "text"):
         assert shown in printed
+
+
+@pytest.mark.integration
+@pytest.mark.skipif(
+    "ONNXRUNTIME" not in os.environ, reason="ONNXRUNTIME names no installed C++ API"
+)
+def test_the_robots_loop_in_cpp(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    page, prefix = ROOT / "docs/robot.md", Path(os.environ["ONNXRUNTIME"])
+    exec("\n".join(blocks(page)).partition("import onnxruntime")[0], names := {})
+    Path("robot.cpp").write_text(*blocks(page, "cpp"))
+    headers = next(prefix.rglob("onnxruntime_cxx_api.h")).parent
+    paths = f"-I{headers}", f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib"
+    subprocess.check_call(["g++", "robot.cpp", *paths, "-lonnxruntime"])
+    readings = " ".join(map(str, names["readings"].ravel().tolist()))
+    printed = subprocess.check_output("./a.out", input=readings, text=True)
+    assert [*map(float, printed.split())] == pytest.approx(
+        names["commands"][:, 0].tolist(), abs=1e-5
+    )
 
 
 @pytest.mark.integration

@@ -13,6 +13,7 @@ from tests.envs import KEY, Dice, play, roll, same
 from tests.odd_transforms import Seniority
 from tests.platforms import as_on
 
+STARTS = ["Levels", "StartFrom", "Trial", "Seniority"]
 PADDINGS = st.sampled_from(["repeat", "zeros", 3])
 
 
@@ -81,9 +82,22 @@ def layers(draw, rank, starts):
             options = {"low": 10, "high": 90}
         elif name == "Levels":
             options = {"limits": [30, 1, 150, 12, 60]}
+        elif name == "BlendChunks":
+            options = {"n": options["num_steps"], "decay": draw(st.sampled_from([0.7, 0, -0.7]))}
+        elif name == "LastFinite":
+            drawn.append(("Dropouts", {}))
+            options = {"initial": 5}
         drawn.append((name, options))
-    timing = max(i for i, name in enumerate(chosen) if name in ("FrameSkip", "TimeLimit", *starts))
-    return drawn, draw(st.integers(timing + 1, len(chosen)))
+    timing = [i for i, (name, _) in enumerate(drawn) if name in ("FrameSkip", "TimeLimit", *STARTS)]
+    return drawn, draw(st.integers(timing[-1] + 1, len(drawn)))
+
+
+def with_dropouts(x):
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        return x
+    return jnp.select(
+        [x.astype(int) % 4 == 2, x.astype(int) % 4 == 3], [x * jnp.nan, x + jnp.inf], x
+    )
 
 
 def ours(name, options, env):
@@ -96,6 +110,15 @@ def ours(name, options, env):
         return jf.StartFrom(
             lambda key, state: (0, state[1] + options["num_steps"]),
             observe=lambda state: env.observe(*state),
+        )
+    if name == "Dropouts":
+        return jf.Map(with_dropouts)
+    if name == "BlendChunks":
+        chunks = jf.Map(lambda action: action + 12.0 * jnp.arange(options["n"], dtype=float))
+        return (
+            jf.OnAction(jf.Map(lambda mean: jnp.floor(mean + 0.37))),
+            jf.BlendChunks(**options),
+            jf.OnAction(chunks, spec=env.action_spec),
         )
     if name == "Trial":
         return jf.Trial(options["num_steps"])
@@ -149,8 +172,16 @@ def test_random_pipes_agree_on_each_back_ends_path(platform, data):
 @settings(max_examples=8)
 @given(data=st.data())
 def test_random_pipes_that_choose_their_starts_agree_with_a_python_loop(mode, strategy, data):
-    names = data.draw(st.permutations(["Levels", "StartFrom", "Trial", "Seniority"]))
+    names = data.draw(st.permutations(STARTS))
     check_a_random_pipe(mode, strategy, data, names[data.draw(st.integers(0, 2)) :])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["same_step", "next_step", None])
+@settings(max_examples=6)
+@given(data=st.data())
+def test_random_pipes_that_blend_and_guard_agree_with_a_python_loop(mode, data):
+    check_a_random_pipe(mode, "masked", data, ["BlendChunks", "LastFinite"])
 
 
 def check_a_random_pipe(mode, strategy, data, starts=()):
@@ -163,6 +194,8 @@ def check_a_random_pipe(mode, strategy, data, starts=()):
     params = {"start": np.arange(size), "length": lengths, "limit": rng.integers(1, 200, size)}
     actions = 12.0 * rng.integers(-1, 3, (16, size))
 
+    if "BlendChunks" in starts:  # Its whole moves would put a ramp beneath it on halves.
+        drawn = [(x, y | {"interpolation": None} if x == "FrameSkip" else y) for x, y in drawn]
     bare = Walk(shape, dtype)
     # Levels choose the limit, and `observe` knows only the shared parameters.
     for name, param in {"Levels": "limit", "StartFrom": "start"}.items():
@@ -170,7 +203,8 @@ def check_a_random_pipe(mode, strategy, data, starts=()):
     transforms = [ours(*layer, bare) for layer in drawn]
     if mode:
         transforms.insert(reset_at, jf.AutoReset(mode=mode, strategy=strategy))
-    env = bare.pipe(*transforms).vectorize(size, params=params)
+    flat = [one for x in transforms for one in (x if isinstance(x, tuple) else [x])]
+    env = bare.pipe(*flat).vectorize(size, params=params)
 
     def policy(key, timestep, t):
         return jf.PolicyOutput(jnp.asarray(actions)[t], policy_state=t + 1)
@@ -272,6 +306,7 @@ STREAMS = {
     "slow": lambda: jf.Chain(jf.Hold(2), jf.Delay(1, [0.5, 0.25, 0], capacity=3)),
     "interpolate": lambda: jf.Interpolate(3, "minimum_jerk"),
     "smooth": lambda: jf.Smooth(0.5, max_change=0.25, initial=0.5),
+    "finite": lambda: jf.Chain(jf.Map(lambda x: jnp.log(x - 0.5)), jf.LastFinite(-1)),
     "numbers": lambda: jf.Chain(
         jf.Clip(0.25, 0.75), jf.Scale(-64, 65), jf.Cast("uint8"), jf.Flatten()
     ),

@@ -1,23 +1,25 @@
 """A training pipe and its policy, as the one function that a robot calls at each tick."""
 
-import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from jaxframes.base import checks
-from jaxframes.base.trees import PyTree, entry_path, get_entry, leaf_name, zeros_like
+from jaxframes.base.trees import Numbers, PyTree, entry_path, get_entry, leaf_name, zeros_like
 from jaxframes.core.env import Env, require_env
-from jaxframes.core.specs import conform, describe, shapes_of
+from jaxframes.core.specs import conform, describe
 from jaxframes.core.stream import StreamTransform
 from jaxframes.core.transform import Key
 from jaxframes.data.rollout import Policy
-from jaxframes.deploy.decisions import Decisions, Memory
-from jaxframes.deploy.packing import Packed, Packing
+from jaxframes.deploy.decisions import Decisions
+from jaxframes.deploy.packing import Packed
 from jaxframes.deploy.playback import Playback
 from jaxframes.deploy.roles import Role
+from jaxframes.deploy.ticks import Ticks
 from jaxframes.pipe.sim_only import sim_only_parts
 
 
@@ -38,10 +40,13 @@ class Controller(StreamTransform[Packed]):
         policy: `policy(key, timestep, policy_state)`, as `rollout` takes it, for one env. It is
             given `key=None`.
         policy_state: A recurrent policy's first state.
+        noise_shape: For a policy that samples. In place of its key, it is then given standard
+            normal float32 of this shape. Each call takes that as `noise=`, or draws it from `key=`.
 
     Attributes:
         period: How many calls one decision lasts.
         reading_spec: The spec of a whole reading.
+        noise_shape: As given, as a tuple or None.
 
     Raises:
         ValueError: For a random layer that is not marked, a live normaliser of observations, a
@@ -60,29 +65,71 @@ class Controller(StreamTransform[Packed]):
     takes_pytrees = True
     static_fields = ("reading_spec",)
 
-    def __init__(self, env: Env, policy: Policy, *, policy_state: PyTree = None) -> None:
+    def __init__(
+        self,
+        env: Env,
+        policy: Policy,
+        *,
+        policy_state: PyTree = None,
+        noise_shape: int | Sequence[int] | None = None,
+    ) -> None:
         require_env(env)
-        playback = Playback(env.pipe())
-        decisions = Decisions(playback, checks.function("policy", policy), policy_state)
-        ticks = _Ticks(decisions)
+        self.noise_shape, self.stochastic = None, noise_shape is not None
+        if noise_shape is not None:
+            sizes = np.atleast_1d(noise_shape).tolist()
+            self.noise_shape = tuple(checks.count("noise_shape", size) for size in sizes)
+        playback, policy = Playback(env.pipe()), checks.function("policy", policy)
+        decisions = Decisions(playback, policy, policy_state, self.noise_shape)
+        ticks = Ticks(decisions)
         self.period, self.reading_spec = decisions.period, playback.reading_spec
         self._read, self._state = decisions.read, ticks.shapes
         self._text = _description(decisions)
         self._tick = jax.jit(lambda *inputs: ticks.tick(*inputs))
 
-    def init(self, x: PyTree, *, key: Key = None) -> tuple[Packed, PyTree]:
+    def init(
+        self, x: PyTree, *, key: Key = None, noise: Numbers | None = None
+    ) -> tuple[Packed, PyTree]:
         """Starts with the reading `x`, and returns `(state, command)`."""
-        return self.step(zeros_like(self._state), x, True)
+        return self.step(zeros_like(self._state), x, True, key=key, noise=noise)
 
     def step(
-        self, state: Packed, x: PyTree, first: ArrayLike = False, *, key: Key = None
+        self,
+        state: Packed,
+        x: PyTree,
+        first: ArrayLike = False,
+        *,
+        key: Key = None,
+        noise: Numbers | None = None,
     ) -> tuple[Packed, PyTree]:
         """Takes the reading that followed the last command, and returns `(state, command)`.
 
-        The state is a dict of flat arrays. With `first` true, zeros will do.
+        The state is a dict of flat arrays. With `first` true, zeros will do. Only a call that
+        starts a decision uses its noise.
         """
-        state = conform("state", state, self._state)
-        return self._tick(state, self._needed(x), checks.flags("first", first, ()))
+        state, first = conform("state", state, self._state), checks.flags("first", first, ())
+        return self._tick(state, self._needed(x), first, self._noise(key, noise))
+
+    def offline(
+        self, xs: PyTree, first: Numbers, *, time_axis: int = 0, noise: Numbers | None = None
+    ) -> PyTree:
+        """The commands for a log of readings, and of the `noise` that came with each."""
+        if noise is None and not self.stochastic:
+            return super().offline(xs, first, time_axis=time_axis)
+        return _WithNoise(self).offline((xs, noise), first, time_axis=time_axis)
+
+    def _noise(self, key: Key, noise: Numbers | None) -> jax.Array | None:
+        if self.noise_shape is None:
+            if noise is not None:
+                raise ValueError("noise is given, but noise_shape=None. Pass that to Controller.")
+            return None
+        if (noise is None) == (key is None):
+            raise ValueError(
+                f"The policy samples, so pass either noise= of shape {self.noise_shape}, or key= "
+                "to draw it from."
+            )
+        if noise is None:
+            return jax.random.normal(checks.key(key), self.noise_shape, jnp.float32)
+        return conform("noise", noise, jax.ShapeDtypeStruct(self.noise_shape, jnp.float32))
 
     def _needed(self, reading: PyTree) -> list[jax.Array]:
         """The checked arrays of `reading` that the commands depend on."""
@@ -103,73 +150,21 @@ class Controller(StreamTransform[Packed]):
         return self._text
 
 
-class _Ticks:
-    """Counts through a decision. Most ticks only take the next of the commands that it planned."""
+class _WithNoise(StreamTransform[Packed]):
+    """A controller that takes pairs of a reading and its noise, and so draws nothing."""
 
-    def __init__(self, decisions: Decisions) -> None:
-        self.decisions, period = decisions, decisions.period
-        self.memory = Packing(decisions.memory, decisions.remembered)
-        # With feedback, each command must wait for its reading.
-        self.plan = None
-        if period > 1 and not decisions.has_feedback:
-            command = shapes_of(decisions.playback.command_spec)
-            self.plan = jax.tree.map(lambda x: x.update(shape=(period, *x.shape)), command)
-        # The tick is one-hot, so that counting is one more move of elements and no arithmetic.
-        phase = jax.ShapeDtypeStruct((period if period > 1 else 0,), jnp.float32)
-        self.packing = Packing((phase, self.plan, self.memory.shapes))
-        tapes = itertools.compress(jax.tree.leaves(decisions.tape), decisions.read)
-        self.tapes = {f"readings_{i}": x for i, x in enumerate(tapes)} if period > 1 else {}
-        self.shapes = self.packing.shapes | self.tapes
+    takes_pytrees = True
 
-    def tick(self, state: Packed, read: list[jax.Array], first: jax.Array) -> tuple[Packed, PyTree]:
-        decisions, period = self.decisions, self.decisions.period
-        phase, plan, memory = self.packing.unpack(state)
-        # The number of the command that this reading follows, within its decision.
-        number = phase.argmax() if period > 1 else 0
-        old_tapes = [state[name] for name in self.tapes] or [x[None] for x in read]
-        tapes = [rows.at[number].set(x) for rows, x in zip(old_tapes, read, strict=True)]
+    def __init__(self, controller: Controller) -> None:
+        self.controller = controller
 
-        unseen, reading = (
-            zeros_like(decisions.playback.unseen),
-            self._whole(read, decisions.reading),
-        )
+    def init(self, x: PyTree, *, key: Key = None) -> tuple[Packed, PyTree]:
+        return self.controller.init(x[0], noise=x[1])
 
-        def begin(memory: Memory) -> tuple[Packed, PyTree]:
-            commands = decisions.commands(unseen, memory, zeros_like(decisions.tape))
-            plan = None if self.plan is None else commands
-            new = jnp.arange(len(phase)) == 0, plan, self.memory.pack(memory)
-            return self.packing.pack(new), jax.tree.map(lambda x: x[0], commands)
-
-        def decide() -> tuple[Packed, PyTree]:
-            # The policy is in both branches, so that in each the layers' flags are constants.
-            last = self.memory.unpack(memory), self._whole(old_tapes, decisions.tape)
-            return jax.lax.cond(
-                first,
-                lambda: begin(decisions.start(unseen, reading)),
-                lambda: begin(decisions.go_on(unseen, *last, reading)),
-            )
-
-        def follow() -> tuple[Packed, PyTree]:
-            if self.plan is None:
-                tape = self._whole(tapes, decisions.tape)
-                commands = decisions.commands(unseen, self.memory.unpack(memory), tape)
-                rest, command = None, jax.tree.map(lambda x: x[number + 1], commands)
-            else:
-                rest = jax.tree.map(lambda x: jnp.roll(x, -1, 0), plan)
-                command = jax.tree.map(lambda x: x[0], rest)
-            return self.packing.pack((jnp.roll(phase, 1), rest, memory)), command
-
-        if period == 1:
-            return decide()
-        new, command = jax.lax.cond(first | (phase[-1] > 0), decide, follow)
-        return new | dict(zip(self.tapes, tapes, strict=True)), command
-
-    def _whole(self, arrays: list[jax.Array], like: PyTree) -> PyTree:
-        """A reading or a tape, with zeros for the entries that no command depends on."""
-        leaves, structure = jax.tree.flatten(zeros_like(like))
-        given = iter(arrays)
-        pairs = zip(leaves, self.decisions.read, strict=True)
-        return structure.unflatten(next(given) if is_read else zeros for zeros, is_read in pairs)
+    def step(
+        self, state: Packed, x: PyTree, first: ArrayLike = False, *, key: Key = None
+    ) -> tuple[Packed, PyTree]:
+        return self.controller.step(state, x[0], first, noise=x[1])
 
 
 def _description(decisions: Decisions) -> str:
@@ -178,6 +173,8 @@ def _description(decisions: Decisions) -> str:
     paths = [path for path, _ in jax.tree.leaves_with_path(playback.reading_spec)]
     if unread := [path for path, read in zip(paths, decisions.read, strict=True) if not read]:
         rows.append(("not read", ", ".join(leaf_name("reading", path) for path in unread)))
+    if decisions.noise is not None:
+        rows.append(("noise", describe(decisions.noise)))
     for entry, role in zip(playback.pipe.transforms, playback.roles, strict=True):
         in_part = role is Role.KEPT and sim_only_parts(entry)
         rows.append((repr(entry), role.value + (", without its SimOnly parts" if in_part else "")))

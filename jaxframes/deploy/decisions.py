@@ -6,13 +6,16 @@ import jax
 import jax.numpy as jnp
 
 from jaxframes.base.tracing import constant_result, depends_on, inputs_needed
-from jaxframes.base.trees import PyTree, Tree, as_arrays, leaf_name, repeated, select
+from jaxframes.base.trees import PyTree, Tree, as_arrays, leaf_name, repeated, select, zeros_like
 from jaxframes.core.specs import conform, shapes_of
 from jaxframes.core.timestep import TimeStep
 from jaxframes.core.transform import Pair
 from jaxframes.data.rollout import Policy, checked_output
-from jaxframes.deploy.playback import SCOPE, Playback, Unseen
+from jaxframes.deploy.packing import SCOPE
+from jaxframes.deploy.playback import Playback, Unseen
 from jaxframes.pipe.pipe import each_layer
+
+Noise = jax.Array | None  # What a policy is given in place of its key.
 
 
 class Memory(NamedTuple):
@@ -36,8 +39,15 @@ class Decisions:
         has_feedback: Whether a command depends on a reading from within its own decision.
     """
 
-    def __init__(self, playback: Playback, policy: Policy, policy_state: PyTree) -> None:
+    def __init__(
+        self,
+        playback: Playback,
+        policy: Policy,
+        policy_state: PyTree,
+        noise_shape: tuple[int, ...] | None,
+    ) -> None:
         self.playback, self.policy, self.policy_state = playback, policy, as_arrays(policy_state)
+        self.noise = None if noise_shape is None else jax.ShapeDtypeStruct(noise_shape, jnp.float32)
         self.reading, unseen = shapes_of(playback.reading_spec), playback.unseen
         layers, timestep, _ = jax.eval_shape(playback.start, unseen, self.reading)
         action = shapes_of(playback.pipe.action_spec)
@@ -55,12 +65,14 @@ class Decisions:
         step = self.playback.step(unseen, *memory[:2], lambda n: _row(tape, n - 1), self.period)
         return step[2].commands
 
-    def start(self, unseen: Unseen, reading: PyTree) -> Memory:
+    def start(self, unseen: Unseen, reading: PyTree, noise: Noise) -> Memory:
         """An episode's first decision."""
         layers, timestep, _ = self.playback.start(unseen, reading)
-        return self._decide(unseen, layers, timestep, self.policy_state)
+        return self._decide(unseen, layers, timestep, self.policy_state, noise)
 
-    def go_on(self, unseen: Unseen, memory: Memory, tape: PyTree, reading: PyTree) -> Memory:
+    def go_on(
+        self, unseen: Unseen, memory: Memory, tape: PyTree, reading: PyTree, noise: Noise
+    ) -> Memory:
         """The same for the decision after the one that `reading` ends."""
 
         def readings(count: jax.Array) -> PyTree:
@@ -68,16 +80,16 @@ class Decisions:
             return select(count == self.period, reading, _row(tape, count - 1))
 
         layers, timestep, _ = self.playback.step(unseen, *memory[:2], readings, self.period)
-        return self._decide(unseen, layers, timestep, memory.policy_state)
+        return self._decide(unseen, layers, timestep, memory.policy_state, noise)
 
     def _decide(
-        self, unseen: Unseen, layers: PyTree, timestep: TimeStep, policy_state: PyTree
+        self, unseen: Unseen, layers: PyTree, timestep: TimeStep, policy_state: PyTree, noise: Noise
     ) -> Memory:
         # Even where the layers compute these, at a start training showed the last episode's.
         hidden = unseen.timesteps[-1]
         timestep = timestep._replace(reward=hidden.reward, info=hidden.info)
         with jax.named_scope(SCOPE + "the policy"):
-            output = self.policy(None, timestep, policy_state)  # type: ignore[arg-type]
+            output = self.policy(noise, timestep, policy_state)  # type: ignore[arg-type]
         output = checked_output(output, self.memory.action)
         if output.policy_state is not None:
             if self.policy_state is None:
@@ -106,23 +118,28 @@ class Decisions:
         def run(key: jax.Array, timestep: TimeStep) -> None:
             self.policy(key, timestep, self.policy_state)
 
-        jax.eval_shape(run, jax.random.key(0), timestep)  # Any other fault shows as it is.
         try:
-            jax.eval_shape(run, None, timestep)
+            jax.eval_shape(run, self.noise, timestep)
         except (TypeError, ValueError, AttributeError) as error:
+            try:
+                jax.eval_shape(run, jax.random.key(0), timestep)
+            except Exception:
+                raise error from None  # The fault lies elsewhere, and shows as it is.
             raise ValueError(
-                f"policy={self.policy!r} uses its key, but a controller gives it key=None. Pass "
-                "one that takes the mean or the most likely action."
+                f"policy={self.policy!r} uses its key, but a controller gives it none. Pass one "
+                "that takes the mean or the most likely action. To sample, pass noise_shape=, and "
+                "a policy that takes normal noise of that shape in place of its key."
             ) from error
 
     def _needs(self) -> tuple[list[bool], list[bool]]:
         """Raises if a command depends on what a robot lacks."""
 
         def cycle(memory: Memory, unseen: Unseen, tape: PyTree, first: jax.Array) -> Pair:
+            last = _row(tape, -1), zeros_like(self.noise)
             new = jax.lax.cond(
                 first,
-                lambda: self.start(unseen, _row(tape, -1)),
-                lambda: self.go_on(unseen, memory, tape, _row(tape, -1)),
+                lambda: self.start(unseen, *last),
+                lambda: self.go_on(unseen, memory, tape, *last),
             )
             return new, self.commands(unseen, memory, tape)
 

@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxframes.base.trees import PyTree, is_key, map_nodes
+from jaxframes.base.trees import PyTree, is_key, map_nodes, path_name
 from jaxframes.streams.ring import Ring
 
 Packed = dict[str, jax.Array]  # A vector for each dtype, under its name.
+SCOPE = "jaxframes layer: "  # Begins the name under which each layer's operations are traced.
 
 
 class Packing:
@@ -19,6 +20,7 @@ class Packing:
 
     def __init__(self, like: PyTree, kept: list[bool] | None = None) -> None:
         self.leaves, self.structure = jax.tree.flatten(like)
+        self.names = [path_name(path) for path, _ in jax.tree.leaves_with_path(like)]
         self.raw = jax.eval_shape(lambda leaves: list(map(_raw, leaves)), self.leaves)
         # A ring's counters are at most 65,536, which float32 holds exactly.
         counter = jax.ShapeDtypeStruct((), np.float32)
@@ -49,7 +51,8 @@ class Packing:
             for i, part in zip(members, jnp.split(packed[name], ends[:-1]), strict=True):
                 part = part.reshape(self.raw[i].shape).astype(self.raw[i].dtype)
                 if is_key(leaves[i]):
-                    part = jax.random.wrap_key_data(part, impl=jax.random.key_impl(leaves[i]))
+                    with jax.named_scope(SCOPE + self.names[i]):
+                        part = jax.random.wrap_key_data(part, impl=jax.random.key_impl(leaves[i]))
                 leaves[i] = part
         return self.structure.unflatten(leaves)
 

@@ -15,6 +15,7 @@ from jaxframes.core.env import Env
 from jaxframes.core.specs import conform
 from jaxframes.core.timestep import FLAGS, TimeStep, map_observations
 from jaxframes.core.transform import Pair, Transform
+from jaxframes.deploy.packing import SCOPE
 from jaxframes.deploy.reading import Reading
 from jaxframes.deploy.rings import oldest_first, with_known_counters
 from jaxframes.deploy.roles import Role, roles_of
@@ -23,7 +24,6 @@ from jaxframes.pipe.pipe import Pipe
 from jaxframes.pipe.sim_only import on_robot
 from jaxframes.pipe.state import nest, unnest
 
-SCOPE = "jaxframes layer: "  # Begins the name under which each layer's operations are traced.
 Readings = Callable[[jax.Array], PyTree]  # The reading that follows a number of commands.
 
 

@@ -1,15 +1,16 @@
-"""Imperfect signals: values that stick, lag behind, or arrive seldom."""
+"""Imperfect signals: values that stick, lag behind, arrive seldom, or fail."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from jaxframes.base import checks
 from jaxframes.base.precision import as_float, part_way
 from jaxframes.base.trees import Numbers, PyTree, as_arrays, new_buffers, select
-from jaxframes.core.specs import widened_all
+from jaxframes.core.specs import Spec, widened, widened_all
 from jaxframes.core.stream import StreamTransform, require_key, same_form
 from jaxframes.core.transform import Key
 from jaxframes.streams.stateless import broadcast_like
@@ -104,6 +105,56 @@ class Smooth(_FromPrevious):
     def output_spec(self, spec: PyTree) -> PyTree:
         super().output_spec(spec)  # Raises now for what `step` would refuse.
         return widened_all(spec, "initial", self.initial)
+
+
+class LastFinite(_FromPrevious):
+    """Replaces each element that is NaN or infinite by its last finite value in this episode.
+
+    Integers pass as they are. So does a finite value of any size: `Clip` limits those.
+
+    Args:
+        initial: What stands in until an element has had a finite value: one number, an array, or
+            a pytree like the value.
+
+    >>> jf.LastFinite().offline([1.0, jnp.nan, jnp.inf, 4.0], first=[1, 0, 1, 0]).tolist()
+    [1.0, 1.0, 0.0, 4.0]
+    """
+
+    leaf_fields = ("initial",)
+
+    def __init__(self, initial: PyTree = 0) -> None:
+        for one in jax.tree.leaves(initial, is_leaf=lambda x: x is None):
+            if not checks.is_traced(one) and not np.isfinite(checks.number("initial", one)).all():
+                raise ValueError(f"initial={initial!r} is not finite. Pass a value that is safe.")
+        self.initial = initial
+
+    def _initial(self, like: PyTree) -> PyTree:
+        def filled(leaf: Any, initial: Numbers) -> jax.Array | None:
+            return checks.fill_like("initial", initial, leaf) if _can_fail(leaf) else None
+
+        return checks.map_with(filled, like, "initial", self.initial)
+
+    def step(
+        self, state: PyTree, x: PyTree, first: ArrayLike = False, *, key: Key = None
+    ) -> tuple[PyTree, PyTree]:
+        def mended(x: jax.Array, last: jax.Array, initial: jax.Array | None) -> jax.Array:
+            if initial is None:
+                return x
+            return jnp.where(jnp.isfinite(x), x, jnp.where(first, initial, last))
+
+        x, first = same_form(x, state), checks.flags("first", first, ())
+        y = jax.tree.map(mended, x, state, self._initial(x))
+        return new_buffers(y), y
+
+    def output_spec(self, spec: PyTree) -> PyTree:
+        def with_initial(leaf: Spec, initial: Numbers) -> Spec:
+            return widened(leaf, "initial", initial) if _can_fail(leaf) else leaf
+
+        return checks.map_with(with_initial, spec, "initial", self.initial)
+
+
+def _can_fail(leaf: Spec | jax.Array) -> bool:
+    return bool(jnp.issubdtype(leaf.dtype, jnp.inexact))
 
 
 class HoldState(NamedTuple):

@@ -1,6 +1,5 @@
 """Frame skip, and action chunks on the same loop."""
 
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax
@@ -9,11 +8,12 @@ import jax.numpy as jnp
 from jaxframes.base import checks
 from jaxframes.base.trees import Entries, PyTree
 from jaxframes.core.env import Env
-from jaxframes.core.specs import Discrete, Spec, neutral, rearranged
+from jaxframes.core.specs import neutral
 from jaxframes.core.timestep import TimeStep
 from jaxframes.core.transform import Pair
 from jaxframes.streams import slots
 from jaxframes.streams.interpolate import Curve, Interpolate, check_curve
+from jaxframes.transforms.chunks import chunk_spec, steps_first
 from jaxframes.transforms.masks import warn_if_masked
 from jaxframes.transforms.substeps import SubstepLoop
 
@@ -156,22 +156,10 @@ class ActionChunk(SubstepLoop):
         super().__init__(self.num_steps, substeps, max_pool, discount, sum_info, pool_entries)
 
     def action_spec(self, env: Env) -> PyTree:
-        axis = int(env.groups is not None)
-
-        def chunk(xp: ModuleType, bound: Any) -> Any:
-            return xp.repeat(xp.expand_dims(bound, axis), self.num_steps, axis)
-
-        def chunked(leaf: Spec) -> Spec:
-            spec = rearranged(chunk, leaf)
-            if isinstance(spec, Discrete):
-                spec.chunk_axes = axis - len(spec.shape), *spec.chunk_axes
-            return spec
-
-        return jax.tree.map(chunked, env.action_spec)
+        return chunk_spec(env, self.num_steps)
 
     def step(self, env: Env, key: jax.Array, state: Pair, action: PyTree) -> tuple[Pair, TimeStep]:
-        if env.groups is not None:
-            action = jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), action)
+        action = steps_first(env, action)
         inner, timestep = self._run(
             env, key, state[0], lambda index: _at(action, index), self.num_steps
         )

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import onnx
 import onnxruntime
 
 import jaxframes as jf
@@ -12,6 +13,7 @@ LONGEST = 17
 
 
 def moved(xp, x, command):
+    command = xp.clip(xp.nan_to_num(command), -99, 99)
     return 0.8 * x + 0.3 * xp.sin(x[::-1] + xp.concatenate([command, command[:1] - command[1:]]))
 
 
@@ -27,16 +29,31 @@ class Plant(jf.Env):
         shapes = jax.eval_shape(view, jnp.zeros(3))
         self.observation_spec = jax.tree.map(lambda x: jf.Box(shape=x.shape, dtype=x.dtype), shapes)
 
+    def sensed(self, x, t):
+        return self.view(x)
+
     def init(self, key):
         x, length = jax.random.normal(key, (3,)), jax.random.randint(key, (), 1, LONGEST + 1)
         state = {"x": x, "start": x, "t": 0, "length": length, "log": jnp.zeros((LONGEST, 2))}
-        return state, jf.TimeStep.start(self.view(x))
+        return state, jf.TimeStep.start(self.sensed(x, 0))
 
     def step(self, key, state, action):
         command, t = self.motors(action), state["t"]
         x = moved(jnp, state["x"], command)
         state = state | {"x": x, "t": t + 1, "log": state["log"].at[t].set(command)}
-        return state, jf.TimeStep.transition(self.view(x), x[0], t + 1 >= state["length"])
+        return state, jf.TimeStep.transition(self.sensed(x, t + 1), x[0], t + 1 >= state["length"])
+
+
+class Faulty(Plant):
+    """Its sensor fails by a schedule, and its motors survive any command."""
+
+    rng = np.random.default_rng(0)
+    faults = rng.choice([np.nan, np.inf, -np.inf, 1e30, 0], (LONGEST + 1, 3)).astype(np.float32)
+    fails = rng.random(faults.shape) < 0.2
+    faults[2, :2], fails[2, :2] = (np.nan, np.inf), True  # So that short episodes meet both.
+
+    def sensed(self, x, t):
+        return jnp.where(jnp.asarray(self.fails)[t], jnp.asarray(self.faults)[t], x)
 
 
 def episodes(pipe, policy, policy_state=None):
@@ -65,7 +82,22 @@ def names(prefix, tree):
     return [".".join([prefix, *(str(key.key) for key in path)]) for path in paths]
 
 
-def in_onnxruntime(path, command_spec):
+def in_tract(model, folder):
+    import tract
+
+    onnx.save(model, path := str(folder / "model.onnx"))
+    runnable = tract.onnx().load(path).into_model().into_runnable()
+    taken, given = ([x.name for x in xs] for xs in (model.graph.input, model.graph.output))
+
+    def run(inputs):
+        results = runnable.run([inputs[name] for name in taken])
+        return {name: x.to_numpy() for name, x in zip(given, results, strict=True)}
+
+    return run
+
+
+def in_onnxruntime(path, command_spec, run=None):
+    """`run` takes the place of the session, whose names and shapes are still used."""
     session = onnxruntime.InferenceSession(str(path))
     taken = {x.name: x for x in session.get_inputs()}
     state = {
@@ -74,10 +106,11 @@ def in_onnxruntime(path, command_spec):
         if name.startswith("state")
     }
 
-    def tick(reading, first):
+    def tick(reading, first, **more):
         given = zip(names("reading", reading), jax.tree.leaves(reading), strict=True)
         inputs = {name: np.asarray(x) for name, x in given if name in taken}
-        results = session.run(None, inputs | state | {"first": np.array(first)})
+        inputs |= state | more | {"first": np.array(first)}
+        results = run(inputs).values() if run else session.run(None, inputs)
         outputs = {x.name: y for x, y in zip(session.get_outputs(), results, strict=True)}
         state.update({name: outputs["next_" + name] for name in state})
         commands = (outputs[name] for name in names("command", command_spec))
@@ -91,9 +124,9 @@ def check_drive(tick, plant, logged, sensor=None):
     ticks = []
     for x, log in logged:
         for t, expected in enumerate(log):
-            reading = (sensor or plant.view)(x)
+            reading = sensor(x) if sensor else plant.sensed(x, t)
             command = tick(reading, t == 0)
-            same(np.asarray(plant.motors(command)), expected, 1e-5)
+            same(np.asarray(plant.motors(command)), expected, 1e-5, isinstance(plant, Faulty))
             x = moved(np, x, np.asarray(plant.motors(command)))
             ticks.append((reading, t == 0, command))
     return jax.tree.map(lambda *column: np.stack(column), *ticks)

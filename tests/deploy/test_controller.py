@@ -5,6 +5,7 @@ import operator
 import jax
 import jax.numpy as jnp
 import numpy as np
+import onnx
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -12,12 +13,14 @@ from hypothesis import strategies as st
 import jaxframes as jf
 from tests import odd_transforms as odd
 from tests.deploy.robots import (
+    Faulty,
     Plant,
     check_drive,
     episodes,
     frozen,
     in_jax,
     in_onnxruntime,
+    in_tract,
     mixing,
 )
 from tests.envs import KEY, same
@@ -59,6 +62,7 @@ ANYWHERE = st.one_of(
     st.builds(jf.OnAction, st.builds(jf.Delay, SIZES, st.just([0.5, -0.5]))),
     st.just(jf.OnAction(jf.Smooth(0.5, max_change=0.3))),
     st.sampled_from([Servo(), ActionCost(), jf.Clip(-1, 1), jf.EpisodeStats(), jf.ClipAction()]),
+    st.just(jf.LastFinite()),
 )
 TIMING = st.one_of(
     st.builds(jf.FrameSkip, SIZES, interpolation=st.sampled_from(["linear", "minimum_jerk", None])),
@@ -79,6 +83,83 @@ TIMING = st.one_of(
 def test_random_pipes(tmp_path_factory, below, timing, mode, scale, above):
     pipe = Plant().pipe(*below, *timing, jf.AutoReset(mode=mode), scale, *above)
     check(frozen(pipe), tmp_path_factory.mktemp("onnx"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("guarded", [False, True])
+@settings(max_examples=6)
+@given(
+    below=st.lists(ANYWHERE, min_size=1, max_size=2),
+    timing=TIMING,
+    above=ANYWHERE,
+    last=st.sampled_from([[jf.BlendChunks(3, decay=0.5)], [jf.PreviousAction()], []]),
+)
+def test_random_pipes_on_bad_readings(tmp_path_factory, guarded, below, timing, above, last):
+    first = [jf.LastFinite()] * guarded
+    pipe = Faulty().pipe(*first, *below, timing, jf.AutoReset(), above, *last)
+    controller = jf.Controller(pipe, policy := mixing(pipe.action_spec))
+    jf.to_onnx(controller, path := tmp_path_factory.mktemp("onnx") / "robot.onnx")
+    logged = episodes(pipe, policy)
+    for tick in in_jax(controller), in_onnxruntime(path, pipe.env.action_spec):
+        readings, _, commands = check_drive(tick, pipe.env, logged)
+        assert np.isnan(readings).any() and np.isinf(readings).any()
+        assert np.isfinite(commands).all() or not guarded
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize(
+    "layers",
+    [
+        [jf.Hold(2), jf.FrameSkip(2, max_pool=2), jf.Clip(-1, 1), jf.FrameStack(2, padding=3)],
+        [jf.LastFinite(), Servo(), jf.FrameSkip(3, interpolation="linear"), jf.BlendChunks(3)],
+        [jf.Scale(99.0), jf.Cast("uint8"), jf.Delay(2), jf.Scale(0.01), jf.ActionChunk(2)],
+    ],
+)
+def test_bad_readings_under_tract(layers, tmp_path):
+    pipe = Faulty().pipe(*layers, jf.AutoReset())
+    policy, path = mixing(pipe.action_spec), tmp_path / "robot.onnx"
+    jf.to_onnx(jf.Controller(pipe, policy), path)
+    tick = in_onnxruntime(path, pipe.env.action_spec, in_tract(onnx.load(path), tmp_path))
+    check_drive(tick, pipe.env, episodes(pipe, policy))
+
+
+def denoising(noise, timestep, _):
+    """Three steps of a sampler that draws at each."""
+
+    def step(chunk, draw):
+        pull = jnp.tanh(timestep.observation[None, :2] - chunk)
+        return chunk + 0.5 * pull + 0.1 * draw, None
+
+    return jax.lax.scan(step, noise[0], noise[1:])[0]
+
+
+@pytest.mark.every_jax
+@pytest.mark.parametrize("chunks", [jf.ActionChunk(2), jf.BlendChunks(2)], ids=repr)
+def test_a_policy_that_samples(chunks, tmp_path):
+    controller = jf.Controller(Plant().pipe(chunks), denoising, noise_shape=(4, 2, 2))
+    jf.to_onnx(controller, tmp_path / "robot.onnx")
+    rng, first = np.random.default_rng(0), np.arange(9) % 5 == 0
+    readings = rng.standard_normal((9, 3), np.float32)
+    noise, other = rng.standard_normal((2, 9, 4, 2, 2), np.float32)
+
+    def from_the_file(noise):
+        tick = in_onnxruntime(tmp_path / "robot.onnx", Plant().action_spec)
+        return np.stack(
+            [tick(x, at, noise=z) for x, at, z in zip(readings, first, noise, strict=True)]
+        )
+
+    commands = from_the_file(noise)
+    same(commands, controller.offline(readings, first, noise=noise), 1e-5)
+    same(commands[0], denoising(noise[0], jf.TimeStep.start(readings[0]), None)[0], 1e-5)
+    assert (commands != from_the_file(other)).all()
+    drawn = jax.random.normal(KEY, (4, 2, 2))
+    same(controller.init(readings[0], key=KEY), controller.init(readings[0], noise=drawn))
+
+
+@pytest.mark.slow
+def test_one_that_samples_keeps_a_streams_contract():
+    controller = jf.Controller(Plant().pipe(jf.BlendChunks(2)), denoising, noise_shape=(4, 2, 2))
+    jf.testing.check_transform(controller, jf.Box(-1, 1, (3,)))
 
 
 @pytest.mark.every_jax
@@ -200,6 +281,10 @@ def sampling(key, timestep, _):
     return jax.random.normal(key, (2,))
 
 
+def noisy():
+    return jf.Controller(Plant(), lambda noise, *_: noise, noise_shape=2)
+
+
 class Shove(Push):
     def step(self, env, key, state, action):
         inner, timestep = env.step(key, env.with_backend_state(state[0], {}), 2 * action)
@@ -216,6 +301,12 @@ ERRORS = {
     ),
     r"transform=0.1 is not a transform": lambda: jf.SimOnly(0.1),
     r"policy=.*sampling.* uses its key": lambda: built(policy=sampling),
+    r"sampling.* uses its key.*noise_shape=": lambda: jf.Controller(
+        Plant(), sampling, noise_shape=2
+    ),
+    r"pass either noise= of shape \(2,\), or key=": lambda: noisy().init(jnp.zeros(3)),
+    r"noise has shape \(3,\). Pass shape \(2,\)": lambda: noisy().init([0, 0, 0], noise=[0, 0, 0]),
+    r"noise is given, but noise_shape=None": lambda: built().init(jnp.zeros(3), noise=0.0),
     r"reading has shape \(4,\). Pass shape \(3,\)": lambda: built().init(jnp.zeros(4)),
     r"depend on timestep.reward": lambda: built(policy=lambda _, t, __: jnp.full(2, t.reward)),
     r"Shove\(1\), which changes the simulator's state": lambda: built(Shove(1)),

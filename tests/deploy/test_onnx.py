@@ -1,4 +1,4 @@
-"""Each kind of operation, run by onnxruntime beside JAX."""
+"""Whole functions and networks under onnxruntime, and the check that `to_onnx` makes."""
 
 import subprocess
 import sys
@@ -7,14 +7,17 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 from jax import lax
+from jax.scipy.linalg import cho_factor, cho_solve
 
 import jaxframes as jf
 from jaxframes.deploy.onnx import operations
 from jaxframes.deploy.onnx.model import to_model
-from tests.deploy.robots import Plant, mixing
+from jaxframes.deploy.onnx.rewrites import REWRITES
+from tests.deploy.robots import Plant, in_onnxruntime, mixing
 from tests.envs import KEY, Clock, same
 
 pytestmark = pytest.mark.third_party
@@ -35,6 +38,10 @@ def functions(*names, of=lambda x: x):
 
 def plain(fn):
     return lambda: fn
+
+
+def damped_step(jacobian, error):
+    return jacobian.T @ jnp.linalg.solve(jacobian @ jacobian.T + jnp.eye(len(error)), error)
 
 
 # Functions of floats [4, 6] and of integers [3] from -8 to 8.
@@ -58,6 +65,19 @@ CASES = {
     "top": plain(lambda x, i: (lax.top_k(x, 2), nn.one_hot(i, 4), lax.cummax(x, 1))),
     "resize": plain(lambda x, i: [jax.image.resize(x, (3, 9), m) for m in ("linear", "nearest")]),
     "pools": plain(lambda x, i: [f(x[..., None], (2, 2)) for f in (nn.max_pool, nn.avg_pool)]),
+    "solves": plain(lambda x, i: (damped_step(x, x[:, 0]), jnp.linalg.inv(x @ x.T + jnp.eye(4)))),
+    "factors": plain(
+        lambda x, i: (cho_solve(cho_factor(x @ x.T + jnp.eye(4)), x), jnp.linalg.det(x[:, :4]))
+    ),
+    "counted": plain(
+        lambda x, i: [
+            lax.fori_loop(0, n, lambda k, y: jnp.sin(y + k), x) for n in (3, jnp.arange(3).sum())
+        ]
+    ),
+    "searches": plain(
+        lambda x, i: (jnp.interp(x[0], x[1].sort(), x[2]), jnp.median(x, 1), jnp.lexsort(x > 0))
+    ),
+    "gradient": plain(lambda x, i: jax.jacobian(lambda y: jnp.sin(y.cumsum())[i].sum())(x[0])),
     "dense": network(nn.Sequential([nn.Dense(5), nn.LayerNorm()]), lambda x: [x.ravel()]),
     "conv": network(nn.Conv(4, (3, 2), 2), lambda x: [x.reshape(4, 3, 2)]),
     "transposed": network(nn.ConvTranspose(2, (2, 2), (2, 2)), lambda x: [x.reshape(4, 3, 2)]),
@@ -99,8 +119,24 @@ def test_pixels(tmp_path):
         jf.Scale(1 / 255),
     )
     controller = jf.Controller(env, mixing(env.action_spec))
-    jf.to_onnx(controller, tmp_path / "robot.onnx", tolerance=1e-2)  # It compares the two itself.
+    jf.to_onnx(controller, tmp_path / "robot.onnx")  # It compares the two itself.
     assert "uint8" in onnxruntime.InferenceSession(tmp_path / "robot.onnx").get_inputs()[0].type
+
+    # TensorRT takes bytes only at the edge, and casts them only to and from floats.
+    graph = onnx.shape_inference.infer_shapes(onnx.load(tmp_path / "robot.onnx")).graph
+    assert "elem_type: 2\n" not in f"{graph.node}{graph.value_info}"
+    assert onnx.TensorProto.UINT8 not in [x.data_type for x in graph.initializer]
+    kinds = {
+        x.name: x.type.tensor_type.elem_type
+        for x in (*graph.input, *graph.value_info, *graph.output)
+    }
+    ends = [(x.op_type, {kinds.get(name) for name in (*x.input, *x.output)}) for x in graph.node]
+    on_bytes = [end for end in ends if onnx.TensorProto.UINT8 in end[1]]
+    assert (
+        on_bytes
+        == [("Cast", {onnx.TensorProto.UINT8, onnx.TensorProto.FLOAT})] * len(on_bytes)
+        != []
+    )
 
 
 READER = """
@@ -143,3 +179,163 @@ def test_a_difference_is_an_error_and_the_old_file_stays(tmp_path, monkeypatch):
     with pytest.raises(ValueError, match="command differs from the controller's"):
         jf.to_onnx(jf.Controller(Plant(), mixing(Plant().action_spec)), path)
     assert path.read_text() == "old"
+
+
+def exported(fn, folder, *transforms, plant=None, **options):
+    """The file's command for a reading, where the policy is `fn` of the observation."""
+
+    def policy(key, timestep, _):
+        return jnp.zeros(2) + fn(timestep.observation)
+
+    controller = jf.Controller((plant or Plant()).pipe(*transforms), policy)
+    jf.to_onnx(controller, folder / "robot.onnx", **options)
+    return lambda x: in_onnxruntime(folder / "robot.onnx", jf.Box())(x, True)[0]
+
+
+def safety_stop(x):
+    return jnp.where(abs(x).max() < 2, 1, 0)
+
+
+def bin_of(x):
+    return jnp.clip(x[0].astype(jnp.int32), 0, 4)
+
+
+def quotient(x):
+    return lax.div(*x[:2].astype(jnp.int32))
+
+
+def log_sigmoid(x):
+    return jnp.log(jax.nn.sigmoid(x[0]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("fn", "reading", "command"),
+    [
+        (bin_of, [np.inf, 0, 0], 4),
+        (safety_stop, [0.1, np.nan, 0], 0),
+        (quotient, [7, 0, 0], -1),
+        (quotient, [-(2**31), -1, 0], -(2**31)),
+        (log_sigmoid, [-20, 0, 0], -20),
+    ],
+)
+def test_odd_readings_give_what_jax_gives(fn, reading, command, tmp_path):
+    same(exported(fn, tmp_path)(np.float32(reading)), command, 1e-6)
+
+
+def bare(op):
+    return lambda graph, out, x, **_: graph.spread(graph.each(op, graph.tensor(x)), out)
+
+
+def bare_max(graph, out, x, axes, **_):
+    return graph.whole(graph.node("ReduceMax", [x, axes], out.shape, out.dtype, keepdims=0))
+
+
+def bare_cast(graph, out, x, **_):
+    return graph.whole(graph.cast(x, out.dtype))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("fn", "name", "rule", "kind"),
+    [
+        (safety_stop, "reduce_max", bare_max, "nan"),
+        (bin_of, "convert_element_type", bare_cast, "upper bounds"),
+        (log_sigmoid, "logistic", bare("Sigmoid"), "-30"),
+    ],
+)
+def test_the_check_finds_an_operation_that_is_wrong_only_on_odd_readings(
+    fn, name, rule, kind, tmp_path, monkeypatch
+):
+    monkeypatch.setitem(operations.RULES, name, rule)
+    monkeypatch.delitem(REWRITES, name, raising=False)
+    with pytest.raises(ValueError, match=f"differs from the controller's on readings with {kind}"):
+        exported(fn, tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+def run_on(module, x):
+    params = jax.jit(module.init)(KEY, x)
+    return lambda x: module.apply(params, x).ravel()[:2]
+
+
+class Attending(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        x = nn.Dense(8)(jnp.stack([x, x[::-1], x * x]))
+        return nn.Dense(2)(nn.gelu(nn.LayerNorm()(x + nn.SelfAttention(2)(x))))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "layers",
+    [
+        [nn.Dense(8), nn.tanh, nn.RMSNorm(), nn.Dense(2)],
+        [nn.Dense(64), nn.LayerNorm(), nn.swish, nn.Dense(64), nn.relu, nn.Dense(2), jnp.sin],
+        [nn.Dense(64), nn.elu, nn.Dense(9), lambda x: jnp.full(2, x.argmax())],
+        [Attending()],
+    ],
+)
+def test_rounding_and_overflow_do_not_keep_a_network_from_its_file(layers, tmp_path):
+    network, reading = run_on(nn.Sequential(layers), jnp.zeros(3)), np.float32([0.3, -1, 2])
+    same(exported(network, tmp_path)(reading), network(reading)[0], 1e-5)
+
+
+@pytest.mark.slow
+def test_a_pixel_may_round_the_other_way(tmp_path):
+    camera = Plant(lambda x: jnp.zeros((32, 32, 3), jnp.uint8))
+    steps = jf.Grayscale(keepdims=True), jf.Scale(1 / 255)
+    layers = [nn.Conv(8, (3, 3), 2), nn.relu, jnp.ravel, nn.Dense(2)]
+    network = run_on(nn.Sequential(layers), jnp.zeros((32, 32, 1)))
+    image = np.random.default_rng(0).integers(0, 256, (32, 32, 3), np.uint8)
+    expected = network(steps[1](steps[0](image)))[0]
+    same(exported(network, tmp_path, *steps, plant=camera)(image), expected, 1e-3)
+
+
+@pytest.mark.slow
+def test_rounding_is_no_excuse_for_commands_that_are_seldom_near(tmp_path):
+    with pytest.raises(ValueError, match="differs from the controller's on ordinary readings"):
+        exported(lambda x: jnp.sin(1e7 * jnp.tanh(x).sum() / 3), tmp_path)
+
+
+REFUSALS = {
+    r"'while' in the policy .* constant number": lambda x: lax.while_loop(
+        lambda y: y < 1, jnp.exp, x[0]
+    ),
+    r"'lu' in the policy .* up to 32 rows": lambda x: jnp.linalg.det(x[0] + jnp.eye(33)),
+    r"'scatter' in the policy": lambda x: x.at[1].apply(jnp.sin)[1],
+    r"'convert_element_type' in the policy .* on float32": lambda x: (
+        x[0].astype(jnp.float8_e5m2).astype(float)
+    ),
+}
+
+
+@pytest.mark.parametrize("message", REFUSALS)
+def test_refusals(message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        exported(REFUSALS[message], tmp_path)
+
+
+def test_a_type_that_the_runtime_lacks_is_named(tmp_path):
+    with pytest.raises(ValueError, match="reading has dtype bfloat16"):
+        exported(jnp.sum, tmp_path, plant=Plant(lambda x: x.astype(jnp.bfloat16)))
+
+
+def test_a_key_in_the_policys_state_is_named(tmp_path):
+    def policy(_, timestep, state):
+        key, own = jax.random.split(state["rng"])
+        return jf.PolicyOutput(jax.random.normal(own, (2,)), policy_state={"rng": key})
+
+    controller = jf.Controller(Plant(), policy, policy_state={"rng": KEY})
+    with pytest.raises(ValueError, match=r"in policy_state.rng cannot be exported.*noise_shape"):
+        jf.to_onnx(controller, tmp_path / "robot.onnx")
+
+
+def test_an_error_of_the_runtime_is_explained(tmp_path, monkeypatch):
+    def reads_outside(graph, out, x, **_):
+        places = graph.each("Add", graph.cast(x, np.int32), 99)
+        return graph.whole(graph.node("Gather", [x, places], out.shape, out.dtype))
+
+    monkeypatch.setitem(operations.RULES, "sin", reads_outside)
+    with pytest.raises(ValueError, match=r"onnxruntime cannot run the graph.*Map\(sin\): "):
+        exported(jnp.sum, tmp_path, jf.Map(jnp.sin))

@@ -14,6 +14,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.typing import DTypeLike
 
+from jaxframes.deploy.onnx.dtypes import held
+
+COMPARISONS = {
+    "eq": "Equal",
+    "lt": "Less",
+    "gt": "Greater",
+    "le": "LessOrEqual",
+    "ge": "GreaterOrEqual",
+}
 # onnxruntime gathers about this many single elements in the time that one Slice takes.
 ELEMENTS_PER_SLICE = 128
 
@@ -27,7 +36,7 @@ class Tensor(NamedTuple):
 @dataclasses.dataclass(frozen=True, eq=False)
 class View:
     ids: np.ndarray
-    dtype: np.dtype
+    dtype: np.dtype  # JAX's. Its tensors have the type that holds this one.
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -46,6 +55,7 @@ class Node:
     inputs: list[str]
     outputs: list[Tensor]
     attributes: dict[str, Any]
+    layer: str
 
 
 @dataclasses.dataclass
@@ -65,9 +75,8 @@ class Block:
             live = [x.name in used for x in node.outputs]
             if node.op == "If" and any(live):
                 branches = {name: x.pruned(live, used) for name, x in node.attributes.items()}
-                node = Node(
-                    "If", node.inputs, [x for x in node.outputs if x.name in used], branches
-                )
+                kept = [x for x in node.outputs if x.name in used]
+                node = dataclasses.replace(node, outputs=kept, attributes=branches)
             if any(live):
                 used.update(node.inputs)
                 nodes.append(node)
@@ -85,7 +94,8 @@ def unrepeated(array: np.ndarray) -> np.ndarray:
 
 class Graph:
     def __init__(self) -> None:
-        self.blocks = [Block()]
+        self.blocks, self.layer = [Block()], "the controller"  # Where new nodes come from.
+        self.inputs: list[Tensor] = []
         self.constants: dict[str, np.ndarray] = {}
         self._tensors: list[Tensor] = []
         self._starts = [0]  # Of each tensor's numbers.
@@ -102,10 +112,20 @@ class Graph:
     def named(self, name: str) -> Tensor:
         return self._tensors[self._indices[name]]
 
-    def whole(self, tensor: Tensor) -> View:
+    def input(self, name: str, shape: Sequence[int], dtype: DTypeLike) -> Value:
+        self.inputs.append(tensor := self.new_tensor(shape, dtype, name))
+        return self.value(self.whole(self.cast(tensor, held(dtype))).ids, dtype)
+
+    def whole(self, tensor: Tensor, dtype: DTypeLike | None = None) -> View:
         index = self._indices[tensor.name]
         ids = np.arange(*self._starts[index : index + 2], dtype=np.int32)
-        return View(ids.reshape(tensor.shape), tensor.dtype)
+        return View(ids.reshape(tensor.shape), tensor.dtype if dtype is None else np.dtype(dtype))
+
+    def spread(self, tensor: Tensor, like: Any) -> View:
+        """The result of an operation on `broadcastable` inputs, with the shape and dtype given."""
+        ids = self.whole(tensor).ids
+        ids = ids.reshape(ids.shape[max(ids.ndim - len(like.shape), 0) :])
+        return View(np.broadcast_to(ids, like.shape), like.dtype)
 
     def ids(self, value: Value) -> np.ndarray:
         return (value if isinstance(value, View) else self.whole(self.tensor(value))).ids
@@ -129,7 +149,7 @@ class Graph:
             if key in block.made:
                 return block.made[key]
         outputs = self.blocks[-1].made[key] = [self.new_tensor(*result) for result in results]
-        self.blocks[-1].nodes.append(Node(op, names, outputs, attributes))
+        self.blocks[-1].nodes.append(Node(op, names, outputs, attributes, self.layer))
         return outputs
 
     def node(
@@ -137,20 +157,52 @@ class Graph:
     ) -> Tensor:
         return self.nodes(op, inputs, [(tuple(shape), np.dtype(dtype))], **more)[0]
 
+    def each(self, op: str, *inputs: Any, **attributes: Any) -> Tensor:
+        """An elementwise node. A number takes the type of the last tensor among `inputs`."""
+        dtype = [x for x in inputs if isinstance(x, Tensor)][-1].dtype
+        tensors = [x if isinstance(x, Tensor) else self.tensor(np.array(x, dtype)) for x in inputs]
+        shape = np.broadcast_shapes(*(x.shape for x in tensors))
+        return self.node(
+            op, tensors, shape, bool if op in COMPARISONS.values() else dtype, **attributes
+        )
+
+    def is_nan(self, x: Tensor) -> Tensor:
+        if x.dtype == np.float64:  # tract takes the result of its IsNaN for a float.
+            return self.each("Not", self.each("Equal", x, x))
+        return self.node("IsNaN", [x], x.shape, bool)
+
+    def cast(self, value: Value | Tensor, dtype: DTypeLike) -> Tensor:
+        tensor = self.tensor(value)
+        if tensor.dtype == dtype:
+            return tensor
+        if tensor.name in self.constants and held(dtype) == dtype:
+            return self.tensor(self.constants[tensor.name].astype(dtype))
+        return self.node("Cast", [tensor], tensor.shape, dtype, to=np.dtype(dtype))
+
+    def transposed(self, x: Value, order: Sequence[int]) -> Value:
+        if not isinstance(x, View):
+            return x.transpose(order)
+        moved = View(x.ids.transpose(order), x.dtype)
+        long_axes = [axis for axis in order if x.shape[axis] > 1]
+        if long_axes == sorted(long_axes):
+            return moved
+        made = self.node("Transpose", [x], moved.shape, held(x.dtype), perm=list(map(int, order)))
+        return self.whole(made, x.dtype)
+
     @contextlib.contextmanager
     def branch(self, block: Block) -> Iterator[Block]:
         self.blocks.append(block)
         yield block
         self.blocks.pop()
 
-    def end_block(self, values: Sequence[Value]) -> None:
+    def end_block(self, values: Sequence[Value | Tensor]) -> None:
         """Sets the present block's outputs, which ONNX wants distinct and made within it."""
         block = self.blocks[-1]
         for tensor in map(self.tensor, values):
             is_own = any(tensor in node.outputs for node in block.nodes)
             if tensor in block.outputs or not is_own:
                 name, tensor = tensor.name, self.new_tensor(tensor.shape, tensor.dtype)
-                block.nodes.append(Node("Identity", [name], [tensor], {}))
+                block.nodes.append(Node("Identity", [name], [tensor], {}, self.layer))
             block.outputs.append(tensor)
 
     def tensor(self, value: Value | Tensor | Sequence[int]) -> Tensor:
@@ -160,6 +212,7 @@ class Graph:
         if isinstance(value, View):
             return self._reshaped(self._gathered(value), value.shape)
         array = value if isinstance(value, np.ndarray) else np.array(value, np.int64)
+        array = array.astype(held(array.dtype), copy=False)
         key = array.dtype, array.shape, array.tobytes()
         if key not in self._by_content:
             self._by_content[key] = self.new_tensor(array.shape, array.dtype)
@@ -186,7 +239,7 @@ class Graph:
 
     def _gathered(self, view: View) -> Tensor:
         """A tensor of any shape that has the elements of `view`, in order."""
-        ids, dtype = view.ids, view.dtype
+        ids, dtype = view.ids, held(view.dtype)
         if (fewer := unrepeated(ids)).size < ids.size:
             return self.node("Expand", [View(fewer, dtype), ids.shape], ids.shape, dtype)
         owners = unrepeated(self._owners(ids))
@@ -209,7 +262,7 @@ class Graph:
 
     def _joined(self, view: View, owners: np.ndarray) -> Tensor:
         """The same, for elements of several tensors."""
-        ids, dtype = view.ids, view.dtype
+        ids, dtype = view.ids, held(view.dtype)
         if owners.size in owners.shape:  # The tensors lie side by side along one axis.
             axis, cuts = (
                 owners.shape.index(owners.size),

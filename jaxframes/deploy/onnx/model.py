@@ -8,6 +8,8 @@ import jax
 import numpy as np
 
 from jaxframes.base.optional import require
+from jaxframes.deploy.onnx import linear
+from jaxframes.deploy.onnx.control import MAX_PASSES
 from jaxframes.deploy.onnx.graph import Block, Tensor
 from jaxframes.deploy.onnx.lowering import UNSUPPORTED, Lowering
 
@@ -24,15 +26,14 @@ def to_model(
     fn: Callable[[dict[str, jax.Array]], dict[str, jax.Array]],
     inputs: dict[str, jax.ShapeDtypeStruct],
     always: tuple[str, ...] = (),
+    graph: Lowering | None = None,
 ) -> Any:
     """The model of `fn`. Inputs that no result needs are left out, unless named in `always`."""
-    graph, onnx = Lowering(), onnx_module()
-    tensors = [graph.new_tensor(x.shape, x.dtype, name) for name, x in inputs.items()]
+    graph, onnx = graph or Lowering(), onnx_module()
+    values = [graph.input(name, x.shape, x.dtype) for name, x in inputs.items()]
     names = list(jax.eval_shape(fn, inputs))  # Sorted, as the leaves of the result are.
-    results = graph.call(
-        lambda *xs: fn(dict(zip(inputs, xs, strict=True))), *map(graph.whole, tensors)
-    )
-    graph.end_block(results)
+    results = graph.call(lambda *xs: fn(dict(zip(inputs, xs, strict=True))), *values)
+    graph.end_block([graph.cast(x, x.dtype) for x in results])
 
     used: set[str] = set()
     while True:
@@ -42,15 +43,19 @@ def to_model(
             break
     for node in _all_nodes(block):
         if node.op == UNSUPPORTED:
-            raise ValueError(
-                f"The operation {node.attributes['name']!r} in {node.attributes['layer']} cannot "
-                "be exported to ONNX. Write it with other operations, or use jax.export."
-            )
+            raise ValueError(_refusal(node.layer, **node.attributes))
 
     kept = (name for name, is_wanted in zip(names, wanted, strict=True) if is_wanted)
     renamed = {tensor.name: name for tensor, name in zip(block.outputs, kept, strict=True)}
+    taken = [x for x in graph.inputs if x.name in (*used, *always)]
+    for x in (*taken, *block.outputs):
+        if x.dtype.kind not in "biuf" or x.dtype.name.startswith("float8"):
+            raise ValueError(
+                f"{renamed.get(x.name, x.name)} has dtype {x.dtype}, which onnxruntime cannot pass "
+                "to or from NumPy. Make it float32 in the env, and cast it inside the pipe."
+            )
     main = _graph(onnx, block, renamed)
-    main.input.extend(_info(onnx, x, {}) for x in tensors if x.name in (*used, *always))
+    main.input.extend(_info(onnx, x, {}) for x in taken)
     main.initializer.extend(
         onnx.numpy_helper.from_array(np.array(x, order="C"), name)
         for name, x in graph.constants.items()
@@ -58,6 +63,17 @@ def to_model(
     )
     opsets = [onnx.helper.make_opsetid("", OPSET)]
     return onnx.helper.make_model(main, opset_imports=opsets, ir_version=IR_VERSION)
+
+
+def _refusal(layer: str, name: str, inputs: str) -> str:
+    fix = "Write it with other operations or dtypes, or use jax.export."
+    if "random" in name or "key<" in inputs:
+        fix = "The file takes no random key. To sample, give Controller a noise_shape."
+    elif name == "while":
+        fix = f"Give the loop a constant number of passes, below {MAX_PASSES}, as with fori_loop."
+    elif name in linear.RULES:
+        fix = f"It takes real matrices of up to {linear.MAX_ROWS} rows."
+    return f"The operation {name!r} in {layer} cannot be exported to ONNX, on {inputs}. {fix}"
 
 
 def _all_nodes(block: Block) -> Iterator[Any]:
@@ -85,6 +101,7 @@ def _graph(onnx: ModuleType, block: Block, renamed: dict[str, str]) -> Any:
             node.op,
             [renamed.get(name, name) for name in node.inputs],
             [renamed.get(x.name, x.name) for x in node.outputs],
+            name=f"{node.layer}: {node.outputs[0].name}",  # A runtime's errors quote it.
             **{name: attribute(value) for name, value in node.attributes.items()},
         )
         for node in block.nodes

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,26 +11,70 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxframes.base.precision import as_float
+from jaxframes.core.specs import Box
+
+
+def _in_full_floats(fn: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+    """`fn`, which for narrow floats then rounds only once."""
+    return lambda *xs, **_: fn(*map(as_float, xs)).astype(xs[0].dtype)
+
 
 def _integer_pow(x: jax.Array, *, y: int) -> jax.Array:
-    power = functools.reduce(jnp.multiply, [x] * abs(y), jnp.ones_like(x))
+    power = jnp.ones_like(x)
+    for bit in f"{abs(y):b}"[::-1]:
+        power, x = power * x if bit == "1" else power, x * x
     return power if y >= 0 else 1 / power
 
 
-def _log1p(x: jax.Array, **_: object) -> jax.Array:
+def _sign(x: jax.Array) -> jax.Array:
+    return jnp.where(x > 0, 1, jnp.where(x < 0, np.array(-1).astype(x.dtype), x))
+
+
+def _is_less(a: jax.Array, b: jax.Array) -> jax.Array:
+    """In the order of a sort, where NaN comes last."""
+    return (a < b) | (jnp.isnan(b) & ~jnp.isnan(a))
+
+
+def _log1p(x: jax.Array) -> jax.Array:
     # The quotient undoes the rounding of 1 + x.
     total = 1 + x
     return jnp.where((total == 1) | (total == jnp.inf), x, jnp.log(total) * (x / (total - 1)))
 
 
-def _expm1(x: jax.Array, **_: object) -> jax.Array:
+def _expm1(x: jax.Array) -> jax.Array:
     return jnp.where(abs(x) < 0.5, jnp.tanh(x / 2) * (jnp.exp(x) + 1), jnp.exp(x) - 1)
 
 
+def _erfc(x: jax.Array) -> jax.Array:
+    """`1 - erf(x)` would lose the tail. What is left of it beside `exp(-x * x)` is smooth."""
+    t = 2 / (2 + abs(x))
+    highest, *terms = _erfc_terms(24 if x.dtype == np.float64 else 10)
+    rest = jnp.full_like(x, highest)
+    for term in terms:
+        rest = rest * (2 * t - 1) + term
+    tail = t * jnp.exp(rest - x * x)
+    return jnp.where(x < 0, 2 - tail, tail)
+
+
+@functools.cache
+def _erfc_terms(degree: int) -> list[float]:
+    x = np.linspace(0.001, 1, 400) ** 3 * 26  # Further out, erfc is 0 even in float64.
+    t = 2 / (2 + x)
+    rest = np.log([math.erfc(one) for one in x] / t) + x * x
+    fit = np.polynomial.chebyshev.chebfit(2 * t - 1, rest, degree)
+    return np.polynomial.chebyshev.cheb2poly(fit)[::-1].tolist()
+
+
+def _is_negative(x: jax.Array) -> jax.Array:
+    """True for -0 too."""
+    return x + 1 / x < 0
+
+
 def _atan2(y: jax.Array, x: jax.Array) -> jax.Array:
-    half_turn = jnp.where(1 / y < 0, -np.pi, np.pi).astype(x.dtype)
-    angle = jnp.arctan(jnp.where(y == 0, y, y / x))
-    return jnp.where(1 / x < 0, angle + half_turn, angle)
+    half_turn = jnp.where(_is_negative(y), -np.pi, np.pi).astype(x.dtype)
+    slope = jnp.where(abs(y) == abs(x), jnp.sign(y) * jnp.sign(x), y / x)  # Also 0 or inf twice.
+    return jnp.where(_is_negative(x), jnp.arctan(slope) + half_turn, jnp.arctan(slope))
 
 
 def _cumulative(
@@ -40,7 +85,8 @@ def _cumulative(
 
 def _pooled(combine: Callable[..., Any], neutral: float, x: jax.Array, **params: Any) -> jax.Array:
     if not jnp.issubdtype(x.dtype, jnp.floating):
-        neutral = np.clip(neutral, np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
+        ends = Box(dtype=x.dtype)
+        neutral = 0 if neutral == 0 else (ends.low if neutral < 0 else ends.high)
     edges = zip(params["padding"], params["base_dilation"], strict=True)
     x = lax.pad(x, np.array(neutral).astype(x.dtype), [(*pair, gap - 1) for pair, gap in edges])
     sizes, gaps = np.array(params["window_dimensions"]), np.array(params["window_dilation"])
@@ -52,37 +98,38 @@ def _pooled(combine: Callable[..., Any], neutral: float, x: jax.Array, **params:
     return functools.reduce(combine, parts)
 
 
-def _start_vector(starts: Any) -> jax.Array:
-    return jnp.stack([start.astype(jnp.int32) for start in starts])
-
-
 def _dynamic_slice(x: jax.Array, *starts: jax.Array, slice_sizes: Sequence[int]) -> jax.Array:
     axes = tuple(range(x.ndim))
     numbers = lax.GatherDimensionNumbers(axes, (), axes)
-    return lax.gather(x, _start_vector(starts), numbers, slice_sizes, mode="clip")
+    return lax.gather(x, jnp.stack(starts), numbers, slice_sizes, mode="clip")
 
 
 def _dynamic_update_slice(x: jax.Array, update: jax.Array, *starts: jax.Array) -> jax.Array:
     axes = tuple(range(x.ndim))
     numbers = lax.ScatterDimensionNumbers(axes, (), axes)
-    return lax.scatter(x, _start_vector(starts), update, numbers, mode="clip")
+    return lax.scatter(x, jnp.stack(starts), update, numbers, mode="clip")
 
 
-REWRITES: dict[str, Callable[..., Any]] = {
-    "ne": lambda a, b: ~lax.eq(a, b),
-    "lt_to": lax.lt,
-    "le_to": lax.le,
-    "eq_to": lax.eq,
-    "square": lambda x: x * x,
-    "integer_pow": _integer_pow,
-    "rsqrt": lambda x, **_: 1 / jnp.sqrt(x),
-    "cbrt": lambda x, **_: jnp.sign(x) * abs(x) ** (1 / 3),
-    "exp2": lambda x, **_: jnp.exp(x * float(np.log(2))),
-    "log2": lambda x, **_: jnp.log(x) / float(np.log(2)),
+FUNCTIONS: dict[str, Callable[..., jax.Array]] = {
+    "logistic": lambda x: 1 / (1 + jnp.exp(-x)),  # The runtimes' Sigmoid loses the lower tail.
+    "rsqrt": lambda x: 1 / jnp.sqrt(x),
+    "cbrt": lambda x: jnp.sign(x) * abs(x) ** (1 / 3),
+    "exp2": lambda x: jnp.exp(x * math.log(2)),
+    "log2": lambda x: jnp.log(x) / math.log(2),
     "log1p": _log1p,
     "expm1": _expm1,
-    "erfc": lambda x: 1 - lax.erf(x),
+    "atanh": lambda x: (jnp.log1p(x) - jnp.log1p(-x)) / 2,
+    "erfc": _erfc,
     "atan2": _atan2,
+}
+REWRITES: dict[str, Callable[..., Any]] = {
+    **{name: _in_full_floats(fn) for name, fn in FUNCTIONS.items()},
+    "lt_to": _is_less,
+    "le_to": lambda a, b: ~_is_less(b, a),
+    "eq_to": lambda a, b: (a == b) | (jnp.isnan(a) & jnp.isnan(b)),
+    "sign": _sign,
+    "square": lambda x: x * x,
+    "integer_pow": _integer_pow,
     "is_finite": lambda x: abs(x) < jnp.inf,
     "clamp": lambda low, x, high: jnp.minimum(jnp.maximum(x, low), high),
     "cummax": functools.partial(_cumulative, jnp.maximum),

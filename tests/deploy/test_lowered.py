@@ -1,0 +1,113 @@
+"""Each lowered operation on each dtype, with edge values, beside JAX."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import onnx
+import pytest
+
+from jaxframes.deploy.onnx.comparison import runner
+from jaxframes.deploy.onnx.control import CONTROL
+from jaxframes.deploy.onnx.lowering import TABLES
+from jaxframes.deploy.onnx.model import to_model
+from jaxframes.deploy.onnx.rewrites import REWRITES
+from tests.deploy.lowered import ALL, CASES, COLUMNS, ROWS, drawn, indices, mismatches
+from tests.deploy.robots import in_tract
+
+pytestmark = pytest.mark.third_party
+
+
+def test_each_lowering_has_a_case_that_reaches_it():
+    assert set(CASES) == {name for table in (*TABLES, REWRITES, CONTROL) for name in table}
+    for name, case in CASES.items():
+        x = jax.ShapeDtypeStruct(
+            (ROWS, COLUMNS), "float32" if "float32" in case.dtypes else "int32"
+        )
+        program = str(jax.make_jaxpr(case.fn)(x, x, jax.ShapeDtypeStruct(x.shape, "int32")))
+        # Some versions of JAX write these in other operations.
+        assert f"= {name}" in program or name in ("log2", "exp2"), name
+
+
+def in_onnxruntime(model, folder):
+    return runner(model)
+
+
+def outside(x):
+    """NumPy and the runtimes share no bfloat16."""
+    return x.astype("float32") if x.dtype == jnp.bfloat16 else x
+
+
+def check(names, dtype, load=in_onnxruntime, folder=None, floor=0):
+    """All the cases share one program and one graph, since compiling takes most of the time."""
+
+    def results(inputs):
+        made = {}
+        for name in names:
+            x, y = (inputs[f"{x}{CASES[name].sums:d}"].astype(dtype) for x in "xy")
+            leaves = jax.tree.leaves(CASES[name].fn(x, y, inputs["i"]))
+            if load is in_tract:  # It cannot hand out an int64 that a cast made.
+                parts = (
+                    [x.astype("int32"), x.astype(float)] if x.dtype == "int64" else x
+                    for x in leaves
+                )
+                leaves = jax.tree.leaves(list(parts))
+            made |= {f"{name}.{n}": outside(leaf) for n, leaf in enumerate(leaves)}
+        return made
+
+    def draw():
+        floats = {f"{x}{n}": drawn(jnp.dtype(dtype), rng, n) for x in "xy" for n in (0, 1)}
+        return jax.tree.map(outside, floats) | {"i": indices(rng)}
+
+    rng, compiled = np.random.default_rng(0), jax.jit(results)
+    model = to_model(results, jax.eval_shape(lambda x: x, draw()))
+    onnx.checker.check_model(model, full_check=True)
+    run, faults = load(model, folder), {}
+    for _ in range(40):
+        expected = compiled(inputs := draw())
+        for label, actual in run(inputs).items():
+            name = label.split(".")[0]
+            given = [inputs[f"{x}{CASES[name].sums:d}"] for x in "xy"]
+            if found := mismatches(name, jnp.dtype(dtype), actual, expected[label], given, floor):
+                faults.setdefault(label, *found)
+    assert not faults, "\n".join(f"{label} {text}" for label, text in faults.items())
+
+
+# onnxruntime has no kernels for these in float64.
+NO_DOUBLES = {"erf", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "asinh", "acosh"}
+NO_DOUBLES |= {"conv_general_dilated"}
+
+
+def cases_for(dtype):
+    lacking = NO_DOUBLES if dtype == "float64" else ()
+    return [name for name, case in CASES.items() if dtype in case.dtypes and name not in lacking]
+
+
+@pytest.mark.parametrize("dtype", ALL)
+def test_under_onnxruntime(dtype):
+    with jax.enable_x64("64" in dtype):  # Its sine and cosine are only so near to their zeros.
+        check(cases_for(dtype), dtype, floor=1e-15 * (dtype == "float64"))
+
+
+@pytest.mark.integration
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [name for name in ALL if name != "bfloat16"])  # tract has none.
+def test_under_tract(dtype, tmp_path):
+    with jax.enable_x64("64" in dtype):
+        # It rounds no float64, and takes an int64 that a cast made to floats by way of int32.
+        apart = ["erf"] + ["round", "convert_element_type"] * (dtype == "float64")
+        check([name for name in cases_for(dtype) if name not in apart], dtype, in_tract, tmp_path)
+        if "erf" in cases_for(dtype):  # Its error does not shrink toward 0.
+            check(["erf"], dtype, in_tract, tmp_path, floor=2e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", sorted(NO_DOUBLES))
+def test_what_the_runtime_lacks_is_refused(name):
+    with jax.enable_x64(), pytest.raises(ValueError, match=r"cannot run.*'the controller: "):
+        check([name], "float64")
+
+
+def test_a_wrong_lowering_fails(monkeypatch):
+    monkeypatch.setitem(REWRITES, "sign", lambda x: jnp.where(x < 0, -1.0, 1.0 * (x > 0)))
+    with pytest.raises(AssertionError, match=r"sign: .* differ"):
+        check(["sign"], "float32")
