@@ -263,7 +263,7 @@ class Attending(nn.Module):
     @nn.compact
     def __call__(self, x):
         x = nn.Dense(8)(jnp.stack([x, x[::-1], x * x]))
-        return nn.Dense(2)(nn.gelu(nn.LayerNorm()(x + nn.SelfAttention(2)(x))))
+        return nn.Dense(2)(nn.gelu(nn.LayerNorm()(x + nn.MultiHeadDotProductAttention(2)(x))))
 
 
 @pytest.mark.slow
@@ -274,6 +274,9 @@ class Attending(nn.Module):
         [nn.Dense(64), nn.LayerNorm(), nn.swish, nn.Dense(64), nn.relu, nn.Dense(2), jnp.sin],
         [nn.Dense(64), nn.elu, nn.Dense(9), lambda x: jnp.full(2, x.argmax())],
         [Attending()],
+        [lambda x: jnp.log(nn.softmax(3 * x))],
+        [lambda x: damped_step(jnp.outer(x, x[::-1]) + jnp.eye(3), x)],
+        [lambda x: jnp.linalg.solve(jnp.diag(x) + 4 * jnp.eye(3) + x[0], jnp.ones(3))],
     ],
 )
 def test_rounding_and_overflow_do_not_keep_a_network_from_its_file(layers, tmp_path):

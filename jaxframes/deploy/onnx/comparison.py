@@ -16,9 +16,7 @@ from jaxframes.deploy.onnx.shaken import Shaken
 
 Named = dict[str, Any]
 SHAKES, SPREADS = 48, 3  # A difference counts as rounding within a few spreads of so many runs.
-OVERFLOWS = np.array(
-    [np.nan, 0, np.inf, -np.inf], np.float32
-)  # What a sum may give, in some order.
+STAND_INS = np.nan, 0, np.inf, -np.inf  # What a sum may give, in some order.
 GROSS = 30  # Tolerances. Rounding that often moves an ordinary command so far is no excuse.
 
 
@@ -92,7 +90,7 @@ class Comparison:
                 continue
             is_gross = gap.max() > GROSS * self.tolerance * _size(ours).max()
             self.gross += is_gross and probe.kind == ORDINARY and not name.startswith(NEXT)
-            for spread in self._spreads(inputs, name, probe.may_overflow):
+            for spread in self._spreads(inputs, name, probe):
                 if not (is_wrong := gap > allowed + SPREADS * spread).any():
                     break
             if is_wrong.any() or self.gross > DECISIONS // 4:
@@ -100,16 +98,18 @@ class Comparison:
                 raise ValueError(self._message(name, actual.flat[at], ours.flat[at], probe))
         self.state |= {x.removeprefix(NEXT): y for x, y in expected.items() if x.startswith(NEXT)}
 
-    def _spreads(self, inputs: Named, name: str, may_overflow: bool) -> Iterator[np.ndarray]:
+    def _spreads(self, inputs: Named, name: str, probe: Probe) -> Iterator[np.ndarray]:
         """How far each element of that result has moved, after each further shaken run."""
-        inputs = inputs | {"overflows": np.array(False), "overflow": np.array(0, np.float32)}
-        first, spread = self.run_shaken(inputs)[name], 0
-        for i, overflow in zip(range(SHAKES), itertools.cycle(OVERFLOWS)):
-            overflows = np.array(may_overflow and i < len(OVERFLOWS))
-            shaken = self.run_shaken(
-                inputs | {"overflows": overflows, "overflow": np.array(overflow)}
-            )
-            yield (spread := np.maximum(spread, _distance(first, shaken[name])))
+
+        def run(stand_in: float, flushes: bool, overflows: bool) -> np.ndarray:
+            switches = {"flushes": np.array(flushes), "overflows": np.array(overflows)}
+            switches["stand_in"] = np.array(stand_in, np.float32)
+            return self.run_shaken(inputs | switches)[name]
+
+        first, spread = run(1, False, False), np.zeros(())
+        for i, stand_in in zip(range(SHAKES), itertools.cycle(STAND_INS)):
+            shaken = run(stand_in, i % 2 == 0, probe.may_overflow and i < len(STAND_INS))
+            yield (spread := np.maximum(spread, _distance(first, shaken)))
 
     def _message(self, name: str, actual: Any, expected: Any, probe: Probe) -> str:
         guard = "" if probe.kind == ORDINARY else "Put LastFinite and Clip first in the pipe. "

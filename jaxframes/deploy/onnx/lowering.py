@@ -59,6 +59,10 @@ class Lowering(Graph):
             return inputs
         if name in CALLS:
             return self.nested(programs.inner_programs(equation)[0], inputs)
+        if name == "call_hi_primitive":  # From jax 0.12, some functions stand for their own code.
+            return self.call(
+                lambda *xs: equation.primitive.to_lojax(*xs, **equation.params), *inputs
+            )
         if name in CONTROL:
             made = CONTROL[name](self, equation, inputs)
         elif "callback" not in name and not any(isinstance(x, View) for x in inputs):
