@@ -53,6 +53,7 @@ nav:
       - storage.md
       - agents.md
       - ecosystem.md
+      - games.md
       - robot.md
       - onnx.md
       - learning.md

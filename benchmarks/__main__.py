@@ -9,6 +9,7 @@ from pathlib import Path
 import jax
 
 from benchmarks import (
+    games,
     host,
     learner,
     loops,
@@ -26,7 +27,7 @@ from benchmarks.harness import measure
 from benchmarks.profile import profile
 from benchmarks.report import chart, show
 
-OWN = main_job, parts, unrolled, learner, loops, storage, replay, overhead, starts
+OWN = main_job, parts, unrolled, learner, loops, storage, replay, overhead, starts, games
 CASES = {name: case for x in (*OWN, peers, host, robot) for name, case in x.CASES.items()}
 CORE = ["pixels-conv", *main_job.JOBS]
 

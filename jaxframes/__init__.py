@@ -14,8 +14,11 @@ from jaxframes.adapters.gymnasium import from_gymnasium as from_gymnasium
 from jaxframes.adapters.gymnax import from_gymnax as from_gymnax
 from jaxframes.adapters.jaxmarl import from_jaxmarl as from_jaxmarl
 from jaxframes.adapters.jumanji import from_jumanji as from_jumanji
+from jaxframes.adapters.pgx import from_pgx as from_pgx
 from jaxframes.core.env import Env as Env
 from jaxframes.core.lasting import Lasting as Lasting
+from jaxframes.core.policy import Policy as Policy
+from jaxframes.core.policy import PolicyOutput as PolicyOutput
 from jaxframes.core.specs import Box as Box
 from jaxframes.core.specs import Discrete as Discrete
 from jaxframes.core.specs import Spec as Spec
@@ -33,8 +36,6 @@ from jaxframes.data.dataset import fit_statistics as fit_statistics
 from jaxframes.data.dataset import offline_at as offline_at
 from jaxframes.data.evaluate import evaluate as evaluate
 from jaxframes.data.flatten_substeps import flatten_substeps as flatten_substeps
-from jaxframes.data.rollout import Policy as Policy
-from jaxframes.data.rollout import PolicyOutput as PolicyOutput
 from jaxframes.data.rollout import rollout as rollout
 from jaxframes.data.trajectory import Trajectory as Trajectory
 from jaxframes.data.trajectory import first_from_done as first_from_done
@@ -100,6 +101,7 @@ from jaxframes.transforms.normalize_reward import NormalizeReward as NormalizeRe
 from jaxframes.transforms.on_transitions import OnAction as OnAction
 from jaxframes.transforms.on_transitions import OnReward as OnReward
 from jaxframes.transforms.one_hot import OneHot as OneHot
+from jaxframes.transforms.opponent import Opponent as Opponent
 from jaxframes.transforms.perturb import Perturb as Perturb
 from jaxframes.transforms.rewrite import Rewrite as Rewrite
 from jaxframes.transforms.skip import ActionChunk as ActionChunk

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import jaxframes as jf
 from jaxframes.base import checks
 from jaxframes.base.optional import require
-from jaxframes.data.rollout import random_policy
+from jaxframes.core.policy import random_policy
 
 
 class _Parser(argparse.ArgumentParser):

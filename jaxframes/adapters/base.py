@@ -2,6 +2,7 @@
 
 import abc
 import functools
+import warnings
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -15,7 +16,7 @@ from jaxframes.base.static import Static
 from jaxframes.base.trees import PyTree, as_array, is_key, path_name
 from jaxframes.core.env import Env
 from jaxframes.core.specs import Box, Discrete, Spec, conform, neutral, shapes_of
-from jaxframes.core.timestep import TimeStep
+from jaxframes.core.timestep import PLAYER, TimeStep, num_players, with_info
 
 Randomize = Callable[[jax.Array, PyTree], PyTree]
 
@@ -82,6 +83,15 @@ class Adapter(Env):
         self, key: jax.Array, state: PyTree, action: PyTree, params: PyTree
     ) -> tuple[PyTree, TimeStep]:
         """Takes one step with no reset, and returns `(state, TimeStep.transition(...))`."""
+
+    def player_to_move(self, state: PyTree) -> jax.Array:
+        """For a game of turns: who is to move in this state of the backend."""
+        warnings.warn(
+            f"{self._name} has turns, but does not say who moves first, so info['player'] is 0 at "
+            "each start. Give it player_to_move(state).",
+            stacklevel=2,
+        )
+        return jnp.zeros((), jnp.int32)
 
     @property
     def backend(self) -> Any:
@@ -177,6 +187,9 @@ class Adapter(Env):
         timestep = TimeStep.start(
             observation, reward=blank["reward"], action_mask=mask, info=blank["info"]
         )
+        if num_players(timestep):
+            player = _cast(self.player_to_move(state), blank["info"][PLAYER])
+            timestep = with_info(timestep, player=player)
         state = self._steady(state)
         return Randomized(state, drawn) if self.randomize else state, timestep
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxframes.adapters.base import Adapter, Randomize, made_once, true_spec
@@ -15,11 +16,14 @@ from jaxframes.core.env import Env
 from jaxframes.core.specs import Discrete
 from jaxframes.core.timestep import TimeStep
 
+NAVIX_WALL = 2
+
 
 def from_navix(name_or_env: Any, **kwargs: object) -> Env:
     """Adapts a NAVIX env, without its auto-reset.
 
-    The backend's state is NAVIX's own timestep, and `max_steps` is a truncation.
+    The backend's state is NAVIX's own timestep, and `max_steps` is a truncation. Its categorical
+    views show walls, and what lies beyond the map, by the wall's own number, as its symbolic ones do.
 
     Args:
         name_or_env: A registered name, or an env.
@@ -45,31 +49,42 @@ def from_navix(name_or_env: Any, **kwargs: object) -> Env:
 
 
 class NavixEnv(Adapter):
+    _has_categories = False
+
     def __init__(self, name: str, backend: Any) -> None:
         self.action_spec, self.time_limit = Discrete(len(backend.action_set)), backend.max_steps
-        super().__init__(name, backend)
         observations = require("navix", "navix").observations
+        self._has_categories = any(
+            backend.observation_fn is getattr(observations, kind + view)
+            for kind in ("symbolic", "categorical")
+            for view in ("", "_first_person")
+        )
+        super().__init__(name, backend)
         # Its declared counts leave out some entities, so they are taken from its own table.
         entities = vars(require("navix.entities", "navix").EntityIds).values()
         count = 1 + max(int(x) for x in entities if hasattr(x, "dtype"))
-        categorical = [
-            getattr(observations, kind + view)
-            for kind in ("symbolic", "categorical")
-            for view in ("", "_first_person")
-        ]
         shape = self._shapes["observation"]
-        if backend.observation_fn in categorical:
+        if self._has_categories:
             self.observation_spec = Discrete(count, shape.shape, shape.dtype)
+
+    def _shown(self, view: jax.Array) -> jax.Array:
+        """With each cell's number among NAVIX's own categories."""
+        if not self._has_categories:
+            return view
+        if view.dtype == np.uint8:  # KeyCorridor gives its locked door the state -2 for 2.
+            return jnp.where(view > 127, -view, view)
+        view = view.astype(jnp.int32)  # A wall is -1, and what lies beyond the map is 100.
+        return jnp.where((view == -1) | (view == 100), NAVIX_WALL, view)
 
     def reset_backend(self, key: jax.Array, params: None) -> tuple[PyTree, PyTree, None]:
         timestep = self.backend.reset(legacy_key(key))
-        return timestep, timestep.observation, None
+        return timestep, self._shown(timestep.observation), None
 
     def _observe_backend(
         self, key: jax.Array, state: PyTree, params: None
     ) -> tuple[PyTree, PyTree, None]:
         observation = self.backend.observation_fn(state.state)
-        return state.replace(observation=observation), observation, None
+        return state.replace(observation=observation), self._shown(observation), None
 
     def step_backend(
         self, key: jax.Array, state: PyTree, action: PyTree, params: None
@@ -78,7 +93,7 @@ class NavixEnv(Adapter):
         new = self.backend.step(state.replace(step_type=np.int32(0)), action)
         truncated = new.is_truncation() | (new.t >= self.backend.max_steps)
         return new, TimeStep.transition(
-            new.observation, new.reward, new.is_termination(), truncated, info=new.info
+            self._shown(new.observation), new.reward, new.is_termination(), truncated, info=new.info
         )
 
 

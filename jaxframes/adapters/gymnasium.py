@@ -23,9 +23,11 @@ def from_gymnasium(vector_env: Any, *, info: Mapping[str, Any] | None = None) ->
 
     Args:
         vector_env: It is reset here, to learn its `info`, and by each `init`, with a seed drawn
-            from the key. An "action_mask" in its `info` becomes the timestep's.
+            from the key. An "action_mask" in its `info` becomes the timestep's, in any form that
+            its action space samples with.
         info: The entries to keep, each with one env's example. By default, the numeric ones that
-            a reset gives. An entry is zero in a step that lacks it.
+            a reset gives, with their types there. An entry is zero in a step that lacks it, and a
+            value that its type cannot hold is an error.
 
     Returns:
         A vectorised pipe that resets by itself.

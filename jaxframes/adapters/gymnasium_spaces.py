@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 import numpy as np
 
-from jaxframes.base.trees import PyTree
+from jaxframes.base.trees import PyTree, entry_path
 from jaxframes.core.specs import Box, Discrete
 
 
@@ -36,6 +37,32 @@ def to_spec(space: Any) -> Box | Discrete:
     return Discrete(counts, dtype=space.dtype)
 
 
+def within(space: Any, spec: Box | Discrete, action: Any) -> np.ndarray:
+    """An action in the space's dtype. As a float32, a bound of 0.1 would lie just outside it."""
+    action = np.array(action, space.dtype)
+    if action.dtype.kind != "f" or action.dtype == spec.dtype:
+        return action
+    is_legal = (spec.low <= action) & (action <= spec.high)
+    return np.where(is_legal, np.clip(action, space.low, space.high), action)
+
+
+def plain(tree: PyTree) -> PyTree:
+    """A pytree as the dicts and tuples that Gymnasium has. A record's fields go by their names."""
+    if isinstance(tree, tuple | list):
+        return tuple(map(plain, tree))
+    if jax.tree_util.all_leaves([tree]):
+        return tree
+    children = (
+        tree.items()
+        if isinstance(tree, Mapping)
+        else (
+            (entry_path(path)[0], child)
+            for path, child in jax.tree.leaves_with_path(tree, lambda node: node is not tree)
+        )
+    )
+    return {name: plain(child) for name, child in children if child is not None}
+
+
 def to_space(spec: PyTree) -> Any:
     from gymnasium import spaces
 
@@ -45,6 +72,6 @@ def to_space(spec: PyTree) -> Any:
     if isinstance(spec, Box):
         dtype: Any = np.float32 if spec.dtype.kind == "V" else spec.dtype  # It lacks bfloat16.
         return spaces.Box(spec.low.astype(dtype), spec.high.astype(dtype), spec.shape, dtype)
-    if isinstance(spec, Mapping):
+    if isinstance(spec := plain(spec), Mapping):
         return spaces.Dict({name: to_space(part) for name, part in spec.items()})
     return spaces.Tuple([to_space(part) for part in spec])

@@ -78,6 +78,16 @@ def _clock(state: PyTree) -> Any:
     return getattr(state, "step", getattr(state, "time", None))
 
 
+def _keeps_bounds(backend: Any) -> bool:
+    """False for the options with which an env leaves the space that it declares."""
+    # Overcooked's features are signed offsets, and SMAX's units can stand outside its map.
+    return not (
+        "featurized" in str(getattr(backend, "observation_type", "")).lower()
+        or getattr(backend, "smacv2_position_generation", False)
+        or not getattr(backend, "walls_cause_death", True)
+    )
+
+
 def _wraps_brax(backend: Any) -> bool:
     return any(base.__name__ == "MABraxEnv" for base in type(backend).__mro__)
 
@@ -93,7 +103,9 @@ class JaxMarlEnv(Adapter):
         self.action_spec = {a: spec_of_space(backend.action_space(x)) for a, x in names.items()}
         super().__init__(name, backend)
         declared = {a: spec_of_space(backend.observation_space(x)) for a, x in names.items()}
-        self.observation_spec = true_spec(declared, self._shapes["observation"])
+        self.observation_spec = true_spec(
+            declared if _keeps_bounds(backend) else None, self._shapes["observation"]
+        )
 
     @property
     def _is_numbered(self) -> bool:

@@ -1,20 +1,26 @@
 """The host's side of `from_gymnasium`: it steps the vector env, in NumPy."""
 
+import concurrent.futures
 import functools
 import operator
-from collections.abc import Mapping
+import weakref
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxframes.adapters.gymnasium_spaces import space_tree, to_spec
-from jaxframes.base.trees import PyTree, as_arrays, entry_path
-from jaxframes.core.env import ResetMode
+from jaxframes.adapters import gymnasium_modes as modes
+from jaxframes.adapters.gymnasium_info import examples_of, narrowed, of_transitions, picked
+from jaxframes.adapters.gymnasium_masks import AS_AN_ENTRY, MASK, read_masks
+from jaxframes.adapters.gymnasium_spaces import space_tree, to_spec, within
+from jaxframes.base.trees import PyTree, as_arrays, entry_path, leaf_name
 from jaxframes.core.specs import Discrete, shapes_of
 from jaxframes.core.timestep import TimeStep
 
-MODES: dict[str, ResetMode] = {"NextStep": "next_step", "SameStep": "same_step"}
+# JAX calls the host from any of its threads, but an OpenGL context belongs to one. Kept apart
+# from the drivers, which can then be pickled.
+_THREADS: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
 class Result(NamedTuple):
@@ -31,23 +37,40 @@ class Result(NamedTuple):
 class VectorDriver:
     """Steps a vector env, and gives out a ticket with each result so as to refuse a stale state."""
 
+    _game_starts: Any = None  # ALE's.
+    _masks_are_entries = False
+
     def __init__(self, env: Any, info: Mapping[str, Any] | None) -> None:
-        self.env, self.num_envs, self.reset_mode = env, _batch_size(env), _reset_mode(env)
+        self.env, self.num_envs = env, _batch_size(env)
+        self.reset_mode = modes.reset_mode_of(env)
         self._action_spaces = space_tree(env.single_action_space)
         self.action_spec = jax.tree.map(to_spec, self._action_spaces)
         self.observation_spec = jax.tree.map(to_spec, space_tree(env.single_observation_space))
         self._ticket, self._ended = 0, np.zeros(self.num_envs, bool)
 
-        shown, mask = env.reset()[1], None
-        if "action_mask" in shown and isinstance(self.action_spec, Discrete):
-            mask = np.zeros(self.action_spec.choices.shape, bool)
-        examples = _numeric_entries(shown, self.num_envs) if info is None else as_arrays(dict(info))
+        shown, mask = self._on_own_thread(env.reset)[1], None
+        self._masks_are_entries = MASK in (info or ())
+        # Where it is also named as an entry, only the plainest form is still a mask.
+        is_plain = (
+            isinstance(self.action_spec, Discrete)
+            and np.shape(shown.get(MASK))[1:] == self.action_spec.choices.shape
+        )
+        if MASK in shown and (is_plain or not self._masks_are_entries):
+            masks = read_masks(shown, self._action_spaces, self.action_spec, self._ended)
+            mask = jax.tree.map(lambda x: x[0], masks)
+        examples = examples_of(shown, self.num_envs) if info is None else as_arrays(dict(info))
         observation = shapes_of(self.observation_spec)
         self.shapes = jax.eval_shape(
             lambda x, info: TimeStep.start(x, action_mask=mask, info=info), observation, examples
         )
         self._paths = [entry_path(path) for path, _ in jax.tree.leaves_with_path(observation)]
         self.result_shapes = self._result_shapes()
+        picked(shown, self.result_shapes.info)  # What does not fit fails now.
+
+    def _on_own_thread(self, fn: Callable[..., Any], *args: Any) -> Any:
+        if self not in _THREADS:
+            _THREADS[self] = concurrent.futures.ThreadPoolExecutor(1, "jaxframes host env")
+        return _THREADS[self].submit(fn, *args).result()
 
     def __hash__(self) -> int:
         return id(self)  # Programs are compiled for this driver, whatever state it is in.
@@ -62,11 +85,12 @@ class VectorDriver:
 
     def reset(self, seed: Any) -> Result:
         # envpool takes its seed when it is made, and warns of any other.
-        is_pool = any(x.__module__.startswith("envpool") for x in type(self.env.unwrapped).__mro__)
-        observation, info = self.env.reset(seed=None if is_pool else int(seed))
+        seed = None if modes.is_from(self.env.unwrapped, "envpool") else int(seed)
+        observation, info = self._on_own_thread(functools.partial(self.env.reset, seed=seed))
         no = self._ended = np.zeros(self.num_envs, bool)
-        shown = self._leaves(observation)
-        return self._result((~no, no, no, no), no, shown, shown, info, {})
+        self._follow_games(info, no)
+        shown, entries = self._leaves(observation), picked({}, self.result_shapes.info)
+        return self._result((~no, no, no, no), no, shown, shown, info, entries)
 
     def step(self, tickets: jax.Array, action: PyTree) -> Result:
         if (np.asarray(tickets) != self._ticket % 2**31).any():
@@ -75,33 +99,56 @@ class VectorDriver:
                 "the state from its last step, or call init."
             )
         self._ticket += 1  # If the step fails halfway, no state fits the env any more.
-        action = jax.tree.map(lambda s, x: np.array(x, s.dtype), self._action_spaces, action)
-        observation, reward, terminated, truncated, info = self.env.step(action)
+        action = jax.tree.map(within, self._action_spaces, self.action_spec, action)
+        observation, reward, terminated, truncated, info = self._on_own_thread(
+            self.env.step, action
+        )
         done, shown = np.logical_or(terminated, truncated), self._leaves(observation)
-        first, valid, final, entries = done, np.ones_like(done), shown, info
+        modes.require_mode(self.reset_mode, info, done)
+        first, valid, final = done, np.ones_like(done), shown
         if self.reset_mode == "next_step":
             first, valid, self._ended = self._ended, ~self._ended, done
+            self._follow_games(info, first)
         elif done.any():
             final = self._final(shown, info, done)
-            entries = _merged(info, info.get("final_info", {}), done)
-        flags = first, valid, terminated, truncated
-        return self._result(flags, reward, shown, final, info, entries)
+        entries = of_transitions(info, self.result_shapes.info, done)
+        return self._result(
+            (first, valid, terminated, truncated), reward, shown, final, info, entries
+        )
+
+    def _follow_games(self, info: Any, restarts: np.ndarray) -> None:
+        if modes.is_from(self.env.unwrapped, "ale_py"):
+            before, self._game_starts = self._game_starts, modes.game_starts(info)
+            modes.require_new_games(before, self._game_starts, restarts)
 
     def _leaves(self, observation: Any) -> list[Any]:
         """Its arrays in the order of the spec, whatever mappings and sequences hold them."""
         return [functools.reduce(operator.getitem, path, observation) for path in self._paths]
 
     def _final(self, shown: list[Any], info: Any, done: np.ndarray) -> list[Any]:
-        if "final_obs" not in info:
-            raise ValueError(
-                "vector_env ended an episode in same-step mode, but its info has no 'final_obs'. "
-                "Make it with autoreset_mode='NextStep'."
-            )
         finals = [np.array(leaf) for leaf in shown]
         for i in np.flatnonzero(done):
             for final, leaf in zip(finals, self._leaves(info["final_obs"][i]), strict=True):
                 final[i] = leaf
         return finals
+
+    def _narrowed(self, leaves: list[Any]) -> list[np.ndarray]:
+        specs = jax.tree.leaves_with_path(self.observation_spec)
+        fix = "Turn on jax_enable_x64, or scale it in a wrapper."
+        return [
+            narrowed(leaf_name("observation", path), x, spec.dtype, fix)
+            for x, (path, spec) in zip(leaves, specs, strict=True)
+        ]
+
+    def _masks(self, info: Any) -> PyTree:
+        if self.result_shapes.mask is not None:
+            return read_masks(info, self._action_spaces, self.action_spec, self._ended)
+        if MASK in info and not self._masks_are_entries:
+            raise ValueError(
+                f"vector_env gives info[{MASK!r}] now, but gave none at its first reset. Give one "
+                f"there too. {AS_AN_ENTRY}"
+            )
+        return None
 
     def _result(
         self, flags: Any, reward: Any, shown: Any, final: Any, info: Any, entries: Any
@@ -111,11 +158,11 @@ class VectorDriver:
         like = self.result_shapes
         return Result(
             np.array([np.full(self.num_envs, self._ticket % 2**31), *flags], np.int32),
-            np.asarray(reward, like.reward.dtype),
-            [np.asarray(x, one.dtype) for x, one in zip(shown, like.shown, strict=True)],
-            [np.asarray(x, one.dtype) for x, one in zip(final, like.final, strict=False)],
-            None if like.mask is None else np.asarray(info["action_mask"], bool),
-            _picked(entries, like.info),
+            narrowed("reward", reward, like.reward.dtype, "Scale it in a wrapper."),
+            self._narrowed(shown),
+            self._narrowed(final) if like.final else [],
+            self._masks(info),
+            entries,
         )
 
 
@@ -133,55 +180,3 @@ def _batch_size(env: Any) -> int:
             f"it with batch_size={env.num_envs}."
         )
     return int(env.num_envs)
-
-
-def _reset_mode(env: Any) -> ResetMode:
-    # The attribute comes first, since envs of one class write their modes into one metadata dict.
-    mode = getattr(env.unwrapped, "autoreset_mode", env.metadata.get("autoreset_mode"))
-    if (name := getattr(mode, "value", mode)) not in MODES:
-        raise ValueError(
-            f"vector_env has autoreset_mode={name!r}. Make it with one of {list(MODES)}, and say "
-            "which in its metadata['autoreset_mode']."
-        )
-    return MODES[name]
-
-
-def _numeric_entries(info: Mapping[str, Any], num_envs: int) -> dict[str, Any]:
-    return {
-        name: np.zeros_like(entry[0])
-        for name, entry in info.items()
-        if isinstance(entry, np.ndarray)
-        and entry.dtype.kind in "biuf"
-        and entry.shape[:1] == (num_envs,)
-        and not name.startswith("_")
-        and name != "action_mask"
-    }
-
-
-def _rows(flags: np.ndarray, chosen: Any, other: Any) -> np.ndarray:
-    rank = max(np.ndim(chosen), np.ndim(other), 1)
-    return np.where(flags.reshape(-1, *[1] * (rank - 1)), chosen, other)
-
-
-def _merged(info: Mapping[str, Any], final: Mapping[str, Any], done: np.ndarray) -> dict[str, Any]:
-    """The transitions' own entries: where an env ended, `info` is its next episode's."""
-    merged = dict(info)
-    for name, entry in final.items():
-        if isinstance(entry, Mapping):
-            merged[name] = _merged(info.get(name, {}), entry, done)
-        else:
-            merged[name] = _rows(done, entry, info.get(name, np.zeros_like(entry)))
-    return merged
-
-
-def _picked(info: Mapping[str, Any], shapes: Mapping[str, Any]) -> dict[str, Any]:
-    """The entries that `shapes` names, with zeros for one that is missing."""
-    picked: dict[str, Any] = {}
-    for name, like in shapes.items():
-        if isinstance(like, Mapping):
-            picked[name] = _picked(info.get(name, {}), like)
-        elif name in info:
-            picked[name] = np.asarray(info[name], like.dtype)
-        else:
-            picked[name] = np.zeros(like.shape, like.dtype)
-    return picked

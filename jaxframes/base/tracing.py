@@ -6,6 +6,7 @@ from typing import Any
 import jax
 from jax.interpreters.partial_eval import dce_jaxpr
 
+from jaxframes.base.programs import inner_programs
 from jaxframes.base.trees import PyTree, Tree
 
 
@@ -59,6 +60,40 @@ def without_side_effects(fn: Callable[..., Any], reason: str) -> Callable[..., A
         return jitted(*args)
 
     return call
+
+
+def silently(fn: Callable[[], Tree], reason: str) -> Tree:
+    """`fn()`, without its prints and logs, and without whatever else its result does not need."""
+    program, shapes = jax.make_jaxpr(fn, return_shape=True)()
+    quiet = _without_effects(program.jaxpr)
+    needed, _ = dce_jaxpr(quiet, [True] * len(quiet.outvars), instantiate=True)
+    if "io_callback" in _operations(needed):
+        raise ValueError(
+            f"A transform takes an action from an io_callback, but {reason}, so it would be called "
+            "twice. Call it in the policy."
+        )
+    results = jax.core.eval_jaxpr(needed, program.consts)
+    return jax.tree.structure(shapes).unflatten(results)
+
+
+def _without_effects(program: Any) -> Any:
+    if not getattr(program, "effects", None):
+        return program
+    if hasattr(program, "map_jaxpr") and program.jaxpr is not program:
+        return program.map_jaxpr(_without_effects)
+    equations = [
+        x.replace(effects=set(), params=jax.tree.map(_without_effects, x.params))
+        if x.effects
+        else x
+        for x in program.eqns
+        if x.outvars
+    ]
+    return program.replace(eqns=equations, effects=set())
+
+
+def _operations(program: Any) -> set[str]:
+    inner = (_operations(x) for equation in program.eqns for x in inner_programs(equation))
+    return {equation.primitive.name for equation in program.eqns}.union(*inner)
 
 
 def _varying(aval: Any) -> frozenset[Any]:

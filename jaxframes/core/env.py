@@ -154,6 +154,10 @@ class Env(Module, Generic[State]):
         """The state with any observation in it brought up to date, and `(observation, mask)`."""
         raise NotImplementedError
 
+    def _seen_by(self, player: int) -> Self:
+        """In a game of turns, a copy whose endings are shown to that player, if it can do so."""
+        return self
+
     def _require_batch(self, batch: object) -> None:
         """Raises unless this kind of batch can run it."""
         if self.num_envs is not None:

@@ -10,6 +10,7 @@ from jaxframes.base.trees import PyTree, as_array, as_arrays, new_buffers, zero_
 
 # The entries of `info` that `keep_raw=True` adds.
 RAW, RAW_FINAL, RAW_REWARD = "raw_observation", "raw_final_observation", "raw_reward"
+PLAYER = "player"  # The entry of `info` that says who is to move, in a game of turns.
 FLAGS = ("first", "valid", "terminated", "truncated")
 
 
@@ -29,7 +30,8 @@ class TimeStep(NamedTuple):
         truncated: The episode was cut short, as by a time limit. Both flags may be true.
         final_observation: The transition's true successor, through every transform. It equals
             `observation` unless a reset replaced that.
-        info: The backend's entries and the transforms'. Zero-filled from `init`.
+        info: The backend's entries and the transforms'. Zero-filled from `init`. In a game of
+            turns, "player" is always the one who sees `observation`.
     """
 
     observation: PyTree
@@ -56,9 +58,13 @@ class TimeStep(NamedTuple):
         action_mask: PyTree = None,
         info: dict[str, Any] | None = None,
     ) -> Self:
-        """An episode's first timestep. `reward` and `info` give only their shapes and dtypes."""
+        """An episode's first timestep. `reward` and `info` give only their shapes and dtypes.
+
+        In a game of turns, whose reward is a vector, `info["player"]` keeps its value.
+        """
         step = cls.transition(observation, reward, action_mask=action_mask, info=info)
         blank = zeros_like({"reward": step.reward, "info": step.info, "valid": step.valid})
+        blank["info"] |= {PLAYER: step.info[PLAYER]} if num_players(step) else {}
         return step._replace(first=jnp.asarray(True), **blank)
 
     @classmethod
@@ -89,6 +95,13 @@ def canonical(timestep: Any) -> Any:
     flags = {name: getattr(timestep, name) for name in (*FLAGS, "action_mask")}
     flags = jax.tree.map(lambda flag: as_array(flag, bool), flags)
     return timestep._replace(reward=jax.tree.map(as_float, timestep.reward), **flags)
+
+
+def num_players(timestep: TimeStep) -> int:
+    """For one env's timestep. It is 0 unless that is of a game of turns."""
+    player: Any = timestep.info.get(PLAYER)
+    is_named = getattr(player, "shape", None) == () and jnp.issubdtype(player.dtype, jnp.integer)
+    return timestep.reward.shape[0] if is_named and getattr(timestep.reward, "ndim", 0) == 1 else 0
 
 
 def with_info(timestep: TimeStep, /, **entries: Any) -> TimeStep:

@@ -30,7 +30,8 @@ def advantages(
         values: The value of each `observation`, shaped like the reward. A team's one reward also
             serves values with an agent axis, or by agent. All agents have the env's endings.
         next_values: The value of each `next_observation`.
-        discount: One number, or one for each step, shaped like the flags.
+        discount: One number, or one for each step, shaped like the flags. Those may be negative,
+            where the next value is a rival's.
         trace_decay: The estimator's lambda: 0 gives one-step errors, and 1 whole returns.
 
     Returns:
@@ -46,7 +47,7 @@ def advantages(
     [1.5, 1.0, 1.5, 1.0]
     """
     require_axes(trajectory, "advantages", "reward", "terminated", "truncated", "valid")
-    discount = checks.number("discount", discount, 0, 1)
+    discount = checks.number("discount", discount, 0 if jnp.isscalar(discount) else -1, 1)
     if jnp.shape(discount) not in ((), trajectory.valid.shape):
         raise ValueError(
             f"discount has shape {jnp.shape(discount)}. Pass one number, or one for each step, of "

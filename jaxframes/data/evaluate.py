@@ -11,11 +11,12 @@ from jaxframes.base import checks
 from jaxframes.base.tracing import steady_carry
 from jaxframes.base.trees import PyTree, Tree, repeated, zeros_like
 from jaxframes.core.env import Env, batch_shape, require_env
+from jaxframes.core.policy import Policy, checked_output, random_policy
 from jaxframes.core.statistics import is_learning, with_statistics
 from jaxframes.core.stream import StreamTransform
 from jaxframes.core.timestep import TimeStep, map_nested
 from jaxframes.data.numbered import first_starts, numbered
-from jaxframes.data.rollout import Carry, Policy, checked_output, random_policy
+from jaxframes.data.rollout import Carry
 from jaxframes.data.task_totals import ENDED, TOTALS, with_task_totals
 from jaxframes.pipe.pipe import Pipe
 from jaxframes.transforms.auto_reset import with_reset
@@ -54,7 +55,8 @@ def evaluate(
     the bare env's, whatever the pipe skips, scales or shapes, and a game of several lives is one
     episode. So is a `Trial`, or the episodes that any transform joins by restarting its env. No
     episode is staggered or replays a cached start. `Levels` are played in turn, whatever their
-    weights or curriculum: episode i on row i modulo their number.
+    weights or curriculum: episode i on row i modulo their number. Over an `Opponent`, rewards and
+    steps are those of the player who is left.
 
     Args:
         env: The training pipe as it is, with or without `AutoReset`.

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from jaxframes.base.tracing import scan
 from jaxframes.base.trees import PyTree, as_arrays, repeated
 from jaxframes.base.unroll import scan_unrolled_on_gpu
 from jaxframes.core.env import Env, batch_shape, require_env
-from jaxframes.core.specs import Discrete, Spec, conform
+from jaxframes.core.policy import Policy, checked_output, random_policy
 from jaxframes.core.timestep import TimeStep
 from jaxframes.data.compact import FrameRecorder
 from jaxframes.data.env_state import showing_state, split_info, with_state, without_state
@@ -30,32 +30,6 @@ DEFAULT_RECORD = tuple(name for name in FIELDS if name not in ("action_mask", "e
 UNROLL_ON_GPU, MAX_UNROLLED_ELEMENTS = 2, 2**22
 
 
-class Policy(Protocol):
-    """A function that gives the actions of the whole batch, or a `PolicyOutput`."""
-
-    def __call__(self, key: jax.Array, timestep: TimeStep, policy_state: PyTree, /) -> PyTree: ...
-
-
-class PolicyOutput(NamedTuple):
-    """What a policy returns when it has more to give than the action.
-
-    Attributes:
-        action: The action, for all envs.
-        extras: Anything to record with it, such as log-probabilities.
-        policy_state: Passed to the policy's next call. None keeps the present one.
-    """
-
-    action: PyTree
-    extras: PyTree = None
-    policy_state: PyTree = None
-
-
-def checked_output(given: PyTree, spec: PyTree, batch: tuple[int, ...] = ()) -> PolicyOutput:
-    """What a policy returned, as a `PolicyOutput` whose action has the form of `spec`."""
-    output = given if isinstance(given, PolicyOutput) else PolicyOutput(given)
-    return output._replace(action=conform("the policy's action", output.action, spec, batch))
-
-
 class Carry(NamedTuple):
     """Where a rollout stopped."""
 
@@ -66,7 +40,7 @@ class Carry(NamedTuple):
 
 def rollout(
     env: Env,
-    policy: Policy | None,
+    policy: Policy | Callable[..., PyTree] | None,
     key: jax.Array,
     num_steps: int,
     *,
@@ -76,6 +50,7 @@ def rollout(
     compact: bool = False,
     progress: bool = False,
     unroll: int | bool | None = None,
+    pass_state: bool = False,
 ) -> tuple[Carry, Trajectory]:
     """Runs `num_steps` steps in one `lax.scan`. Jit it, or the function that calls it.
 
@@ -98,6 +73,7 @@ def rollout(
         progress: Show a tqdm bar, also under `jit`.
         unroll: How many steps each pass of the loop holds, as for `lax.scan`. More compile more
             slowly. By default a GPU gets two where steps are small, and all else one.
+        pass_state: Give the policy the env's state as a fourth argument, to search from.
 
     Returns:
         Where it stopped, as `(state, timestep, policy_state)`, and the `Trajectory`.
@@ -121,7 +97,8 @@ def rollout(
     if compact and record is DEFAULT_RECORD:
         names.remove("next_observation")
     pipe = env.pipe()
-    act = random_policy(pipe) if policy is None else checks.function("policy", policy)
+    act: Any = random_policy(pipe) if policy is None else checks.function("policy", policy)
+    pass_state = checks.flag("pass_state", pass_state) and policy is not None
     init_key, key = jax.random.split(checks.key(key))
 
     carry = Carry(*(env.init(init_key) if start is None else _checked_start(start)))
@@ -139,12 +116,17 @@ def rollout(
     if show and unroll is None:
         unroll = 1  # Calls to the host from within one pass may come in any order.
 
+    def as_given(state: PipeState) -> PyTree:
+        if "env_state" in names:
+            state = state._replace(transforms=state.transforms[1:])
+        return state if isinstance(env, Pipe) else state.env
+
     def step(carry: Carry, key: jax.Array, t: jax.Array) -> tuple[Carry, dict[str, Any]]:
         state, before, policy_state = carry
         if show:
             show(t + 1)
         policy_key, env_key = jax.random.split(key)
-        output = act(policy_key, before, policy_state)
+        output = act(policy_key, before, policy_state, *[as_given(state)] * pass_state)
         action, extras, new_state = checked_output(output, pipe.action_spec, batch_shape(pipe))
         if pipe.reset_mode is None:
             mask = ~before.done | before.first  # After reset_where, both are true.
@@ -176,11 +158,8 @@ def rollout(
     keys = jax.random.split(key, num_steps)
     end, fields, seen = _scan_and_observe(step, observe, carry, keys, earlier, _loop(unroll, carry))
     fields["observation"] = recorder.observations(seen) if recorder else seen
-    if "env_state" in names:
-        state = end.state._replace(transforms=end.state.transforms[1:])
-        end = end._replace(state=state, timestep=without_state(end.timestep))
-    if not isinstance(env, Pipe):
-        end = end._replace(state=end.state.env)
+    timestep = without_state(end.timestep) if "env_state" in names else end.timestep
+    end = end._replace(state=as_given(end.state), timestep=timestep)
     return end, Trajectory(batched=bool(pipe.num_envs), partial=partial_records(pipe), **fields)
 
 
@@ -239,26 +218,3 @@ def _checked_start(start: Any) -> Any:
             "the (state, timestep) from env.init."
         )
     return start
-
-
-def sample_action(spec: PyTree, key: jax.Array, mask: PyTree = None) -> PyTree:
-    """One env's random action, among those that `mask` allows."""
-    specs, structure = jax.tree.flatten(spec)
-    masks = [None] * len(specs) if mask is None else structure.flatten_up_to(mask)
-
-    def sample(leaf: Spec, key: jax.Array, mask: jax.Array | None) -> jax.Array:
-        return leaf.sample(key, mask) if isinstance(leaf, Discrete) else leaf.sample(key)
-
-    return structure.unflatten(map(sample, specs, jax.random.split(key, len(specs)), masks))
-
-
-def random_policy(env: Env) -> Policy:
-    spec = env.action_spec
-
-    def policy(key: jax.Array, timestep: TimeStep, _: PyTree) -> PyTree:
-        if env.num_envs is None:
-            return sample_action(spec, key, timestep.action_mask)
-        keys = jax.random.split(key, env.num_envs)
-        return jax.vmap(lambda k, mask: sample_action(spec, k, mask))(keys, timestep.action_mask)
-
-    return policy

@@ -14,6 +14,7 @@ from jaxframes.data.env_state import require_carried
 from jaxframes.pipe.layer import AnyTransform, Layer
 from jaxframes.pipe.pipe import Pipe, each_layer, with_transforms
 from jaxframes.pipe.restarts import joins_episodes, steps_in_the_open
+from jaxframes.pipe.turns import has_turns, plays_others
 from jaxframes.transforms.auto_reset import AutoReset
 from jaxframes.transforms.episode import EpisodeStats, EpisodeTotals
 
@@ -22,8 +23,13 @@ TOTALS, ENDED = "jaxframes_task_totals", "jaxframes_task_ended"  # Entries of `i
 
 def with_task_totals(pipe: Pipe) -> Pipe:
     """A pipe that resets, with fresh starts, and with both entries in its `info`."""
-    entries: list[AnyTransform] = [_Totals(), *[_Ended()] * bool(pipe.env.reset_mode)]
-    counting = with_transforms(pipe, (*entries, *pipe.transforms))
+    # The task is the game for one that an opponent leaves.
+    seats = has_turns(pipe.layers[0]) and [
+        i for i, x in enumerate(pipe.layers) if i and plays_others(x)
+    ]
+    task, rest = pipe.transforms[: max(seats or [0])], pipe.transforms[max(seats or [0]) :]
+    entries: list[AnyTransform] = [*task, _Totals(), *[_Ended()] * bool(pipe.env.reset_mode)]
+    counting = with_transforms(pipe, (*entries, *rest))
     require_carried(counting, TOTALS, "The scores travel")
     for entry, layer in each_layer(counting)[len(entries) :]:
         if isinstance(entry, AutoReset):

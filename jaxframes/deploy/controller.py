@@ -11,10 +11,10 @@ from jax.typing import ArrayLike
 from jaxframes.base import checks
 from jaxframes.base.trees import Numbers, PyTree, entry_path, get_entry, leaf_name, zeros_like
 from jaxframes.core.env import Env, require_env
+from jaxframes.core.policy import Policy
 from jaxframes.core.specs import conform, describe
 from jaxframes.core.stream import StreamTransform
 from jaxframes.core.transform import Key
-from jaxframes.data.rollout import Policy
 from jaxframes.deploy.decisions import Decisions
 from jaxframes.deploy.packing import Packed
 from jaxframes.deploy.playback import Playback

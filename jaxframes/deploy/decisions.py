@@ -7,10 +7,10 @@ import jax.numpy as jnp
 
 from jaxframes.base.tracing import constant_result, depends_on, inputs_needed
 from jaxframes.base.trees import PyTree, Tree, as_arrays, leaf_name, repeated, select, zeros_like
+from jaxframes.core.policy import Policy, checked_output
 from jaxframes.core.specs import conform, shapes_of
 from jaxframes.core.timestep import TimeStep
 from jaxframes.core.transform import Pair
-from jaxframes.data.rollout import Policy, checked_output
 from jaxframes.deploy.packing import SCOPE
 from jaxframes.deploy.playback import Playback, Unseen
 from jaxframes.pipe.pipe import each_layer

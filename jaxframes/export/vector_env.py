@@ -1,5 +1,7 @@
 """The class behind `to_gymnasium`."""
 
+import functools
+import operator
 from typing import Any
 
 import gymnasium
@@ -8,12 +10,13 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space, iterate
 
-from jaxframes.adapters.gymnasium_spaces import space_tree, to_space
+from jaxframes.adapters.gymnasium_spaces import plain, space_tree, to_space
 from jaxframes.base import checks
-from jaxframes.base.trees import PyTree, is_key, path_name
+from jaxframes.base.trees import PyTree, by_path, is_key, path_name
 from jaxframes.core.timestep import TimeStep
-from jaxframes.pipe.masked import reset_where, restarted
+from jaxframes.pipe.masked import reset_by_keys, restarted
 from jaxframes.pipe.pipe import Pipe
+from jaxframes.transforms.auto_reset import FINAL_MASK
 
 
 class PipeVectorEnv(VectorEnv):
@@ -30,31 +33,45 @@ class PipeVectorEnv(VectorEnv):
         mode = AutoresetMode.SAME_STEP if same_step else AutoresetMode.NEXT_STEP
         self.metadata = {"autoreset_mode": mode}
         self._action_structure = jax.tree.structure(pipe.action_spec)
-        self._space_structure = jax.tree.structure(space_tree(self.single_action_space))
-        self._observation_spaces = jax.tree.flatten(space_tree(self.observation_space))
+        # Where each leaf of the pipe's action stands in Gymnasium's.
+        numbered = self._action_structure.unflatten(range(self._action_structure.num_leaves))
+        places = by_path(plain(numbered))
+        self._action_places = sorted(places, key=places.__getitem__)
+        self._observation_spaces = space_tree(self.observation_space)
         self._key = jax.random.key(self.np_random.integers(2**31))
 
     def reset(self, *, seed: Any = None, options: Any = None) -> tuple[PyTree, dict[str, Any]]:
         """Restarts all envs, or those in `options["reset_mask"]`. What is `Lasting` goes on."""
         if unknown := sorted(set(options or {}) - {"reset_mask"}):
             raise ValueError(f"options has {unknown}, which a pipe cannot take. Remove them.")
-        if seed is not None:
-            seed = checks.count("seed", seed, low=0, high=2**32 - 1)
-            super().reset(seed=seed)
-            self._key = jax.random.key(np.uint32(seed))
+        own_keys = self._seeded(seed)
         self._key, key = jax.random.split(self._key)
         if options:
-            last = self._started(), self._timestep
-            self.state, self._timestep = reset_where(self.pipe, key, *last, options["reset_mask"])
-        elif self.state is not None:
-            self.state, self._timestep = restarted(self.pipe, key, self.state)
+            last, mask = (self._started(), self._timestep), options["reset_mask"]
+            self.state, self._timestep = reset_by_keys(self.pipe, key, *last, mask, own_keys)
         else:
-            self.state, self._timestep = self.pipe.init(key)
+            self.state, self._timestep = restarted(self.pipe, key, self.state, own_keys)
         return self._observation(self._timestep.observation), _mask(self._timestep)
+
+    def _seeded(self, seed: Any) -> jax.Array | None:
+        """For a list of seeds, the key that each env starts from. The steps' keys mix them all."""
+        if np.ndim(seed) == 0:
+            if seed is not None:
+                super().reset(seed=(seed := _checked_seed(seed)))
+                self._key = jax.random.key(np.uint32(seed))
+            return None
+        if len(seed) != self.num_envs:
+            raise ValueError(f"seed={seed!r} has {len(seed)} seeds. Pass {self.num_envs}, or one.")
+        seeds: Any = [
+            self.np_random.integers(2**32) if x is None else _checked_seed(x) for x in seed
+        ]
+        self._seeded(np.random.SeedSequence(seeds).generate_state(1)[0])
+        return jax.vmap(jax.random.key)(np.array(seeds, np.uint32))
 
     def step(self, actions: PyTree) -> tuple[PyTree, Any, Any, Any, dict[str, Any]]:
         self._key, key = jax.random.split(self._key)
-        action = self._action_structure.unflatten(self._space_structure.flatten_up_to(actions))
+        leaves = (functools.reduce(operator.getitem, at, actions) for at in self._action_places)
+        action = self._action_structure.unflatten(leaves)
         self.state, step = self.pipe.step(key, self._started(), action)
         self._timestep = step
         terminated, truncated, valid = map(np.array, (step.terminated, step.truncated, step.valid))
@@ -64,7 +81,8 @@ class PipeVectorEnv(VectorEnv):
         else:
             finals = iterate(self.observation_space, self._observation(step.final_observation))
             kept = (final if ended else None for final, ended in zip(finals, done, strict=True))
-            info = _entries(step.info, ~done) | _entries({"final_info": step.info}, done)
+            last = step.info | _as_entry(step.info.get(FINAL_MASK))
+            info = _entries(step.info, ~done) | _entries({"final_info": last}, done)
             info |= {"final_obs": np.fromiter(kept, object), "_final_obs": done}
         info |= _mask(step)
         reward = np.array(step.reward, np.float64)
@@ -76,23 +94,31 @@ class PipeVectorEnv(VectorEnv):
         return self.state
 
     def _observation(self, observation: PyTree) -> PyTree:
-        spaces, structure = self._observation_spaces
-        pairs = zip(jax.tree.leaves(observation), spaces, strict=True)
-        return structure.unflatten(np.array(x, space.dtype) for x, space in pairs)
+        spaces, values = self._observation_spaces, plain(observation)
+        return jax.tree.map(lambda space, x: np.array(x, space.dtype), spaces, values)
+
+
+def _checked_seed(seed: Any) -> int:
+    return checks.count("seed", seed, low=0, high=2**32 - 1)
+
+
+def _as_entry(mask: PyTree) -> dict[str, Any]:
+    """Gymnasium's spaces sample with masks of int8."""
+    return (
+        {} if mask is None else {"action_mask": jax.tree.map(lambda x: np.array(x, np.int8), mask)}
+    )
 
 
 def _mask(timestep: TimeStep) -> dict[str, Any]:
-    # Gymnasium's spaces sample with masks of int8.
-    mask = jax.tree.map(lambda x: np.array(x, np.int8), timestep.action_mask)
-    return (
-        {} if mask is None else _entries({"action_mask": mask}, np.ones(timestep.first.shape, bool))
-    )
+    return _entries(_as_entry(timestep.action_mask), np.ones(timestep.first.shape, bool))
 
 
 def _entries(info: dict[str, Any], present: np.ndarray) -> dict[str, Any]:
     """Gymnasium's form: nested dicts of arrays, each beside flags for the envs that have it."""
     entries: dict[str, Any] = {}
     for name, entry in info.items():
+        if entry is None:
+            continue
         if isinstance(entry, jax.Array | np.ndarray):
             entries[name] = np.array(jax.random.key_data(entry) if is_key(entry) else entry)
         else:

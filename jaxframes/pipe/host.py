@@ -2,7 +2,8 @@
 
 A host call cannot run under `vmap`, so a step traces the transforms twice. The first pass only
 finds the actions that reach the bottom. After the one host call, the second pass plays back what
-the host gave. XLA drops the rest of the first pass, and merges what the two share.
+the host gave. The rest of the first pass is dropped, with its prints and logs, and XLA merges what
+the two share.
 """
 
 import abc
@@ -13,6 +14,7 @@ from typing import NoReturn
 import jax
 
 from jaxframes.base import checks
+from jaxframes.base.tracing import silently
 from jaxframes.base.trees import PyTree, repeated
 from jaxframes.core.env import Env
 from jaxframes.core.specs import neutral
@@ -89,7 +91,9 @@ class HostBatch(Batch):
         else:
             unsent, blank = repeated((neutral(env.action_spec), env.blank()), self.size)
             run = functools.partial(over, state._replace(env=unsent))
-            tickets, shown = env.step_all(state.env, jax.lax.stop_gradient(run(blank)[0].env))
+            reason = "the actions for an env on the host are found in a pass of their own"
+            action = silently(lambda: run(blank)[0].env, reason)
+            tickets, shown = env.step_all(state.env, jax.lax.stop_gradient(action))
         state, timestep = run(shown)
         return state._replace(env=tickets), timestep
 

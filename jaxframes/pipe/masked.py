@@ -13,11 +13,12 @@ from jaxframes.base.trees import Numbers, PyTree, select, zeros_like
 from jaxframes.core.env import Env, batch_shape, require_env
 from jaxframes.core.specs import conform, neutral
 from jaxframes.core.statistics import with_statistics
-from jaxframes.core.timestep import RAW, TimeStep, decision_fields, with_info
+from jaxframes.core.timestep import RAW, TimeStep, with_info
 from jaxframes.pipe.batch import Call
 from jaxframes.pipe.layer import Layer, after
 from jaxframes.pipe.pipe import Pipe, batch_of, checked_state, step_each
 from jaxframes.pipe.state import PipeState, require_same_shapes
+from jaxframes.pipe.turns import decision_of, with_decision
 
 
 def reset_where(
@@ -46,8 +47,20 @@ def reset_where(
     >>> timestep.first.tolist()
     [True, False]
     """
+    return reset_by_keys(env, key, state, timestep, mask, None)
+
+
+def reset_by_keys(
+    env: Env,
+    key: jax.Array,
+    state: PyTree,
+    timestep: TimeStep,
+    mask: Numbers,
+    own_keys: jax.Array | None,
+) -> tuple[PyTree, TimeStep]:
+    """`reset_where`, with `own_keys` as `restarted` takes them."""
     pipe, pipe_state, mask = _as_pipe(env, state, mask)
-    new, timestep = _reset_where(pipe, checks.key(key), pipe_state, timestep, mask)
+    new, timestep = _reset_where(pipe, checks.key(key), pipe_state, timestep, mask, own_keys)
     return new if isinstance(env, Pipe) else new.env, timestep
 
 
@@ -92,31 +105,46 @@ def _as_pipe(env: Env, state: PyTree, mask: Numbers) -> tuple[Pipe, PipeState, j
 
 
 @compiled
-def restarted(pipe: Pipe, key: jax.Array, state: PipeState) -> tuple[PipeState, TimeStep]:
-    """Starts every env's next episode. The statistics stay as they are, and so does what lasts."""
+def restarted(
+    pipe: Pipe, key: jax.Array, state: PipeState | None, own_keys: jax.Array | None = None
+) -> tuple[PipeState, TimeStep]:
+    """Starts every env's next episode. The statistics stay as they are, and so does what lasts.
+
+    With `own_keys` each env starts from its own, and not from its part of `key`.
+    """
+
+    def start_one(env: Layer, key: jax.Array, left: PyTree, own: PyTree) -> tuple[PyTree, TimeStep]:
+        return (env if left is None else after(env, left)).init(key if own is None else own)
+
+    call: Call = start_one, key, own_keys, True
+    if state is None:
+        return batch_of(pipe).run(pipe.env, pipe.transforms, None, call)
     frozen = with_statistics(pipe, state.statistics)
     if pipe.layers[-1].lasts:
-        call: Call = (lambda env, key, left, _: after(env, left).init(key), key, None, True)
         fresh, start = batch_of(pipe).run(pipe.env, frozen.transforms, state, call)
     else:
-        fresh, start = frozen.init(key)
+        fresh, start = restarted(frozen, key, None, own_keys)
     return fresh._replace(statistics=state.statistics), start
 
 
 @compiled
 def _reset_where(
-    pipe: Pipe, key: jax.Array, state: PipeState, timestep: TimeStep, mask: jax.Array
+    pipe: Pipe,
+    key: jax.Array,
+    state: PipeState,
+    timestep: TimeStep,
+    mask: jax.Array,
+    own_keys: jax.Array | None,
 ) -> tuple[PipeState, TimeStep]:
     require_same_shapes(state, jax.eval_shape(pipe.init, key)[0])
     fresh, start = without_side_effects(
-        lambda key: restarted(pipe, key, state), "reset_where starts every env"
+        lambda key: restarted(pipe, key, state, own_keys), "reset_where starts every env"
     )(key)
-    states, fields = select(
-        mask, (fresh[:2], decision_fields(start)), (state[:2], decision_fields(timestep))
-    )
+    new, old = (decision_of(pipe.layers[-1], x) for x in (start, timestep))
+    states, fields = select(mask, (fresh[:2], new), (state[:2], old))
     if RAW in timestep.info:
         timestep = with_info(timestep, **{RAW: select(mask, start.info[RAW], timestep.info[RAW])})
-    return PipeState(states[0], states[1], state.statistics), timestep._replace(**fields)
+    return PipeState(states[0], states[1], state.statistics), with_decision(timestep, fields)
 
 
 @compiled

@@ -10,11 +10,11 @@ from jax.sharding import Mesh, NamedSharding
 from jaxframes.base import checks
 from jaxframes.base.module import compiled
 from jaxframes.base.tracing import jit_is_off
-from jaxframes.base.trees import PyTree, leaf_name
+from jaxframes.base.trees import PyTree, as_arrays, leaf_name, nodes
 from jaxframes.core.env import Env, batch_shape, env_label
 from jaxframes.core.lasting import Lasting
 from jaxframes.core.specs import conform, describe
-from jaxframes.core.statistics import is_learning, with_statistics
+from jaxframes.core.statistics import Pooled, is_learning, with_statistics
 from jaxframes.core.timestep import TimeStep
 from jaxframes.core.transform import Transform
 from jaxframes.pipe.batch import Batch, Call, OneEnv, split_params, with_own_params
@@ -23,6 +23,7 @@ from jaxframes.pipe.order import check_order
 from jaxframes.pipe.restarts import joins_episodes, keeping_what_lasts, require_restart_fits
 from jaxframes.pipe.sim_only import require_same_on_robot
 from jaxframes.pipe.state import PipeState, require_same_shapes
+from jaxframes.pipe.turns import warn_if_views_mix
 
 
 def _outermost(name: str) -> Any:
@@ -188,6 +189,8 @@ def with_transforms(pipe: Pipe, transforms: Sequence[AnyTransform]) -> Pipe:
             layers.append(Layer(layers[-1], entry))
             _ = layers[-1].observation_spec, layers[-1].action_spec  # A misfit fails now.
             require_same_on_robot(layers[-1], entry)
+            if layers[-1].stream:
+                warn_if_views_mix(layers[-1])
             if isinstance(entry, Lasting):
                 require_restart_fits(layers[-1])
         entries.append(entry)
@@ -246,6 +249,16 @@ def known_time_limit(pipe: Pipe) -> int | None:
 
 def step_each(pipe: Pipe, state: PipeState, call: Call) -> tuple[PipeState, TimeStep]:
     """Runs a step of each env, after checking that `state` is this pipe's."""
+    if not state.statistics and (pooled := nodes(pipe.transforms, Pooled)):
+        if is_learning(pipe):
+            raise ValueError(
+                "state.statistics is (), but the pipe has a live normaliser. Pass the whole state, "
+                "or step jf.freeze(env, statistics)."
+            )
+        # Without them every leaf has an env axis, as a tree search needs.
+        whole = state._replace(statistics=tuple(as_arrays(x.statistics) for x in pooled))
+        state, timestep = step_each(pipe, whole, call)
+        return state._replace(statistics=()), timestep
     # Tracing would break the Python branches that people add when they debug without jit.
     fresh, start = (state, None) if jit_is_off() else jax.eval_shape(pipe.init, call[1])
     require_same_shapes(state, fresh)

@@ -13,11 +13,12 @@ from jaxframes.base import checks
 from jaxframes.base.programs import inner_programs
 from jaxframes.base.trees import PyTree, leaf_name, select
 from jaxframes.core.env import Env, batch_shape, require_env
+from jaxframes.core.policy import random_policy
 from jaxframes.core.specs import Discrete, Spec, neutral
-from jaxframes.core.timestep import FLAGS, RAW, RAW_FINAL, TimeStep, with_info
-from jaxframes.data.rollout import random_policy
+from jaxframes.core.timestep import FLAGS, PLAYER, RAW, RAW_FINAL, TimeStep, with_info
 from jaxframes.pipe.masked import restarted
 from jaxframes.pipe.pipe import Pipe
+from jaxframes.pipe.turns import has_turns
 from jaxframes.testing.compare import expect, named_leaves, numbers, same_form, within_bounds
 from jaxframes.testing.stream import check_restart, streams_of
 
@@ -181,6 +182,8 @@ def _check_observations(env: Env, timestep: TimeStep, when: str) -> None:
 def _check_start(env: Env, start: TimeStep, when: str = "from init") -> None:
     expect(start.first, f"timestep.first is false {when}.")
     about_a_step = with_info(start, **dict.fromkeys((RAW, RAW_FINAL)))
+    if PLAYER in start.info and has_turns(env.pipe().layers[0]):
+        about_a_step = with_info(about_a_step, player=None)
     for field in ("valid", "terminated", "truncated", "reward", "info"):
         for name, leaf in named_leaves(f"timestep.{field}", getattr(about_a_step, field)).items():
             expect(numbers(leaf) == 0, f"{name} is {leaf} {when}, but must be zero.")

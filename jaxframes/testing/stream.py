@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxframes.base.trees import PyTree, Tree
+from jaxframes.core.policy import sample_action
 from jaxframes.core.specs import shapes_of, unbounded_like
 from jaxframes.core.statistics import is_learning, take_shared, with_statistics
 from jaxframes.core.stream import StreamTransform
-from jaxframes.data.rollout import sample_action
 from jaxframes.pipe.layer import start_shapes
 from jaxframes.pipe.pipe import Pipe
 from jaxframes.streams.window import Window, knows_newest

@@ -8,12 +8,13 @@ from jaxframes.base import checks
 from jaxframes.base.keys import constant_like
 from jaxframes.core.env import Env
 from jaxframes.core.lasting import Lasting
+from jaxframes.core.policy import random_policy
 from jaxframes.core.specs import Spec
 from jaxframes.core.statistics import is_learning, with_statistics
 from jaxframes.core.stream import StreamTransform
 from jaxframes.core.timestep import TimeStep, decision_fields
 from jaxframes.core.transform import Pair, Transform
-from jaxframes.data.rollout import random_policy, rollout
+from jaxframes.data.rollout import rollout
 from jaxframes.pipe.containers import on_pytrees
 from jaxframes.pipe.freeze import get_statistics
 from jaxframes.pipe.layer import AnyTransform, afresh

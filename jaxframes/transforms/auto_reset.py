@@ -18,12 +18,13 @@ from jaxframes.base.trees import PyTree, Tree, map_nodes, repeated, select, zero
 from jaxframes.core.env import Env, ResetMode, env_label
 from jaxframes.core.specs import neutral
 from jaxframes.core.statistics import Shared
-from jaxframes.core.timestep import TimeStep, decision_fields, with_info
+from jaxframes.core.timestep import TimeStep, with_info
 from jaxframes.core.transform import Pair, Transform
 from jaxframes.pipe.layer import Layer, after, lasts, start_shapes
 from jaxframes.pipe.order import reset_place
 from jaxframes.pipe.pipe import Pipe, each_layer, with_transforms
 from jaxframes.pipe.restarts import lasting_transform
+from jaxframes.pipe.turns import decision_of, with_decision
 
 FINAL_MASK = "final_action_mask"
 
@@ -118,7 +119,7 @@ class AutoReset(Transform):
         kept = map_nodes(lambda _: None, inner, Shared)  # A frozen normaliser's has no env axis.
         own: Any = AutoResetState(
             ended=jnp.asarray(False) if self.mode == "next_step" else None,
-            start=(kept, decision_fields(timestep)) if self.strategy == "cached" else None,
+            start=(kept, decision_of(env, timestep)) if self.strategy == "cached" else None,
         )
         if self.stagger:
             limit: Any = env.time_limit if self._limit is None else self._limit
@@ -169,8 +170,8 @@ class AutoReset(Transform):
         if self.mode == "same_step":
             inner, timestep = env.step(step_key, inner, action)
             own, timestep = self._stepped(own, timestep)
-            inner, fields = restart(timestep.done, (inner, decision_fields(timestep)))
-            return (inner, own), timestep._replace(**fields)
+            inner, fields = restart(timestep.done, (inner, decision_of(env, timestep)))
+            return (inner, own), with_decision(timestep, fields)
 
         # The reset comes first, so that the step which is thrown away runs on a live env.
         unused = zeros_like(jax.eval_shape(lambda: _start(env, key)[1]))
@@ -181,7 +182,8 @@ class AutoReset(Transform):
         )
         stepped, timestep = step(step_key, select(own.ended, rekeyed(inner, key), inner), action)
         own, timestep = self._stepped(own, timestep)
-        start = zeros_like(timestep)._replace(final_observation=fields["observation"], **fields)
+        start = with_decision(zeros_like(timestep), fields)
+        start = start._replace(final_observation=start.observation)
         inner, timestep = select(own.ended, (inner, start), (stepped, timestep))
         return (inner, own._replace(ended=timestep.done)), timestep
 
@@ -215,7 +217,7 @@ def _start(env: Env, key: jax.Array) -> PyTree:
     # With default keys, the second half of split(key). The halves are made apart, so that XLA can
     # drop one that the env ignores, and a lazy reset makes this one only for the envs that ended.
     state, timestep = env.init(jax.random.fold_in(key, 1))
-    return state, decision_fields(timestep)
+    return state, decision_of(env, timestep)
 
 
 def _restart_lazily(env: Env, key: jax.Array, ended: jax.Array, current: PyTree) -> PyTree:

@@ -13,8 +13,9 @@ from jaxframes.base.trees import Entries, PyTree, select
 from jaxframes.base.unroll import scan_unrolled_on_gpu
 from jaxframes.core.env import Env
 from jaxframes.core.specs import neutral
-from jaxframes.core.timestep import TimeStep, decision_fields, map_observations
+from jaxframes.core.timestep import TimeStep, map_observations
 from jaxframes.core.transform import Pair, Transform
+from jaxframes.pipe.turns import decision_of, with_decision
 from jaxframes.transforms.masks import warn_if_masked
 from jaxframes.transforms.pooling import Paths, checked_entries, with_pool
 
@@ -73,11 +74,11 @@ class NoopReset(Transform):
 
         def step(state: PyTree, index: jax.Array) -> tuple[PyTree, dict[str, Any], jax.Array]:
             state, timestep = env.step(jax.random.fold_in(steps_key, index), state, action)
-            return state, decision_fields(timestep._replace(first=start.first)), timestep.done
+            return state, decision_of(env, timestep._replace(first=start.first)), timestep.done
 
         attempt = without_side_effects(step, "NoopReset tries steps that it then takes back")
         # The last steps are replayed for their observations, so that the scan renders nothing.
-        replays, opening = draws_repeat((key, state)), decision_fields(start)
+        replays, opening = draws_repeat((key, state)), decision_of(env, start)
 
         def idle(carry: Any, index: jax.Array) -> tuple[Any, None]:
             latest, state, taken = carry
@@ -99,4 +100,6 @@ class NoopReset(Transform):
         observations = [fields["observation"] for fields in frames]
         pool = jax.tree.map(lambda *xs: functools.reduce(jnp.maximum, xs), *observations)
         observation = with_pool(self.pool_entries, observations[0], pool)
-        return (state, None), map_observations(lambda _: observation, start._replace(**frames[0]))
+        return (state, None), map_observations(
+            lambda _: observation, with_decision(start, frames[0])
+        )

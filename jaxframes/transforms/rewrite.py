@@ -8,9 +8,10 @@ from jaxframes.base import checks
 from jaxframes.base.trees import PyTree, as_arrays, new_containers
 from jaxframes.core.env import Env
 from jaxframes.core.specs import declared_or_inferred, neutral, unbounded_like
-from jaxframes.core.timestep import TimeStep
+from jaxframes.core.timestep import PLAYER, TimeStep, with_info
 from jaxframes.core.transform import Pair, Transform
 from jaxframes.pipe.layer import innermost, start_shapes
+from jaxframes.pipe.turns import has_turns
 
 
 class Rewrite(Transform):
@@ -64,9 +65,12 @@ class Rewrite(Transform):
     def init(self, env: Env, key: jax.Array) -> tuple[Pair, TimeStep]:
         inner, timestep = env.init(key)
         new = self._rewritten(env, inner, timestep, neutral(env.action_spec))
-        return (inner, None), TimeStep.start(
+        start = TimeStep.start(
             new.observation, reward=new.reward, action_mask=new.action_mask, info=new.info
         )
+        if PLAYER in new.info and has_turns(env):  # Also if the reward is no longer by player.
+            start = with_info(start, player=as_arrays(new.info[PLAYER]))
+        return (inner, None), start
 
     def step(self, env: Env, key: jax.Array, state: Pair, action: PyTree) -> tuple[Pair, TimeStep]:
         inner, timestep = env.step(key, state[0], action)

@@ -13,7 +13,7 @@ from jaxframes.base.module import compiled
 from jaxframes.base.trees import PyTree, as_array
 from jaxframes.core.env import Env, env_label
 from jaxframes.core.specs import conform, describe
-from jaxframes.core.timestep import TimeStep
+from jaxframes.core.timestep import PLAYER, TimeStep, num_players, with_info
 from jaxframes.core.transform import Pair, Transform
 from jaxframes.pipe.layer import Layer, edit_base, innermost, start_shapes
 from jaxframes.pipe.restarts import require_no_reset_beneath
@@ -92,6 +92,14 @@ class StartFrom(Transform):
         else:
             observation, mask = self._by_observe(bare, view_key, state, like)
         fields = {"observation": observation, "final_observation": observation, "action_mask": mask}
+        if num_players(start):
+            if not hasattr(bare, "player_to_move"):
+                raise ValueError(
+                    f"{self!r} needs to know who is to move in the new state. Give "
+                    f"{env_label(bare)} a method player_to_move(state)."
+                )
+            player = bare.player_to_move(bare.backend_state(state))
+            start = with_info(start, player=as_array(player, start.info[PLAYER].dtype))
         return state, start._replace(**fields)
 
     def _by_library(self, bare: Env, key: jax.Array, state: PyTree, like: Pair) -> Pair:

@@ -13,6 +13,7 @@ from jaxframes.core.timestep import TimeStep, with_info
 from jaxframes.core.transform import Pair, Transform
 from jaxframes.pipe.layer import Layer, after, edit_base, innermost
 from jaxframes.pipe.restarts import require_no_reset_beneath
+from jaxframes.pipe.turns import decision_of, with_decision
 
 EPISODE_DONE = "episode_done"
 
@@ -65,15 +66,11 @@ class Trial(Transform):
             lambda key: same_task.init(key), "a Trial starts an episode at every step"
         )
         fresh, opening = start(start_key)
-        inner, observation, mask = select(
-            again,
-            (fresh, opening.observation, opening.action_mask),
-            (inner, timestep.observation, timestep.action_mask),
-        )
+        ways = (fresh, opening._replace(first=timestep.first)), (inner, timestep)
+        inner, decision = select(again, *((x, decision_of(env, shown)) for x, shown in ways))
+        timestep = with_decision(timestep, decision)
         return (inner, num_ended), with_info(timestep, episode_done=timestep.done)._replace(
-            observation=observation,
-            final_observation=observation,
-            action_mask=mask,
+            final_observation=timestep.observation,
             terminated=timestep.terminated & ~again,
             truncated=timestep.truncated & ~again,
         )

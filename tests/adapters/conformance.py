@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxframes.data.rollout import sample_action
+from jaxframes.core.policy import sample_action
 from tests.adapters.libraries import DOWNLOADS, LIBRARIES, NEVER, playground_downloads
 from tests.envs import KEY, same
 

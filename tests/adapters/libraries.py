@@ -224,6 +224,24 @@ def xminigrid_limited(name, limit):
     return jf.from_xminigrid(raw, params), by_hand
 
 
+def pgx_names():
+    import pgx
+
+    return [*pgx.available_envs(), "bridge_bidding"]
+
+
+def pgx_limited(name, limit):
+    import pgx
+
+    raw = pgx.make(name)
+
+    def step(key, state, action):
+        state = raw.step(state, action, key)
+        return state, state.observation, state.rewards, state.terminated
+
+    return jf.from_pgx(name), ByHand(lambda key: (x := raw.init(key), x.observation), step)
+
+
 DOWNLOADS = "downloads data"
 CRAFTAX = [
     f"Craftax-{game}{view}-v1" for game in ("", "Classic-") for view in ("Symbolic", "Pixels")
@@ -290,6 +308,13 @@ LIBRARIES = {
         {"Sokoban": DOWNLOADS},
     ),
     "NAVIX": Library(navix_names, jf.from_navix, navix_limited, {"Navix-LavaGapS5-v0": 6}, {}),
+    "pgx": Library(
+        pgx_names,
+        jf.from_pgx,
+        pgx_limited,
+        dict.fromkeys(["tic_tac_toe", "backgammon", "2048", "sparrow_mahjong"], NEVER),
+        {"bridge_bidding": DOWNLOADS},
+    ),
     "XLand-MiniGrid": Library(
         xminigrid_names,
         jf.from_xminigrid,

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import jaxframes as jf
-from jaxframes.data.rollout import random_policy
+from jaxframes.core.policy import random_policy
 from tests.envs import KEY, roll, same
 
 pytestmark = pytest.mark.integration

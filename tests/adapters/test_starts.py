@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import jaxframes as jf
+from jaxframes.core.policy import sample_action
 from jaxframes.core.specs import neutral
-from jaxframes.data.rollout import sample_action
 from tests.adapters.libraries import LIBRARIES
 from tests.envs import KEY, roll, same
 
@@ -28,6 +28,7 @@ OBSERVED = {
         "SlidingTilePuzzle-v0",
         "Game2048-v1",
     ],
+    "pgx": ["kuhn_poker"],
     "NAVIX": ["Navix-LavaGapS5-v0"],
     "XLand-MiniGrid": ["XLand-MiniGrid-R1-9x9"],
 }

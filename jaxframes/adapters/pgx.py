@@ -1,0 +1,82 @@
+"""pgx's board and card games in."""
+
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+
+from jaxframes.adapters.base import Adapter, made_once
+from jaxframes.base import checks
+from jaxframes.base.optional import require
+from jaxframes.base.trees import PyTree
+from jaxframes.core.env import Env
+from jaxframes.core.specs import Discrete
+from jaxframes.core.timestep import PLAYER, TimeStep
+
+
+def from_pgx(name_or_env: Any) -> Env:
+    """Adapts a pgx game. The backend's state is pgx's own.
+
+    The observation and the mask are those of the player to move, who is in `info["player"]`, also
+    after a reset. The reward has one element for each player. As in pgx, a start draws who moves
+    first, an illegal move loses the game, and a game's own limit on moves is a termination.
+
+    Args:
+        name_or_env: A registered name, or an env, such as `pgx.go.Go(size=5)`.
+
+    Returns:
+        A single env.
+
+    Raises:
+        ValueError: For an unknown name.
+
+    >>> _, timestep = jf.from_pgx("connect_four").init(key)
+    >>> timestep.observation.shape, timestep.reward.shape, timestep.info["player"].shape
+    ((6, 7, 2), (2,), ())
+    """
+    if isinstance(name_or_env, str):
+        pgx = require("pgx", "pgx")
+        name = checks.env_name("pgx", name_or_env, pgx.available_envs())
+        return PgxEnv(name, made_once(pgx.make, name))
+    if not hasattr(name_or_env, "num_players") or not hasattr(name_or_env, "observe"):
+        raise TypeError(f"name_or_env={name_or_env!r} is not a pgx env. Pass a name.")
+    return PgxEnv(type(name_or_env).__name__, name_or_env)
+
+
+class PgxEnv(Adapter):
+    _viewer: int | None = None  # Who is shown the end of a game, in place of the next player.
+
+    def __init__(self, name: str, backend: Any) -> None:
+        mask = jax.eval_shape(backend.init, jax.random.key(0)).legal_action_mask
+        self.action_spec = Discrete(len(mask))
+        super().__init__(name, backend)
+
+    def _seen_by(self, player: int) -> Self:
+        return self._replace(_viewer=player)
+
+    def player_to_move(self, state: PyTree) -> jax.Array:
+        return state.current_player
+
+    def reset_backend(self, key: jax.Array, params: None) -> tuple[PyTree, PyTree, PyTree]:
+        state = self.backend.init(key)
+        return state, state.observation, state.legal_action_mask
+
+    def _observe_backend(
+        self, key: jax.Array, state: PyTree, params: None
+    ) -> tuple[PyTree, PyTree, PyTree]:
+        state = state.replace(observation=self.backend.observe(state))
+        return state, state.observation, state.legal_action_mask
+
+    def step_backend(
+        self, key: jax.Array, state: PyTree, action: PyTree, params: None
+    ) -> tuple[PyTree, TimeStep]:
+        new = self.backend.step(state, action, key)
+        player = new.current_player
+        if self._viewer is not None:
+            player = jnp.where(new.terminated | new.truncated, self._viewer, player)
+            # The public `observe` warns that it will lose this argument.
+            new = new.replace(observation=self.backend._observe(new, player))  # noqa: SLF001
+        flags, mask = (new.terminated, new.truncated), new.legal_action_mask
+        return new, TimeStep.transition(
+            new.observation, new.rewards, *flags, action_mask=mask, info={PLAYER: player}
+        )

@@ -1,0 +1,43 @@
+"""Options that change an env's observation leave it inside its spec."""
+
+import jax
+import numpy as np
+import pytest
+
+import jaxframes as jf
+from tests.envs import KEY, roll
+
+pytestmark = pytest.mark.integration
+
+
+def require_inside(env):
+    seen = roll(env.pipe(jf.AutoReset()).vectorize(24), 80, record="observation")[1].observation
+    for spec, x in zip(*map(jax.tree.leaves, (env.observation_spec, seen)), strict=True):
+        assert ((spec.low <= x) & (x <= spec.high)).all()
+
+
+@pytest.mark.parametrize(
+    ("name", "view"),
+    [
+        ("DoorKey-5x5", "categorical"),
+        ("KeyCorridorS3R1", "categorical_first_person"),
+        ("KeyCorridorS3R1", "symbolic"),
+    ],
+)
+def test_navix(name, view):
+    import navix
+
+    env = jf.from_navix(f"Navix-{name}-v0", observation_fn=getattr(navix.observations, view))
+    require_inside(env)
+    state, start = env.pipe(jf.OneHot()).init(KEY)
+    raw, shown = np.asarray(state.env.observation), np.asarray(start.observation)
+    assert (shown.sum(-1) == 1).all() and (is_odd := (raw < 0) | (raw > 10)).any()
+    assert (shown.argmax(-1) == np.where(is_odd, navix.entities.EntityIds.WALL, raw)).all()
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("overcooked_v2", {"observation_type": "featurized"}), ("SMAX", {"walls_cause_death": False})],
+)
+def test_jaxmarl(name, options):
+    require_inside(jf.from_jaxmarl(name, **options))
