@@ -17,6 +17,7 @@ from benchmarks import (
     overhead,
     parts,
     peers,
+    recorded,
     replay,
     robot,
     starts,
@@ -27,7 +28,7 @@ from benchmarks.harness import measure
 from benchmarks.profile import profile
 from benchmarks.report import chart, show
 
-OWN = main_job, parts, unrolled, learner, loops, storage, replay, overhead, starts, games
+OWN = main_job, parts, unrolled, learner, loops, storage, replay, overhead, starts, games, recorded
 CASES = {name: case for x in (*OWN, peers, host, robot) for name, case in x.CASES.items()}
 CORE = ["pixels-conv", *main_job.JOBS]
 

@@ -8,6 +8,7 @@ from jaxframes import testing as testing
 from jaxframes.adapters.base import Adapter as Adapter
 from jaxframes.adapters.brax import from_brax as from_brax
 from jaxframes.adapters.brax import from_playground as from_playground
+from jaxframes.adapters.episodes import from_episodes as from_episodes
 from jaxframes.adapters.grids import from_navix as from_navix
 from jaxframes.adapters.grids import from_xminigrid as from_xminigrid
 from jaxframes.adapters.gymnasium import from_gymnasium as from_gymnasium
@@ -36,6 +37,7 @@ from jaxframes.data.dataset import fit_statistics as fit_statistics
 from jaxframes.data.dataset import offline_at as offline_at
 from jaxframes.data.evaluate import evaluate as evaluate
 from jaxframes.data.flatten_substeps import flatten_substeps as flatten_substeps
+from jaxframes.data.play_back import play_back as play_back
 from jaxframes.data.rollout import rollout as rollout
 from jaxframes.data.trajectory import Trajectory as Trajectory
 from jaxframes.data.trajectory import first_from_done as first_from_done

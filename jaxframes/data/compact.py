@@ -157,7 +157,7 @@ class FrameRecorder:
             ring = ring_at[leaf.path]
             frames = set_entry(frames, leaf.path, _back(ring, 0))
             age = jnp.maximum(age, ring.age[..., 0] if leaf.members else ring.age)
-        return frames, age, timestep.valid | (self.pipe.reset_mode is not None)
+        return frames, age, timestep.valid | (timestep.first & (self.pipe.reset_mode is not None))
 
     def earlier_rows(self, state: PipeState, timestep: TimeStep) -> Any:
         """The rows that go before a rollout's own: what its first stacks reach back to."""

@@ -1,6 +1,7 @@
 """Tools for a stored data set that is too large to transform all at once."""
 
 import math
+from collections.abc import Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -57,7 +58,7 @@ def offline_at(
     """What `transform.offline` gives at `indices`, without working out the rest.
 
     It reads only the values that those outputs depend on. Outside `jit`, NumPy arrays stay on the
-    host, so they may be memory-mapped.
+    host, so they may be memory-mapped, or h5py's.
 
     Args:
         transform: Windows, such as a stack or a delay, and streams without memory.
@@ -92,16 +93,44 @@ def offline_at(
     times = chosen[axis][None] - xp.arange(reach, -1, -1, dtype=chosen[axis].dtype)[:, None]
     places = [xp.maximum(times, 0) if i == axis else at[None] for i, at in enumerate(chosen)]
 
-    def read(tree: PyTree, places: list[Any]) -> PyTree:
-        return as_arrays(jax.tree.map(lambda x: (x if xp is np else xp.asarray(x))[*places], tree))
-
-    snippets, starts = read(xs, places), checks.flags("first", first[*places]) | (times <= 0)
+    snippets, starts = _read(xp, xs, places), checks.flags("first", first[*places]) | (times <= 0)
     if next_xs is not None:
-        following = read(_stored("next_xs", next_xs, first.shape), [at[None] for at in chosen])
+        following = _read(xp, _stored("next_xs", next_xs, first.shape), [at[None] for at in chosen])
         snippets = jax.tree.map(lambda *parts: jnp.concatenate(parts), snippets, following)
         starts = jnp.concatenate([starts, jnp.zeros_like(starts[:1])])
     outputs = _last_outputs(stream, snippets, starts)
     return jax.tree.map(lambda y: y.reshape(shape + y.shape[1:]), outputs)
+
+
+def windows_at(
+    xs: PyTree, first: Numbers, time_axis: int, num_steps: int, indices: Any
+) -> tuple[PyTree, jax.Array]:
+    """`future_window` at `indices`, with each window's last value as its padding."""
+    xp = jnp if checks.is_traced(xs, first, indices) else np
+    first = xp.asarray(first)
+    axis = checks.axis("time_axis", checks.integer("time_axis", time_axis), first.ndim, first.shape)
+    xs, (shape, chosen) = _stored("xs", xs, first.shape), _coordinates(xp, indices, first.shape)
+    now, ahead = chosen[axis][:, None], xp.arange(num_steps, dtype=chosen[axis].dtype)[None]
+
+    def places(times: Any) -> list[Any]:
+        return [times if i == axis else at[:, None] for i, at in enumerate(chosen)]
+
+    starts = first[*places(xp.minimum(now + ahead, first.shape[axis] - 1))]
+    is_beyond = xp.asarray(checks.flags("first", starts)) | (now + ahead >= first.shape[axis])
+    padded = xp.cumsum(is_beyond & (ahead > 0), axis=1) > 0
+    left = (~padded).sum(axis=1, keepdims=True, dtype=ahead.dtype) - 1
+    both = _read(xp, xs, places(now + xp.minimum(ahead, left))), jnp.asarray(padded)
+    return jax.tree.map(lambda x: x.reshape(shape + x.shape[1:]), both)
+
+
+def _read(xp: ModuleType, xs: PyTree, places: Sequence[Any]) -> PyTree:
+    def read(x: Any) -> Any:
+        if xp is jnp or isinstance(x, np.ndarray | jax.Array):
+            return (x if xp is np else xp.asarray(x))[*places]
+        rows, inverse = np.unique(places[0], return_inverse=True)  # h5py takes one sorted list.
+        return x[rows][inverse.reshape(places[0].shape), *places[1:]]
+
+    return as_arrays(jax.tree.map(read, xs))
 
 
 def fit_statistics(normalizer: Normalizer, xs: PyTree, valid: Numbers | None = None) -> PyTree:
@@ -139,7 +168,7 @@ def fit_statistics(normalizer: Normalizer, xs: PyTree, valid: Numbers | None = N
         statistics = as_arrays(normalizer.empty(shape, jax.dtypes.canonicalize_dtype(x.dtype)))
         for start in range(0, len(real), size):
             rows = np.arange(start, start + size)  # All of one size, so that it compiles once.
-            samples = as_arrays(x[np.unravel_index(real.take(rows, mode="clip"), valid.shape)])
+            samples = _read(np, x, np.unravel_index(real.take(rows, mode="clip"), valid.shape))
             statistics = _updated(normalizer, statistics, samples, rows < len(real))
         return statistics
 
@@ -153,9 +182,13 @@ def _updated(normalizer: Normalizer, statistics: PyTree, samples: jax.Array, rea
 
 def _stored(name: str, xs: PyTree, lead: tuple[int, ...], flags: str = "first") -> PyTree:
     """`xs` as arrays that are left where they are, each with these leading axes."""
-    xs = jax.tree.map(
-        lambda x: x if hasattr(x, "shape") else np.array(x), xs, is_leaf=is_number_list
-    )
+
+    def as_stored(x: Any) -> PyTree:
+        if isinstance(x, Mapping):  # A group of h5py's, which is no pytree.
+            return _stored(name, dict(x), ())
+        return x if hasattr(x, "shape") else np.array(x)
+
+    xs = jax.tree.map(as_stored, xs, is_leaf=is_number_list)
     require_leading(name, xs, flags, lead)
     return xs
 

@@ -42,9 +42,9 @@ def showing_state(pipe: Pipe) -> Pipe:
     return pipe
 
 
-def require_carried(pipe: Pipe, name: str, what_travels: str) -> None:
+def require_carried(pipe: Pipe, name: str, what_travels: str, start: int = 0) -> None:
     """Raises unless an entry that the first transform puts into `info` reaches the top."""
-    for entry, layer in each_layer(pipe):
+    for entry, layer in each_layer(pipe)[start:]:
         if name not in layer.start_shapes[1].info:
             raise ValueError(
                 f"{what_travels} in info, but a transform replaces all of info: {entry!r}. Have it "

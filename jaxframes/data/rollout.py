@@ -38,6 +38,16 @@ class Carry(NamedTuple):
     policy_state: PyTree = None
 
 
+class Script(NamedTuple):
+    """A policy that also says, from a pipe's state, which envs have steps left to take."""
+
+    policy: Callable[..., PyTree]
+    goes_on: Callable[[PipeState], jax.Array] | None
+
+    def __call__(self, *inputs: PyTree) -> PyTree:
+        return self.policy(*inputs)
+
+
 def rollout(
     env: Env,
     policy: Policy | Callable[..., PyTree] | None,
@@ -128,7 +138,9 @@ def rollout(
         policy_key, env_key = jax.random.split(key)
         output = act(policy_key, before, policy_state, *[as_given(state)] * pass_state)
         action, extras, new_state = checked_output(output, pipe.action_spec, batch_shape(pipe))
-        if pipe.reset_mode is None:
+        if isinstance(act, Script) and act.goes_on:
+            state, after = step_where(pipe, env_key, state, before, action, act.goes_on(state))
+        elif pipe.reset_mode is None:
             mask = ~before.done | before.first  # After reset_where, both are true.
             state, after = step_where(pipe, env_key, state, before, action, mask)
         else:

@@ -30,7 +30,7 @@ def with_task_totals(pipe: Pipe) -> Pipe:
     task, rest = pipe.transforms[: max(seats or [0])], pipe.transforms[max(seats or [0]) :]
     entries: list[AnyTransform] = [*task, _Totals(), *[_Ended()] * bool(pipe.env.reset_mode)]
     counting = with_transforms(pipe, (*entries, *rest))
-    require_carried(counting, TOTALS, "The scores travel")
+    require_carried(counting, TOTALS, "The scores travel", len(task))
     for entry, layer in each_layer(counting)[len(entries) :]:
         if isinstance(entry, AutoReset):
             strategy = "masked" if entry.strategy == "cached" else entry.strategy

@@ -4,6 +4,7 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxframes.base import checks
 from jaxframes.base.module import Module
@@ -12,11 +13,13 @@ from jaxframes.core.env import ResetMode
 from jaxframes.core.stream import check_stored
 from jaxframes.core.timestep import FLAGS
 from jaxframes.data.compact import CompactObservations
+from jaxframes.data.dataset import windows_at
 from jaxframes.streams.time_axis import running_max, take_along_time
 from jaxframes.streams.window import Padding, padding_value
 
 FIELDS: tuple[str, ...] = ("observation", "first", "action_mask", "action", "extras", "reward")
 FIELDS += ("terminated", "truncated", "valid", "next_observation", "info", "env_state")
+EPISODE_FIELDS = "observations", "actions", "rewards", "terminations", "truncations"  # As Minari's.
 
 
 class Trajectory(Module):
@@ -86,9 +89,49 @@ class Trajectory(Module):
         )
         return swapped._replace(time_axis=1)
 
+    def episodes(self) -> list[dict[str, PyTree]]:
+        """The episodes that start and end within it, env by env, as `from_episodes` takes them.
+
+        Each is a dict of NumPy arrays: `observations` (one more than the rest), `actions`,
+        `rewards`, `terminations` and `truncations`. Steps that are not `valid` are left out.
+
+        >>> env = jf.from_gymnax("Pendulum-v1").pipe(jf.TimeLimit(2), jf.AutoReset())
+        >>> [x["observations"].shape for x in jf.rollout(env, None, key, 5)[1].episodes()]
+        [(3, 3), (3, 3)]
+        """
+        names = "observation", "action", "reward", "terminated", "truncated", "next_observation"
+        require_axes(self, "episodes", *names, "first", "valid")
+        if checks.is_traced(self):
+            raise TypeError("episodes have lengths of their own. Call it outside jit.")
+        fields = [getattr(self, name) for name in (*names, "first", "valid")]
+        fields[0] = fields[0][:] if isinstance(fields[0], CompactObservations) else fields[0]
+
+        def env_by_env(x: Any) -> np.ndarray:
+            x = np.asarray(x)
+            return x[None] if self.valid.ndim == 1 else x.swapaxes(self.time_axis, 1)
+
+        *steps, successors, first, valid = jax.tree.map(env_by_env, fields)
+        episodes = []
+        for env, times in enumerate(map(np.flatnonzero, valid)):
+            for run in np.split(times, np.flatnonzero(first[env, times]))[1:]:
+                ends = np.flatnonzero(steps[3][env, run] | steps[4][env, run])
+                if len(ends):
+                    episodes.append(_episode(steps, successors, env, run[: ends[0] + 1]))
+        return episodes
+
     def __repr__(self) -> str:
         recorded = [name for name in FIELDS if getattr(self, name) is not None]
         return f"Trajectory({', '.join(recorded)})"
+
+
+def _episode(
+    steps: list[PyTree], successors: PyTree, env: int, times: np.ndarray
+) -> dict[str, Any]:
+    seen, *rest = jax.tree.map(lambda x: x[env, times], steps)
+    seen = jax.tree.map(
+        lambda x, after: np.concatenate([x, after[env, times[-1:]]]), seen, successors
+    )
+    return dict(zip(EPISODE_FIELDS, (seen, *rest), strict=True))
 
 
 def require_fields(trajectory: Trajectory, user: str, *names: str) -> None:
@@ -138,7 +181,13 @@ def first_from_done(
 
 
 def future_window(
-    xs: PyTree, first: Numbers, num_steps: int, *, time_axis: int = 0, padding: Padding = "repeat"
+    xs: PyTree,
+    first: Numbers,
+    num_steps: int,
+    *,
+    time_axis: int = 0,
+    padding: Padding = "repeat",
+    indices: Any = None,
 ) -> tuple[PyTree, jax.Array]:
     """Each stored value and the ones after it, as far as its episode and the data go.
 
@@ -148,6 +197,8 @@ def future_window(
         num_steps: The window's length, on a new axis after those of `first`.
         time_axis: The axis of `first` that is time.
         padding: Past the end: "repeat" (the last value), "zeros" or a number.
+        indices: Only these windows, as for `offline_at`, whose shape then stands for that of
+            `first`. Outside `jit` only their values are read, so `xs` may lie on disk.
 
     Returns:
         The windows, and bools `[*first.shape, num_steps]` that are true for padding.
@@ -156,15 +207,22 @@ def future_window(
     >>> windows.tolist(), padded.tolist()
     ([[1, 2], [2, 2], [7, 7]], [[False, False], [False, True], [False, True]])
     """
-    xs, first, time_axis = check_stored(xs, first, time_axis)
     num_steps = checks.count("num_steps", num_steps, high=checks.MAX_WINDOW)
-    time, end = jax.lax.broadcasted_iota(jnp.int32, first.shape, time_axis), first.shape[time_axis]
-    lasts = jnp.where(jnp.roll(first, -1, time_axis), time, end - 1)
-    left = (-running_max(-lasts, time_axis, reverse=True) - time)[..., None]
-    ahead = jax.lax.broadcasted_iota(jnp.int32, (*first.shape, num_steps), first.ndim)
-    windows = take_along_time(xs, jnp.minimum(ahead, left), time_axis, range(num_steps))
-    padded = ahead > left
+    if indices is None:
+        windows, padded = _all_windows(*check_stored(xs, first, time_axis), num_steps)
+    else:
+        windows, padded = windows_at(xs, first, time_axis, num_steps, indices)
     fill = padding_value(padding)
     if fill is not None:
         windows = select(padded, checks.fill_like("padding", fill, windows), windows)
     return windows, padded
+
+
+def _all_windows(
+    xs: PyTree, first: jax.Array, time_axis: int, num_steps: int
+) -> tuple[PyTree, jax.Array]:
+    time, end = jax.lax.broadcasted_iota(jnp.int32, first.shape, time_axis), first.shape[time_axis]
+    lasts = jnp.where(jnp.roll(first, -1, time_axis), time, end - 1)
+    left = (-running_max(-lasts, time_axis, reverse=True) - time)[..., None]
+    ahead = jax.lax.broadcasted_iota(jnp.int32, (*first.shape, num_steps), first.ndim)
+    return take_along_time(xs, jnp.minimum(ahead, left), time_axis, range(num_steps)), ahead > left

@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +15,9 @@ from jaxframes.base.trees import Numbers, PyTree, repeated
 from jaxframes.core.env import Env, batch_shape, require_env
 from jaxframes.core.specs import conform, describe, shapes_of
 from jaxframes.core.timestep import TimeStep, map_observations
+from jaxframes.data.play_back import Player
 from jaxframes.pipe.pipe import Pipe, batch_of, known_time_limit, with_transforms
-from jaxframes.replay import samplers, sequences, store, transitions
+from jaxframes.replay import filling, futures, samplers, sequences, store, transitions
 from jaxframes.replay.columns import INFO, Columns, listed
 from jaxframes.replay.devices import sharded
 from jaxframes.replay.observations import Observations, newest_frames, readable_stacks
@@ -74,6 +75,7 @@ class Replay(Module):
     priority_exponent: Any = None
     _columns, _redone = Columns(), RawValues()
     _sharding: Any = None
+    _resets_in_next_step = False
 
     def __init__(
         self,
@@ -102,6 +104,7 @@ class Replay(Module):
             self.priority_exponent = checks.scalar("priority_exponent", priority_exponent, 0)
         self._columns = Columns(extras, action_masks, agent_done)
         self._columns.check(pipe)
+        self._resets_in_next_step = pipe.reset_mode == "next_step"
 
         self._redone = RawValues.of(pipe)
         stored = with_transforms(pipe, pipe.transforms[: self._redone.depth])
@@ -139,14 +142,56 @@ class Replay(Module):
         """
         return self._add(state, *self._checked(timestep, action, extras))
 
+    def fill(self, pipe: Env, *, key: jax.Array | None = None) -> State:
+        """A buffer that holds all the steps of a recording, as if each had been added.
+
+        To go on with a live env, first `add` the timestep from its `init`, with any action.
+
+        Args:
+            pipe: `from_episodes(...)`, with the transforms of this replay's own pipe. If that is
+                vectorised, the episodes are shared among its envs, as by `play_back`.
+            key: For transforms that are random. By default, a fixed one.
+
+        Returns:
+            The buffer's state.
+
+        Raises:
+            ValueError: If the buffer cannot hold every step and final frame, or for a pipe that
+                `play_back` refuses.
+        """
+        require_env(pipe)
+        if self._batch and pipe.num_envs is None:
+            pipe = pipe.vectorize(*self._batch, sharding=self._sharding)
+        if batch_shape(pipe) != self._batch:
+            raise ValueError(
+                f"pipe has num_envs={pipe.num_envs}, unlike this Replay's. Pass a single env."
+            )
+        if self._columns.extras is not None:
+            raise ValueError("A recording has no extras, but this Replay stores some. Use add.")
+        self._columns.check(pipe.pipe())
+        player = Player(pipe)
+        filling.require_room(player, self.capacity, self._length)
+        state, end = filling.filled(
+            self, player, checks.key(jax.random.key(0) if key is None else key)
+        )
+        player.require_same_endings(end)
+        filling.require_final_frames(player, state)
+        return state
+
     def can_sample(self, state: State, length: int | None = None) -> jax.Array:
         """Whether it holds enough steps for a whole stack and a transition, or `length` more."""
         steps = self.n_step if length is None else self._checked_length(length)
         return state.is_full | (state.cursor > self._reach + steps)
 
     def sample(
-        self, state: State, key: jax.Array, batch_size: int, *, statistics: PyTree = None
-    ) -> transitions.Transitions | transitions.TransitionsWithOptions:
+        self,
+        state: State,
+        key: jax.Array,
+        batch_size: int,
+        *,
+        statistics: PyTree = None,
+        future: Literal["uniform", "final"] | float | None = None,
+    ) -> Any:
         """Draws transitions with replacement, uniformly or by priority.
 
         Args:
@@ -154,14 +199,31 @@ class Replay(Module):
             key: A random key.
             batch_size: How many.
             statistics: With `keep_raw=True` in the pipe, `get_statistics` of its present state.
+            future: Also draw a later observation of each one's episode: any with the same chance
+                ("uniform"), the last ("final"), or for a discount, the one k steps on in proportion
+                to `discount ** k`. An episode that has not ended counts as far as it goes.
 
         Returns:
-            `Transitions`, or `TransitionsWithOptions` if an option stores more.
+            `Transitions`, or `TransitionsWithOptions` if an option stores more. With `future`,
+            `TransitionsWithFuture`.
 
         Raises:
-            ValueError: If there is nothing to draw. Under `jit` such draws are not `valid`.
+            ValueError: If there is nothing to draw. Under `jit` such draws are not `valid`. Also
+                for `future`, unless the buffer keeps each episode's true final frame.
         """
-        return self._drawn(state, key, batch_size, None, statistics)
+        if future is None:
+            return self._drawn(state, key, batch_size, None, statistics)
+        if not (self.keep_terminal or self._resets_in_next_step):
+            raise ValueError(
+                f"future={future!r} needs each episode's true final frame, but this Replay drops "
+                "those of terminations. Pass keep_terminal=True, and a min_episode_length to suit."
+            )
+        if isinstance(future, str | bool):
+            way = Static(checks.choice("future", future, ("uniform", "final")))
+            return self._drawn(state, key, batch_size, None, statistics, way)
+        return self._drawn(
+            state, key, batch_size, None, statistics, checks.scalar("future", future, 0, 1)
+        )
 
     def sample_sequences(
         self,
@@ -171,6 +233,7 @@ class Replay(Module):
         length: int,
         *,
         statistics: PyTree = None,
+        within_episode: bool = False,
     ) -> sequences.Sequences:
         """Draws runs of `length` consecutive steps of one env, as `sample` draws transitions.
 
@@ -184,6 +247,8 @@ class Replay(Module):
             batch_size: How many sequences.
             length: The steps in each.
             statistics: As for `sample`.
+            within_episode: Draw only sequences that lie in one episode. One that is shorter than
+                `length` is then never drawn.
 
         Returns:
             A batch-major `Trajectory`, with leaves `[batch_size, length, ...]`.
@@ -191,7 +256,8 @@ class Replay(Module):
         Raises:
             ValueError: If the buffer cannot hold so long a sequence, or has none to draw.
         """
-        return self._drawn(state, key, batch_size, self._checked_length(length), statistics)
+        length, within = self._checked_length(length), checks.flag("within_episode", within_episode)
+        return self._drawn(state, key, batch_size, length, statistics, within=within)
 
     def set_priorities(self, state: State, index: Any, priorities: Numbers) -> State:
         """Gives drawn transitions or sequences new priorities, such as their absolute errors.
@@ -316,15 +382,24 @@ class Replay(Module):
         return state._replace(priorities=trees)  # type: ignore[call-arg]
 
     def _drawn(
-        self, state: State, key: jax.Array, size: int, length: int | None, statistics: PyTree
+        self,
+        state: State,
+        key: jax.Array,
+        size: int,
+        length: int | None,
+        statistics: PyTree,
+        future: Any = None,
+        within: bool = False,
     ) -> Any:
         scaling = self._replace(_redone=self._redone.using(statistics))
-        sizes = Static((checks.count("batch_size", size), length))
-        batch = Replay._sample(scaling, state, checks.key(key), sizes)
+        sizes = Static((checks.count("batch_size", size), length, within))
+        batch = Replay._sample(scaling, state, checks.key(key), sizes, future)
         if not checks.is_traced(batch) and not batch.valid.any():
             raise ValueError(
                 f"state has no {'transition' if length is None else 'sequence'} to draw after "
                 f"{state.num_added} timesteps. Add more, until can_sample is true."
+                + " Within an episode, that must have as many steps as the sequence."
+                * within
             )
         if self.keep_terminal and self.min_episode_length > 1:
             checks.warn_if(
@@ -336,17 +411,26 @@ class Replay(Module):
 
     @compiled
     @sharded(by_env=False)
-    def _sample(self, state: State, key: jax.Array, sizes: Static) -> Any:
+    def _sample(self, state: State, key: jax.Array, sizes: Static, future: Any) -> Any:
         self._require_own(state)
-        view, (size, length), redone = View(state), sizes.value, self._redone
+        view, (size, length, within), redone = View(state), sizes.value, self._redone
         kind: Any = transitions if length is None else sequences
         steps = length or self.n_step
-        can_draw = functools.partial(kind.can_draw, view, steps)
+        can_draw = functools.partial(
+            sequences.can_draw_within if within else kind.can_draw, view, steps
+        )
+        # Of an episode as long as the sequence, only the first step will do.
+        tries = samplers.MAX_TRIES * (steps if within else 1)
         if self.priority_exponent is None:
-            draws = samplers.uniformly(view, can_draw, key, size, length or 1)
+            draws = samplers.uniformly(view, can_draw, key, size, length or 1, tries)
         else:
-            draws = samplers.by_priority(view, can_draw, key, size, steps, self._reach)
+            draws = samplers.by_priority(view, can_draw, key, size, steps, self._reach, tries)
         observations = Observations(view, self._leaves, redone.stream, redone.reach)
-        if length is None:
-            return transitions.rebuild(observations, redone.scaled, draws, steps, self.discount)
-        return sequences.rebuild(observations, redone.scaled, draws, length)
+        if length is not None:
+            return sequences.rebuild(observations, redone.scaled, draws, length)
+        batch = transitions.rebuild(observations, redone.scaled, draws, steps, self.discount)
+        if future is None:
+            return batch
+        own_key = jax.random.fold_in(key, 2**31 - 1)  # Apart from those of the tries.
+        way = future.value if isinstance(future, Static) else future
+        return futures.with_future(batch, observations, draws, own_key, way, self._reach)

@@ -23,18 +23,26 @@ class Draws(NamedTuple):
     probability: Any = None
 
 
-def uniformly(view: View, can_draw: CanDraw, key: jax.Array, size: int, steps: int) -> Draws:
+def uniformly(
+    view: View, can_draw: CanDraw, key: jax.Array, size: int, steps: int, tries: int = MAX_TRIES
+) -> Draws:
     """Among the slots that have at least `steps` more after them."""
 
     def propose(key: jax.Array) -> tuple[jax.Array, ...]:
         limits = jnp.stack([view.num_envs, view.filled - steps])[None]
         return tuple(jax.random.randint(key, (size, 2), 0, limits, jnp.int32).T)
 
-    return _by_rejection(propose, can_draw, key, size, view.filled > steps)[0]
+    return _by_rejection(propose, can_draw, key, size, view.filled > steps, tries)[0]
 
 
 def by_priority(
-    view: View, can_draw: CanDraw, key: jax.Array, size: int, steps: int, reach: int
+    view: View,
+    can_draw: CanDraw,
+    key: jax.Array,
+    size: int,
+    steps: int,
+    reach: int,
+    tries: int = MAX_TRIES,
 ) -> Draws:
     """The same, but for the oldest `reach` slots once their past is being overwritten."""
     tree = view.priorities
@@ -51,7 +59,7 @@ def by_priority(
         return can_draw(env, time) & (tree.of(env, view.slot(time)) > 0)
 
     (env, time, found, _, _), accepted = _by_rejection(
-        propose, has_mass, key, size, stretch.total > 0
+        propose, has_mass, key, size, stretch.total > 0, tries
     )
     number = (view.state.num_added - view.filled + time) & _number_bits(view)
     # Lost final frames, and idle steps within `n_step`, are all that make `accepted` less than 1.
@@ -79,6 +87,7 @@ def _by_rejection(
     key: jax.Array,
     size: int,
     has_any: jax.Array,
+    max_tries: int,
 ) -> tuple[Draws, jax.Array]:
     """Also gives the share of proposals that could be drawn. The buffer's size costs nothing."""
 
@@ -92,7 +101,7 @@ def _by_rejection(
 
     zero = jnp.zeros((), jnp.int32)
     tries, accepted, chosen = jax.lax.while_loop(
-        lambda carry: (carry[0] < MAX_TRIES) & (carry[2] < 0).any() & has_any,
+        lambda carry: (carry[0] < max_tries) & (carry[2] < 0).any() & has_any,
         try_again,
         steady_carry(try_again, (zero, zero, jnp.full((2, size), -1, jnp.int32))),
     )

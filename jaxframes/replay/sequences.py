@@ -35,6 +35,13 @@ def can_draw(view: View, length: int, env: jax.Array, time: jax.Array) -> jax.Ar
     return view.has_past(env, time) & steps.valid[:, 0] & view.has_successor(env, steps).all(axis=1)
 
 
+def can_draw_within(view: View, length: int, env: jax.Array, time: jax.Array) -> jax.Array:
+    """The same, where only the last step may end the episode, and no idle one starts another."""
+    steps = view.steps_after(env, time, length)
+    ends = (steps.terminated | steps.truncated | steps.first)[:, :-1].any(axis=1)
+    return can_draw(view, length, env, time) & ~ends & (steps.valid | ~steps.first)[:, -1]
+
+
 def rebuild(
     observations: Observations, scaled: Callable[[PyTree], PyTree], draws: Draws, length: int
 ) -> Sequences:

@@ -1,0 +1,66 @@
+"""Adds all the steps of a recording to a buffer."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxframes.base import checks
+from jaxframes.base.module import compiled
+from jaxframes.base.tracing import scan
+from jaxframes.data.play_back import Player
+from jaxframes.data.recording import first_rows
+from jaxframes.pipe.masked import step_where
+from jaxframes.pipe.state import PipeState
+from jaxframes.replay.store import State
+
+NO_PAST = 2**30
+
+
+@compiled
+def filled(replay: Any, player: Player, key: jax.Array) -> tuple[State, PipeState]:
+    pipe, script = player.pipe, player.script()
+    start_key, key = jax.random.split(key)
+
+    def step(loop: Any, key: jax.Array) -> tuple[Any, None]:
+        buffer, state, timestep = loop
+        action = script(key, timestep, None, state)
+        if script.goes_on:
+            state, timestep = step_where(pipe, key, state, timestep, action, script.goes_on(state))
+        else:
+            state, timestep = pipe.step(key, state, action)
+        return (replay.add(buffer, action, timestep), state, timestep), None
+
+    state, timestep = player.start(start_key)
+    keys = jax.random.split(key, player.num_steps)
+    (buffer, state, _), _ = scan(step, (replay.init(timestep), state, timestep), keys)
+    # Whatever is added next does not follow from the last frame. With an age that no stored past
+    # covers, that slot is never drawn from.
+    age = buffer.slots.age.at[:, player.num_steps].set(NO_PAST)
+    return buffer._replace(slots=buffer.slots._replace(age=age)), state
+
+
+def require_room(player: Player, capacity: int, length: int) -> None:
+    if player.num_steps < length:
+        return
+    steps, firsts = player.lengths, np.ravel(player.firsts)
+    # The slots that each episode's env has filled by that episode's end.
+    starts = first_rows(steps)
+    opening = np.searchsorted(starts, firsts[np.searchsorted(firsts, starts[:-1], "right") - 1])
+    resets = (np.arange(len(steps)) - opening) * (player.pipe.reset_mode == "same_step")
+    beyond = np.argmax(starts[1:] - starts[opening] - resets > length)
+    raise ValueError(
+        f"capacity={capacity} is too little for the {steps.sum():,} recorded steps: episode {beyond} "
+        f"is the first that does not fit. Pass a capacity of at least {(player.num_steps + 1) * len(firsts)}."
+    )
+
+
+def require_final_frames(player: Player, state: State) -> None:
+    message = (
+        f"Episode {player.lengths.argmin()} has only {player.lengths.min()} steps, and the buffer has "
+        f"too little room for the final frames. Pass min_episode_length={player.lengths.min()}."
+    )
+    if checks.is_traced(state):
+        checks.warn_if(state.num_lost.any(), message)
+    elif state.num_lost.any():
+        raise ValueError(message)
