@@ -14,7 +14,7 @@ from jaxframes.base.trees import PyTree
 
 NUM_STEPS, NUM_ENVS, NUM_DRAWS, BATCH_SIZE = 1_000_000, 1000, 64, 256
 LAYERS = jf.PreviousAction(concatenate=True), jf.AutoReset(), jf.Normalize(), jf.FrameStack(4)
-RECORD = "observation", "action", "reward", "terminated"
+RECORD = "observation", "action", "reward", "terminated", "truncated", "valid"
 
 
 @functools.cache
@@ -26,19 +26,23 @@ def _episodes() -> list[dict[str, np.ndarray]]:
     ]
 
 
+def _kept(steps: jf.Trajectory) -> PyTree:
+    return steps.observation, steps.action, steps.reward, steps.done
+
+
 def playing_back(num_envs: int | None) -> Case:
     def piped(env: jf.Env) -> jf.Env:
         return env.pipe(*LAYERS).vectorize(num_envs) if num_envs else env.pipe(*LAYERS)
 
     def played(episodes: list[PyTree], work: float) -> Side:
         def run(pipe: jf.Env) -> PyTree:
-            return jf.play_back(pipe, record=RECORD)[1]
+            return _kept(jf.play_back(pipe, record=RECORD)[1])
 
         return jitted(run, piped(jf.from_episodes(episodes)), probed=False, check=None, work=work)
 
     def live(key: jax.Array) -> PyTree:
         env = piped(jf.from_gymnax("CartPole-v1"))
-        return jf.rollout(env, None, key, NUM_STEPS // (num_envs or 1), record=RECORD)[1]
+        return _kept(jf.rollout(env, None, key, NUM_STEPS // (num_envs or 1), record=RECORD)[1])
 
     episodes = _episodes()
     tenth, whole = played(episodes[: len(episodes) // 10], 0.1), played(episodes, 1)

@@ -44,8 +44,8 @@ def from_episodes(
     """
     if isinstance(episodes, Mapping) or hasattr(episodes, "rewards"):
         raise TypeError(
-            f"episodes is one {type(episodes).__name__}. Pass a list of episodes, such as [episode] "
-            "or list(file.values())."
+            f"episodes is one {type(episodes).__name__}. Pass a list of episodes, such as "
+            "[episode] or list(file.values())."
         )
     read = [_read(i, episode) for i, episode in enumerate(episodes)]
     if not read:
@@ -62,7 +62,7 @@ def from_episodes(
         jax.tree.map(lambda *xs: np.concatenate(xs), *(x.observation for x in read)),
         *jax.tree.map(_with_blank_starts, *(x[1:] for x in read)),
     )
-    rows.truncated[starts[1:-1] - 1] |= ~rows.terminated[starts[1:-1] - 1]  # type: ignore[index]
+    rows.truncated[starts[1:-1] - 1] |= ~rows.terminated[starts[1:-1] - 1]
 
     given = {"observation": observation_spec, "action": action_spec}
     specs = {name: _spec(name, episodes, spec, getattr(rows, name)) for name, spec in given.items()}
@@ -102,7 +102,7 @@ def _along_time(value: Any) -> PyTree:
         first = value[0]
         if isinstance(first, Mapping):
             return {name: _along_time([step[name] for step in value]) for name in first}
-        if isinstance(first, list) or type(first) is tuple and all(map(np.isscalar, first)):
+        if isinstance(first, list) or (type(first) is tuple and all(map(np.isscalar, first))):
             return np.array(value)
         return jax.tree.map(lambda *steps: np.array(steps), *value)
     if isinstance(value, list) or jax.tree_util.all_leaves([value]):
@@ -120,7 +120,8 @@ def _read(i: int, episode: Any) -> Rows:
             fields.append(_along_time(value))
         except (ValueError, KeyError, TypeError) as error:
             raise ValueError(
-                f"Episode {i}'s {name} differ from step to step. Give all the same entries and shapes."
+                f"Episode {i}'s {name} differ from step to step. Give all the same entries "
+                "and shapes."
             ) from error
     rows = Rows(*fields)
     steps = len(np.atleast_1d(rows.terminated))

@@ -23,7 +23,7 @@ def from_navix(name_or_env: Any, **kwargs: object) -> Env:
     """Adapts a NAVIX env, without its auto-reset.
 
     The backend's state is NAVIX's own timestep, and `max_steps` is a truncation. Its categorical
-    views show walls, and what lies beyond the map, by the wall's own number, as its symbolic ones do.
+    views show walls and what lies beyond the map as 2, as its symbolic ones do.
 
     Args:
         name_or_env: A registered name, or an env.

@@ -46,7 +46,7 @@ def _is_flag(name: Any, info: Mapping[Any, Any]) -> bool:
 
 
 def _as_numbers(entry: Any) -> np.ndarray | None:
-    """Gymnasium keeps lists, tuples and NumPy's bools as objects, with None where an env has none."""
+    """Gymnasium keeps lists, tuples and NumPy's bools as objects, and None for an env without."""
     if not isinstance(entry, np.ndarray):
         return None
     if entry.dtype == object and entry.ndim == 1:

@@ -13,6 +13,9 @@ from jaxframes.core.env import Env
 from jaxframes.core.specs import Discrete
 from jaxframes.core.timestep import PLAYER, TimeStep
 
+ALTERNATING = {"TicTacToe", "ConnectFour", "Hex", "Othello", "Go"}
+ALTERNATING |= {"Chess", "GardnerChess", "Shogi", "AnimalShogi"}
+
 
 def from_pgx(name_or_env: Any) -> Env:
     """Adapts a pgx game. The backend's state is pgx's own.
@@ -49,6 +52,8 @@ class PgxEnv(Adapter):
     def __init__(self, name: str, backend: Any) -> None:
         mask = jax.eval_shape(backend.init, jax.random.key(0)).legal_action_mask
         self.action_spec = Discrete(len(mask))
+        kind = type(backend)  # A subclass may have other rules.
+        self._alternates = kind.__module__.startswith("pgx.") and kind.__name__ in ALTERNATING
         super().__init__(name, backend)
 
     def _seen_by(self, player: int) -> Self:

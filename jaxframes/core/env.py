@@ -67,6 +67,7 @@ class Env(Module, Generic[State]):
     time_limit: int | None = None
     draws_each_episode: bool = False
     _observes_as_it_starts = False  # Whether `_observed` is known to be right, without a trial.
+    _alternates = False  # Whether it is a game in which two players strictly take turns.
 
     @abc.abstractmethod
     def init(self, key: jax.Array) -> tuple[State, TimeStep]:

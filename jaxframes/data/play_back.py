@@ -117,7 +117,7 @@ class Player(Module):
         self.pipe = with_transforms(pipe, entries)
 
     def start(self, key: jax.Array) -> tuple[PipeState, TimeStep]:
-        def start(env: Layer, key: jax.Array, _: None, share: Pair) -> tuple[Pair, TimeStep]:
+        def start(env: Layer, key: jax.Array, _: PyTree, share: Pair) -> tuple[Pair, TimeStep]:
             return map_nodes(lambda x: x._replace(share=share), env, _InOrder).init(key)
 
         call = start, key, (self.firsts, self.lasts), self.firsts < self.lasts

@@ -60,6 +60,7 @@ def warn_if_views_mix(layer: Layer) -> None:
         assert isinstance(base, Layer)
         warnings.warn(
             f"{layer.stream!r} keeps earlier observations, but the players of "
-            f"{env_label(base.inner)} take turns, so it mixes their views. Put an Opponent before it.",
+            f"{env_label(base.inner)} take turns, so it mixes their views. Put an Opponent "
+            "before it.",
             stacklevel=5,
         )

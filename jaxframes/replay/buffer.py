@@ -431,6 +431,5 @@ class Replay(Module):
         batch = transitions.rebuild(observations, redone.scaled, draws, steps, self.discount)
         if future is None:
             return batch
-        own_key = jax.random.fold_in(key, 2**31 - 1)  # Apart from those of the tries.
         way = future.value if isinstance(future, Static) else future
-        return futures.with_future(batch, observations, draws, own_key, way, self._reach)
+        return futures.with_future(batch, observations, draws, key, way, self._reach)

@@ -50,15 +50,17 @@ def require_room(player: Player, capacity: int, length: int) -> None:
     resets = (np.arange(len(steps)) - opening) * (player.pipe.reset_mode == "same_step")
     beyond = np.argmax(starts[1:] - starts[opening] - resets > length)
     raise ValueError(
-        f"capacity={capacity} is too little for the {steps.sum():,} recorded steps: episode {beyond} "
-        f"is the first that does not fit. Pass a capacity of at least {(player.num_steps + 1) * len(firsts)}."
+        f"capacity={capacity} is too little for the {steps.sum():,} recorded steps: episode "
+        f"{beyond} is the first that does not fit. Pass a capacity of at least "
+        f"{(player.num_steps + 1) * len(firsts)}."
     )
 
 
 def require_final_frames(player: Player, state: State) -> None:
+    fewest = player.lengths.min()
     message = (
-        f"Episode {player.lengths.argmin()} has only {player.lengths.min()} steps, and the buffer has "
-        f"too little room for the final frames. Pass min_episode_length={player.lengths.min()}."
+        f"Episode {player.lengths.argmin()} has only {fewest} steps, and the buffer has too little "
+        f"room for the final frames. Pass min_episode_length={fewest}."
     )
     if checks.is_traced(state):
         checks.warn_if(state.num_lost.any(), message)

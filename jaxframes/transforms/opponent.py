@@ -1,6 +1,6 @@
 """Makes a game for one out of a game of turns."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -11,17 +11,17 @@ from jaxframes.base.tracing import steady_carry
 from jaxframes.base.trees import PyTree, as_array, select
 from jaxframes.core.env import Env, env_label
 from jaxframes.core.policy import Policy, PolicyOutput, sample_action
-from jaxframes.core.specs import conform, describe, neutral
-from jaxframes.core.timestep import PLAYER, TimeStep, num_players, with_info
+from jaxframes.core.specs import Discrete, conform, describe, neutral
+from jaxframes.core.timestep import FLAGS, PLAYER, TimeStep, num_players, with_info
 from jaxframes.core.transform import Pair, Transform
-from jaxframes.pipe.layer import edit_base, innermost, start_shapes
+from jaxframes.pipe.layer import Layer, edit_base, innermost, start_shapes
 from jaxframes.pipe.restarts import require_no_reset_beneath
 
 MAX_MOVES = 10_000  # Of the others, between two of the player's.
 
 
 class OpponentState(NamedTuple):
-    view: PyTree  # The player's latest.
+    view: PyTree  # The player's latest, if it may be needed.
     # What the others' opening moves brought, which no start can report. The first step does.
     reward: jax.Array
     terminated: jax.Array
@@ -60,6 +60,8 @@ class Opponent(Transform):
 
     stage = "timing"
     _needs_no_watch = True
+    # In a game that alternates and shows its own endings, it needs no loop and no latest view.
+    _moves_once = False
 
     def __init__(self, policy: Policy | None, *, player: int = 0) -> None:
         # A traced index cannot pick from NumPy arrays.
@@ -83,15 +85,30 @@ class Opponent(Transform):
         checks.count("player", self.player, low=0, high=players - 1)
         jax.eval_shape(lambda start: self._move(env, jax.random.key(0), start), start)
 
+    def _fitted(self, env: Env) -> Self:
+        layers = []
+        while isinstance(env, Layer):
+            layers.append(env)
+            env = env.inner
+        alternates = (
+            env._alternates
+            and all(  # noqa: SLF001 (no name for users to rely on)
+                x.effects.in_step and all(map(x.effects.passes, FLAGS)) for x in layers[:-1]
+            )
+        )
+        return self._replace(_moves_once=alternates)
+
     def _move(self, env: Env, key: jax.Array, timestep: TimeStep) -> PyTree:
         if self.policy is None:
-            return sample_action(env.action_spec, key, timestep.action_mask)
+            if isinstance(spec := env.action_spec, Discrete):  # Without splitting the key again.
+                return spec.sample(key, timestep.action_mask)
+            return sample_action(spec, key, timestep.action_mask)
         action = self.policy(key, timestep, None)
         if isinstance(action, PolicyOutput):
             if action.policy_state is not None:
                 raise ValueError(
-                    f"policy={self.policy!r} returns a state, which an Opponent does not keep. Pass "
-                    "one that decides from the timestep alone."
+                    f"policy={self.policy!r} returns a state, which an Opponent does not keep. "
+                    "Pass one that decides from the timestep alone."
                 )
             action = action.action
         return conform("the opponent's action", action, env.action_spec)
@@ -112,11 +129,15 @@ class Opponent(Transform):
 
         def move(loop: Any) -> Any:
             count, state, timestep, total = loop
-            policy_key, step_key = jax.random.split(jax.random.fold_in(key, count))
+            # Each key is made apart, so that XLA can drop one that nothing uses.
+            policy_key, step_key = (jax.random.fold_in(key, 2 * count + i) for i in (1, 2))
             state, timestep = env.step(step_key, state, self._move(env, policy_key, timestep))
             return count + 1, state, timestep, total + timestep.reward[self.player]
 
         loop = jnp.zeros((), jnp.int32), state, timestep, timestep.reward[self.player]
+        if self._moves_once:
+            _, state, timestep, total = select(waits(timestep), move(loop), loop)
+            return state, timestep._replace(reward=total)
         _, state, timestep, total = jax.lax.while_loop(
             lambda loop: waits(loop[2]) & (loop[0] < MAX_MOVES), move, steady_carry(move, loop)
         )
@@ -124,14 +145,16 @@ class Opponent(Transform):
         reward, truncated = jnp.where(is_stuck, jnp.nan, total), timestep.truncated | is_stuck
         checks.warn_if(
             is_stuck,
-            f"The turn did not come back to player={self.player} within {MAX_MOVES:,} moves, so the "
-            "episode is truncated with a reward of NaN. Check the env's info['player'], or put a "
-            "TimeLimit before the Opponent.",
+            f"The turn did not come back to player={self.player} within {MAX_MOVES:,} moves, so "
+            "the episode is truncated with a reward of NaN. Check the env's info['player'], or put "
+            "a TimeLimit before the Opponent.",
         )
         return state, timestep._replace(reward=reward, truncated=truncated)
 
     def _shown(self, timestep: TimeStep, latest: PyTree) -> TimeStep:
         """The timestep without another player's view or mask."""
+        if self._moves_once:
+            return timestep
         is_own, mask = timestep.info[PLAYER] == self.player, timestep.action_mask
         view = select(is_own, timestep.observation, latest)
         return with_info(
@@ -142,12 +165,14 @@ class Opponent(Transform):
             action_mask=jax.tree.map(lambda legal: legal | ~is_own, mask),
         )
 
+    def _view(self, timestep: TimeStep) -> PyTree:
+        return None if self._moves_once else timestep.observation
+
     def init(self, env: Env, key: jax.Array) -> tuple[Pair, TimeStep]:
-        start_key, others_key = jax.random.split(key)
-        inner, start = env.init(start_key)
-        inner, opened = self._others_move(self._seated(env, inner), others_key, inner, start)
+        inner, start = env.init(jax.random.fold_in(key, 0))
+        inner, opened = self._others_move(self._seated(env, inner), key, inner, start)
         shown = self._shown(opened, neutral(env.observation_spec))
-        own = OpponentState(shown.observation, opened.reward, opened.terminated, opened.truncated)
+        own = OpponentState(self._view(shown), opened.reward, opened.terminated, opened.truncated)
         start = with_info(start, player=shown.info[PLAYER])
         return (inner, own), start._replace(
             observation=shown.observation,
@@ -157,19 +182,22 @@ class Opponent(Transform):
         )
 
     def step(self, env: Env, key: jax.Array, state: Pair, action: PyTree) -> tuple[Pair, TimeStep]:
-        (inner, own), (step_key, others_key) = state, jax.random.split(key)
+        inner, own = state
         env, is_over = self._seated(env, inner), own.terminated | own.truncated
-        inner, timestep = env.step(step_key, inner, action)
+        inner, timestep = env.step(jax.random.fold_in(key, 0), inner, action)
+        if not self._moves_once:
+            timestep = timestep._replace(
+                observation=select(is_over, own.view, timestep.observation)
+            )
         timestep = timestep._replace(
-            observation=select(is_over, own.view, timestep.observation),
             reward=jnp.where(is_over, 0, timestep.reward),
             terminated=jnp.where(is_over, own.terminated, timestep.terminated),
             truncated=jnp.where(is_over, own.truncated, timestep.truncated),
         )
-        inner, timestep = self._others_move(env, others_key, inner, timestep)
+        inner, timestep = self._others_move(env, key, inner, timestep)
         timestep = self._shown(timestep._replace(reward=own.reward + timestep.reward), own.view)
         no = jnp.zeros_like(is_over)
         return (
             inner,
-            OpponentState(timestep.observation, jnp.zeros_like(own.reward), no, no),
+            OpponentState(self._view(timestep), jnp.zeros_like(own.reward), no, no),
         ), timestep

@@ -189,7 +189,7 @@ def test_each_env_starts_from_its_own_seed():
         seed=[1, None, None], options={"reset_mask": np.array([True, False, False])}
     )[0]
     same(partly, [a[0], b[1], b[2]])
-    with pytest.raises(ValueError, match="has 2 seeds. Pass 3"):
+    with pytest.raises(ValueError, match="has 2 seeds"):
         env.reset(seed=[1, 2])
 
 

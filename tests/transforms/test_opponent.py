@@ -256,6 +256,18 @@ def test_a_discount_with_a_sign():
 
 
 @pytest.mark.integration
+@pytest.mark.parametrize(
+    "name",
+    ["tic_tac_toe", "hex", "othello", "go_9x9", "chess", "gardner_chess", "shogi", "animal_shogi"],
+)
+def test_the_games_that_need_no_loop_do_alternate(name):
+    env = jf.from_pgx(name)
+    steps = roll(env.vectorize(2), 70, record=("info", "valid", "terminated", "truncated"))[1]
+    goes_on = (steps.valid & ~steps.done)[1:]
+    assert env._alternates and np.diff(steps.info["player"], axis=0)[goes_on].all()
+
+
+@pytest.mark.integration
 @pytest.mark.parametrize("name", ["connect_four", "backgammon", "sparrow_mahjong", "kuhn_poker"])
 def test_pgx_games_equal_a_python_loop(name):
     env, me = jf.from_pgx(name), 1
@@ -280,7 +292,7 @@ def test_pgx_games_equal_a_python_loop(name):
     for key in jax.random.split(KEY, 4):
         (state, timestep), (theirs, owed) = (
             solo.init(key),
-            play(game.init(jax.random.split(key)[0]), None),
+            play(game.init(jax.random.fold_in(key, 0)), None),
         )
         while not timestep.done:
             same(
