@@ -62,6 +62,8 @@ class EpisodicLife(StepTransform[LivesState]):
     def on_action(
         self, env: Env, state: LivesState, action: PyTree, key: Key
     ) -> tuple[LivesState, PyTree]:
+        if env.reset_mode == "same_step":  # No step is spent on a start.
+            return state, action
         return state, select(state.restarts, neutral(env.action_spec), action)
 
     def on_timestep(

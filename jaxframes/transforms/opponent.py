@@ -90,13 +90,10 @@ class Opponent(Transform):
         while isinstance(env, Layer):
             layers.append(env)
             env = env.inner
-        alternates = (
-            env._alternates
-            and all(  # noqa: SLF001 (no name for users to rely on)
-                x.effects.in_step and all(map(x.effects.passes, FLAGS)) for x in layers[:-1]
-            )
-        )
-        return self._replace(_moves_once=alternates)
+        alternates = env._alternates  # noqa: SLF001 (no name for users to rely on)
+        effects = (layer.effects for layer in layers[:-1] if alternates)
+        keeps_turns = all(x.in_step and all(map(x.passes, FLAGS)) for x in effects)
+        return self._replace(_moves_once=alternates and keeps_turns)
 
     def _move(self, env: Env, key: jax.Array, timestep: TimeStep) -> PyTree:
         if self.policy is None:

@@ -97,6 +97,13 @@ def test_a_batch_shares_the_episodes_in_order_also_when_compact(mode, size):
     assert jf.get_statistics(jf.play_back(pipe.pipe(jf.Normalize()), record=())[0])[0].count == 16
 
 
+@pytest.mark.slow
+def test_lives_and_a_limit_that_cuts_nothing_are_played_back():
+    lives = jf.EpisodicLife(lambda timestep: timestep.observation != 31)
+    pipe = jf.from_episodes(THREE).pipe(jf.TimeLimit(3), jf.AutoReset(stagger=True), lives)
+    same(jf.play_back(pipe)[1].first, [1, 0, 1, 1, 1, 0])
+
+
 def test_episodes_leaves_out_those_that_it_holds_only_in_part():
     env = Plant().pipe(jf.TimeLimit(3), jf.AutoReset(mode="next_step")).vectorize(2)
     steps = roll(env, 10, start=roll(env, 1)[0])[1]
