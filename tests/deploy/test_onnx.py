@@ -163,6 +163,7 @@ def spectrum(x):
     return abs(jnp.fft.fft(x))
 
 
+@pytest.mark.every_jax
 def test_an_operation_that_cannot_be_exported_is_named_with_its_layer(tmp_path):
     pipe = Plant().pipe(jf.Map(jax.scipy.special.gammaln), jf.FrameSkip(2), jf.FrameStack(2))
     with pytest.raises(ValueError, match=r"'lgamma' in Map\(gammaln\) cannot be exported"):

@@ -60,7 +60,7 @@ def collected(env, replay, num_steps, idle=0.0):
 @pytest.mark.parametrize(
     ("mode", "idle", "options"),
     [
-        ("same_step", 0.2, {"keep_terminal": True}),
+        pytest.param("same_step", 0.2, {"keep_terminal": True}, marks=pytest.mark.every_jax),
         pytest.param("next_step", 0, {"n_step": 3}, marks=pytest.mark.every_jax),
         pytest.param(
             "next_step",
