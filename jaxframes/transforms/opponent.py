@@ -154,13 +154,9 @@ class Opponent(Transform):
             return timestep
         is_own, mask = timestep.info[PLAYER] == self.player, timestep.action_mask
         view = select(is_own, timestep.observation, latest)
-        return with_info(
-            timestep, player=jnp.full_like(timestep.info[PLAYER], self.player)
-        )._replace(
-            observation=view,
-            final_observation=view,
-            action_mask=jax.tree.map(lambda legal: legal | ~is_own, mask),
-        )
+        mask = jax.tree.map(lambda legal: legal | ~is_own, mask)
+        timestep = with_info(timestep, player=jnp.full_like(timestep.info[PLAYER], self.player))
+        return timestep._replace(observation=view, final_observation=view, action_mask=mask)
 
     def _view(self, timestep: TimeStep) -> PyTree:
         return None if self._moves_once else timestep.observation
@@ -194,7 +190,5 @@ class Opponent(Transform):
         inner, timestep = self._others_move(env, key, inner, timestep)
         timestep = self._shown(timestep._replace(reward=own.reward + timestep.reward), own.view)
         no = jnp.zeros_like(is_over)
-        return (
-            inner,
-            OpponentState(self._view(timestep), jnp.zeros_like(own.reward), no, no),
-        ), timestep
+        own = OpponentState(self._view(timestep), jnp.zeros_like(own.reward), no, no)
+        return (inner, own), timestep
