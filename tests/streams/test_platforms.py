@@ -44,7 +44,7 @@ class PlainFrames:
     def __init__(self, length):
         self.length = length
 
-    def reset(self):
+    def reset(self, x=0):
         self.t = 0
         return FRAMES[0]
 
