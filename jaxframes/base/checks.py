@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxframes.base.trees import for_summing, is_key, is_number_list
+from jaxframes.base.trees import as_array, for_summing, is_key, is_number_list
 
 MAX_WINDOW = 65_536
 WARNING_SCOPE = "jaxframes warning"  # Tells our own calls to the host from an env's.
@@ -103,6 +103,14 @@ def function(name: str, value: object) -> Any:
     if not callable(value):
         raise TypeError(f"{name}={value!r} cannot be called. Pass a function.")
     return value
+
+
+def function_on_device(name: str, value: object) -> Any:
+    """`function`, with JAX's arrays in a `Partial`: a traced index cannot pick from NumPy's."""
+    with jax.ensure_compile_time_eval():
+        return jax.tree.map(
+            lambda x: as_array(x) if isinstance(x, np.ndarray) else x, function(name, value)
+        )
 
 
 def env_name(library: str, name: str, known: Iterable[str]) -> str:
@@ -219,6 +227,14 @@ def flag(name: str, value: object) -> bool:
     if isinstance(value, int | np.integer | np.bool_) and value in (0, 1):
         return bool(value)
     raise ValueError(f"{name}={value!r} is not a flag. Pass True or False.")
+
+
+def raise_if(is_bad: jax.Array, message: str) -> None:
+    """Raises, or in a compiled program, which cannot, warns."""
+    if is_traced(is_bad):
+        warn_if(is_bad, message)
+    elif is_bad:
+        raise ValueError(message)
 
 
 def warn_if(is_bad: jax.Array, message: str) -> None:

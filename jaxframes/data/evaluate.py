@@ -108,10 +108,7 @@ def evaluate(
         f"An episode did not end within max_steps={max_steps}. Put TimeLimit(n) into the pipe, or "
         "raise max_steps."
     )
-    if checks.is_traced(totals):
-        checks.warn_if(never_ended, message)
-    elif never_ended:
-        raise ValueError(message)
+    checks.raise_if(never_ended, message)
     return EpisodeRecords(*totals, **last) if names else totals
 
 

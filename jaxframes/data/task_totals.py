@@ -24,13 +24,12 @@ TOTALS, ENDED = "jaxframes_task_totals", "jaxframes_task_ended"  # Entries of `i
 def with_task_totals(pipe: Pipe) -> Pipe:
     """A pipe that resets, with fresh starts, and with both entries in its `info`."""
     # The task is the game for one that an opponent leaves.
-    seats = has_turns(pipe.layers[0]) and [
-        i for i, x in enumerate(pipe.layers) if i and plays_others(x)
-    ]
-    task, rest = pipe.transforms[: max(seats or [0])], pipe.transforms[max(seats or [0]) :]
+    layers = pipe.layers[1:] if has_turns(pipe.layers[0]) else ()
+    depth = max((layer.depth - 1 for layer in layers if plays_others(layer)), default=0)
+    task, rest = pipe.transforms[:depth], pipe.transforms[depth:]
     entries: list[AnyTransform] = [*task, _Totals(), *[_Ended()] * bool(pipe.env.reset_mode)]
     counting = with_transforms(pipe, (*entries, *rest))
-    require_carried(counting, TOTALS, "The scores travel", len(task))
+    require_carried(counting, TOTALS, "The scores travel", depth)
     for entry, layer in each_layer(counting)[len(entries) :]:
         if isinstance(entry, AutoReset):
             strategy = "masked" if entry.strategy == "cached" else entry.strategy

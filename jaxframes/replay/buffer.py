@@ -218,12 +218,12 @@ class Replay(Module):
                 f"future={future!r} needs each episode's true final frame, but this Replay drops "
                 "those of terminations. Pass keep_terminal=True, and a min_episode_length to suit."
             )
-        if isinstance(future, str | bool):
-            way = Static(checks.choice("future", future, ("uniform", "final")))
-            return self._drawn(state, key, batch_size, None, statistics, way)
-        return self._drawn(
-            state, key, batch_size, None, statistics, checks.scalar("future", future, 0, 1)
+        way = (
+            Static(checks.choice("future", future, ("uniform", "final")))
+            if isinstance(future, str | bool)
+            else checks.scalar("future", future, 0, 1)
         )
+        return self._drawn(state, key, batch_size, None, statistics, way)
 
     def sample_sequences(
         self,

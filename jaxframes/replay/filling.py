@@ -62,7 +62,4 @@ def require_final_frames(player: Player, state: State) -> None:
         f"Episode {player.lengths.argmin()} has only {fewest} steps, and the buffer has too little "
         f"room for the final frames. Pass min_episode_length={fewest}."
     )
-    if checks.is_traced(state):
-        checks.warn_if(state.num_lost.any(), message)
-    elif state.num_lost.any():
-        raise ValueError(message)
+    checks.raise_if(state.num_lost.any(), message)

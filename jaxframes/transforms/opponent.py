@@ -4,11 +4,10 @@ from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxframes.base import checks
 from jaxframes.base.tracing import steady_carry
-from jaxframes.base.trees import PyTree, as_array, select
+from jaxframes.base.trees import PyTree, select
 from jaxframes.core.env import Env, env_label
 from jaxframes.core.policy import Policy, PolicyOutput, sample_action
 from jaxframes.core.specs import Discrete, conform, describe, neutral
@@ -64,12 +63,7 @@ class Opponent(Transform):
     _moves_once = False
 
     def __init__(self, policy: Policy | None, *, player: int = 0) -> None:
-        # A traced index cannot pick from NumPy arrays.
-        with jax.ensure_compile_time_eval():
-            self.policy = jax.tree.map(
-                lambda x: as_array(x) if isinstance(x, np.ndarray) else x,
-                None if policy is None else checks.function("policy", policy),
-            )
+        self.policy = None if policy is None else checks.function_on_device("policy", policy)
         self.player = checks.count("player", player, low=0)
 
     def check(self, env: Env) -> None:

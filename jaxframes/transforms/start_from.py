@@ -5,7 +5,6 @@ from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxframes.base import checks
 from jaxframes.base.calls import call_with
@@ -54,11 +53,7 @@ class StartFrom(Transform):
         *,
         observe: Callable[..., PyTree] | None = None,
     ) -> None:
-        # A traced index cannot pick from a bank of NumPy arrays.
-        with jax.ensure_compile_time_eval():
-            self.fn = jax.tree.map(
-                lambda x: as_array(x) if isinstance(x, np.ndarray) else x, checks.function("fn", fn)
-            )
+        self.fn = checks.function_on_device("fn", fn)
         self.observe = None if observe is None else checks.function("observe", observe)
 
     def attributes(self, env: Env) -> dict[str, Any]:
