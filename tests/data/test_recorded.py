@@ -149,7 +149,7 @@ def test_a_minari_data_set_and_its_file(tmp_path, monkeypatch):
     env = jf.from_episodes(dataset)
     assert (env.action_spec, env.observation_spec[0]) == (jf.Discrete(2), jf.Discrete(32))
     same(jf.play_back(env)[1].observation, tuple(np.array(seen).T))
-    with h5py.File(next(tmp_path.rglob("*.hdf5"))) as file:
+    with h5py.File(tmp_path / "cards-v0/data/main_data.hdf5") as file:
         same(
             jf.play_back(jf.from_episodes(file.values()))[1].observation["_index_0"],
             np.array(seen)[:, 0],
