@@ -146,6 +146,7 @@ class Replay(Module):
         """A buffer that holds all the steps of a recording, as if each had been added.
 
         To go on with a live env, first `add` the timestep from its `init`, with any action.
+        Without that, its first steps are never drawn. No draw joins them to a recorded episode.
 
         Args:
             pipe: `from_episodes(...)`, with the transforms of this replay's own pipe. If that is

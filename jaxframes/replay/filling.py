@@ -12,9 +12,7 @@ from jaxframes.data.play_back import Player
 from jaxframes.data.recording import first_rows
 from jaxframes.pipe.masked import step_where
 from jaxframes.pipe.state import PipeState
-from jaxframes.replay.store import State
-
-NO_PAST = 2**30
+from jaxframes.replay.store import State, closed
 
 
 @compiled
@@ -34,10 +32,7 @@ def filled(replay: Any, player: Player, key: jax.Array) -> tuple[State, PipeStat
     state, timestep = player.start(start_key)
     keys = jax.random.split(key, player.num_steps)
     (buffer, state, _), _ = scan(step, (replay.init(timestep), state, timestep), keys)
-    # Whatever is added next does not follow from the last frame. With an age that no stored past
-    # covers, that slot is never drawn from.
-    age = buffer.slots.age.at[:, player.num_steps].set(NO_PAST)
-    return buffer._replace(slots=buffer.slots._replace(age=age)), state
+    return closed(buffer), state
 
 
 def require_room(player: Player, capacity: int, length: int) -> None:

@@ -11,7 +11,7 @@ from jaxframes.data.trajectory import FIELDS, Trajectory
 from jaxframes.replay.columns import AT_THE_END
 from jaxframes.replay.observations import Observations, Times
 from jaxframes.replay.samplers import Draws
-from jaxframes.replay.store import View
+from jaxframes.replay.store import UNJOINED, View
 
 ADDED = (*AT_THE_END, "index", "probability")
 
@@ -32,7 +32,8 @@ class Sequences(Trajectory):
 
 def can_draw(view: View, length: int, env: jax.Array, time: jax.Array) -> jax.Array:
     steps = view.steps_after(env, time, length)
-    return view.has_past(env, time) & steps.valid[:, 0] & view.has_successor(env, steps).all(axis=1)
+    is_whole = view.has_successor(env, steps) & (steps.final_number != UNJOINED)
+    return view.has_past(env, time) & steps.valid[:, 0] & is_whole.all(axis=1)
 
 
 def can_draw_within(view: View, length: int, env: jax.Array, time: jax.Array) -> jax.Array:

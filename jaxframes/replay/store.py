@@ -11,6 +11,8 @@ from jaxframes.core.timestep import FLAGS, TimeStep
 from jaxframes.replay.priorities import Priorities
 
 CLIPPED: dict[str, Any] = {"mode": "clip", "wrap_negative_indices": False}
+NO_PAST = 2**30  # The age of a slot that nothing follows from. No stored past covers it.
+UNJOINED = -2  # The final number of the next slot, if that is in mid-episode.
 
 
 class Slot(NamedTuple):
@@ -25,7 +27,7 @@ class Slot(NamedTuple):
     reward: PyTree
     terminated: jax.Array
     truncated: jax.Array
-    final_number: jax.Array  # Which of this env's final frames is the successor, or -1.
+    final_number: jax.Array  # Which of this env's final frames is the successor, or negative.
 
 
 class FinalFrames(NamedTuple):
@@ -197,6 +199,12 @@ def added(
 ) -> State:
     """The store with one more slot, and with the final frame if a reset replaced it."""
     age, unbroken = (x[:, state.cursor - 1] for x in (state.slots.age, state.slots.unbroken))
+    # After a closed slot, this one is no step, and ends any episode that was open.
+    follows = age != NO_PAST
+    is_unjoined = ~follows & ~timestep.first
+    timestep = timestep._replace(
+        valid=timestep.valid & follows, truncated=timestep.truncated | is_unjoined
+    )
     saves = timestep.valid & timestep.first & (~timestep.terminated | keep_terminal)
     older = jnp.minimum(age + timestep.valid.astype(jnp.int32), reach)
     slot = _slot(
@@ -205,7 +213,7 @@ def added(
         age=jnp.where(timestep.first, 0, older),
         # An idle step repeats a frame, so stacks cannot be read across it.
         unbroken=jnp.where(timestep.valid, jnp.minimum(unbroken + 1, reach), 0),
-        final_number=jnp.where(saves, state.finals.num_saved, -1),
+        final_number=jnp.where(saves, state.finals.num_saved, jnp.where(is_unjoined, UNJOINED, -1)),
     )
     if isinstance(state, ReplayStateWithOptions) and state.priorities:
         taken_from = (state.cursor - 1) % state.slots.age.shape[1]
@@ -225,6 +233,12 @@ def added(
         finals=FinalFrames(frames, num_saved, num_expired),
         num_lost=state.num_lost + lost.astype(jnp.int32),
     )
+
+
+def closed(state: State) -> State:
+    """The store, in which whatever is added next does not follow from the newest frame."""
+    age = state.slots.age.at[:, state.cursor - 1].set(NO_PAST)
+    return state._replace(slots=state.slots._replace(age=age))
 
 
 def _written(state: State, slot: Slot, columns: Any) -> State:

@@ -215,14 +215,28 @@ def test_a_filled_replay_draws_what_one_that_was_added_to_draws(mode, size, opti
 
 
 @pytest.mark.slow
-def test_a_live_step_never_follows_from_a_recorded_frame():
-    pipe = jf.from_episodes(THREE).pipe()
-    replay = jf.Replay(pipe, 20, min_episode_length=1)
+@pytest.mark.parametrize("with_start", [False, True])
+@pytest.mark.parametrize("ending", [None, "terminations"])
+def test_a_live_step_never_follows_from_a_recorded_frame(ending, with_start):
+    pipe = jf.from_episodes([episode(30, 3, ending)]).pipe(jf.FrameStack(2))
+    replay = jf.Replay(pipe, 20, n_step=2, min_episode_length=1, keep_terminal=True)
     buffer = replay.fill(pipe)
-    for x in 50.0, 51.0:
-        buffer = replay.add(buffer, 0, jf.TimeStep.transition(x, 0))
-    batch = replay.sample(buffer, KEY, 200)
-    assert set(batch.observation.tolist()) == {10, 11, 20, 30, 31, 32, 50}
+    if with_start:
+        buffer = replay.add(buffer, 0, jf.TimeStep.start(np.array([50.0, 50.0])))
+    for x in range(51, 56):
+        buffer = replay.add(buffer, 0, jf.TimeStep.transition(np.array([x - 1.0, x]), 0))
+
+    batch = replay.sample(buffer, KEY, 200, future="final")
+    recorded, live = {30, 31, 32} if ending else {30, 31}, {50, 51} if with_start else set()
+    assert set(batch.observation[:, -1].tolist()) == recorded | live | {52, 53}
+    is_live = batch.observation[:, -1:] >= 50
+    same(batch.future_observation, np.where(is_live, [54, 55], [32, 33]))
+    assert ((batch.next_observation >= 50) == is_live).all()
+
+    runs = replay.sample_sequences(buffer, KEY, 200, 3)
+    in_order = np.diff(runs.observation[..., -1]) == 1
+    assert (in_order | runs.first[:, 1:]).all() and in_order.all() != with_start
+    assert (np.ptp(runs.next_observation, axis=-1) <= 1).all()
 
 
 @pytest.mark.parametrize("padding", ["repeat", pytest.param(-1, marks=pytest.mark.slow)])
