@@ -77,13 +77,13 @@ def checked_weights(weights: Any) -> jax.Array:
     given = np.asarray(weights)
     if given.dtype.kind not in "biufV":
         raise TypeError(f"weights={weights!r} are not numbers. {fix}")
-    with np.errstate(over="ignore"):
-        held = given.astype(jnp.result_type(float))
-    smallest = np.finfo(held.dtype).tiny  # XLA takes anything less for 0.
-    if not (np.isfinite(held).all() and (held >= 0).all() and (held >= smallest).any()):
+    wide = given.astype(float)
+    if not (np.isfinite(wide).all() and (wide >= 0).all() and wide.any()):
         raise ValueError(f"weights={weights!r} give no chances. {fix}")
+    if not 1e-20 < wide.max() < 1e20:  # Only their ratios count, and float32 could lose those.
+        wide /= wide.max()
     with jax.ensure_compile_time_eval():
-        return jnp.asarray(held)
+        return jnp.asarray(wide, float)
 
 
 def _are_usable(weights: jax.Array) -> jax.Array:

@@ -40,13 +40,19 @@ def test_an_episode_starts_steps_and_reports_on_one_row(mode):
         [0, 3, 0, 1, 6, 0],
         np.array([True, False, True, True, False, False]),
         jnp.array([1, 2, 3, 4, 5, 0], jnp.bfloat16),
-        np.array([3e38, 3e38, 0, 1e38, 3e38, 2e38]),
-        np.array([1, 2, 3, 0, 2, 1]) * 1e-36,
+        jnp.array([3e38, 3e38, 0, 1e38, 3e38, 2e38]),
+        jnp.array([1.0, 2, 3, 0, 2, 1]) * 1e-36,
+        np.exp([700, 701, 0, 699, 700, 700]) * [1, 1, 0, 1, 1, 1],
+        np.exp([-200, -201, -np.inf, -199, -200, -200]),
     ],
-    ids=["even", "integers", "flags", "narrow", "huge", "tiny"],
+    ids=["even", "integers", "flags", "narrow", "huge", "tiny", "above float32", "below float32"],
 )
 def test_draws_pass_a_chi_squared_test(weights):
     levels = jf.Levels(Slope(1).params | {"slope": range(6)}, weights=weights)
+    if (
+        getattr(weights, "dtype", None) == jnp.float32
+    ):  # As a learner sets them, past the constructor.
+        levels = levels._replace(weights=weights)
     drawn = run(Slope(1).pipe(levels, jf.AutoReset()).vectorize(2000), 4).info["level"]
     shares = np.ones(6) if weights is None else np.asarray(weights).astype(float)
     shares, seen = shares / shares.sum(), np.bincount(drawn.ravel(), minlength=6)
