@@ -101,7 +101,8 @@ def _along_time(value: Any) -> PyTree:
     if isinstance(value, list) and value:  # One for each step.
         first = value[0]
         if isinstance(first, Mapping):
-            return {name: _along_time([step[name] for step in value]) for name in first}
+            names = dict.fromkeys(name for step in value for name in step)
+            return {name: _along_time([step[name] for step in value]) for name in names}
         if isinstance(first, list) or (type(first) is tuple and all(map(np.isscalar, first))):
             return np.array(value)
         return jax.tree.map(lambda *steps: np.array(steps), *value)
@@ -126,8 +127,7 @@ def _read(i: int, episode: Any) -> Rows:
     rows = Rows(*fields)
     steps = len(np.atleast_1d(rows.terminated))
     for name, tree in zip(EPISODE_FIELDS, rows, strict=True):
-        for path, x in jax.tree.leaves_with_path(tree):
-            _require_fit(f"Episode {i}'s {leaf_name(name, path)}", x, steps, name == "observations")
+        _require_fit(i, name, tree, steps)
     for name, flags in zip(EPISODE_FIELDS[3:], rows[3:], strict=True):
         if np.ndim(flags) != 1 or not ((flags == 0) | (flags == 1)).all():
             raise ValueError(f"Episode {i}'s {name} are {flags}. Give one 0 or 1 for each step.")
@@ -139,17 +139,25 @@ def _read(i: int, episode: Any) -> Rows:
     return rows._replace(terminated=rows.terminated != 0, truncated=rows.truncated != 0)
 
 
-def _require_fit(name: str, x: np.ndarray, steps: int, is_observation: bool) -> None:
-    if x.dtype.kind not in "biufV":
-        raise ValueError(f"{name} hold {x.dtype}, not numbers. Encode them, or leave them out.")
-    if not steps:
-        raise ValueError(f"{name} are of an episode with no steps. Leave that out.")
-    if x.shape[:1] != (steps + is_observation,):
-        lacks_last = is_observation and x.shape[:1] == (steps,)
-        fix = "Add the last observation, or drop the last step." if lacks_last else ""
+def _require_fit(i: int, field: str, tree: PyTree, steps: int) -> None:
+    length = steps + (field == "observations")
+    for path, x in jax.tree.leaves_with_path(tree):
+        name = f"Episode {i}'s {leaf_name(field, path)}"
+        if x.dtype.kind not in "biufV":
+            raise ValueError(f"{name} hold {x.dtype}, not numbers. Encode them, or leave them out.")
+        if not steps:
+            raise ValueError(f"{name} are of an episode with no steps. Leave that out.")
+        if x.shape[:1] == (length,):
+            continue
+        if type(tree) is tuple and len(tree) == length:
+            fix = "A tuple holds the parts of each step, so pass a list if these are the steps."
+        elif x.shape[:1] == (steps,):
+            fix = "Add the last observation, or drop the last step."
+        else:
+            fix = "Give them that."
         raise ValueError(
             f"{name} have the shape {x.shape}, but its terminations have length {steps}, which "
-            f"calls for a length of {steps + is_observation}. {fix or 'Give them that.'}"
+            f"calls for a length of {length}. {fix}"
         )
 
 

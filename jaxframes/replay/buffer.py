@@ -25,6 +25,7 @@ from jaxframes.replay.priorities import Priorities
 from jaxframes.replay.raw_values import RawValues
 from jaxframes.replay.store import State, View
 from jaxframes.streams.window import span
+from jaxframes.transforms.auto_reset import with_reset
 
 
 class Replay(Module):
@@ -150,7 +151,8 @@ class Replay(Module):
 
         Args:
             pipe: `from_episodes(...)`, with the transforms of this replay's own pipe. If that is
-                vectorised, the episodes are shared among its envs, as by `play_back`.
+                vectorised, the episodes are shared among its envs, as by `play_back`. With no
+                `AutoReset`, it resets in that pipe's mode.
             key: For transforms that are random. By default, a fixed one.
 
         Returns:
@@ -167,9 +169,10 @@ class Replay(Module):
             raise ValueError(
                 f"pipe has num_envs={pipe.num_envs}, unlike this Replay's. Pass a single env."
             )
+        pipe = with_reset(pipe.pipe(), "next_step" if self._resets_in_next_step else "same_step")
         if self._columns.extras is not None:
             raise ValueError("A recording has no extras, but this Replay stores some. Use add.")
-        self._columns.check(pipe.pipe())
+        self._columns.check(pipe)
         player = Player(pipe)
         filling.require_room(player, self.capacity, self._length)
         state, end = filling.filled(

@@ -239,6 +239,14 @@ def test_a_live_step_never_follows_from_a_recorded_frame(ending, with_start):
     assert (np.ptp(runs.next_observation, axis=-1) <= 1).all()
 
 
+@pytest.mark.slow
+def test_a_recording_with_no_reset_takes_the_replays_mode():
+    recording = jf.from_episodes(THREE)
+    replay = jf.Replay(recording.pipe(jf.AutoReset(mode="next_step")), 20)
+    batch = replay.sample(replay.fill(recording), KEY, 100, future="final")
+    assert set(batch.future_observation.tolist()) == {12, 21, 33}
+
+
 @pytest.mark.parametrize("padding", ["repeat", pytest.param(-1, marks=pytest.mark.slow)])
 def test_windows_at_indices_are_those_of_the_whole(padding):
     rng = np.random.default_rng(0)
@@ -281,6 +289,10 @@ ERRORS = {
     "Episode 1's observations differ from step to step": reading(
         episode(0, 1, observations=[[0], [1, 2]])
     ),
+    "Episode 1's actions differ from step to step": reading(
+        episode(0, 2, actions=[{"a": 0}, {"a": 1, "b": 2}])
+    ),
+    "pass a list if these are the steps": reading(episode(0, 2, observations=(np.ones(2),) * 3)),
     "Episode 1's observations hold .*not numbers": reading(episode(0, 1, observations=["a", "b"])),
     "Episode 1's .* no steps": reading(episode(0, 0, None)),
     "Episode 1 has 1e[+]300 in its rewards": reading(episode(0, 1, rewards=[1e300])),
