@@ -9,10 +9,12 @@ from jax.extend.backend import get_backend
 # The tests spend their time compiling, and these flags about halve it. Plain AVX has no fused
 # multiply-add, which unoptimised programs would use unevenly, and so round differently.
 UNOPTIMISED = "--xla_backend_optimization_level=0 --xla_cpu_max_isa=AVX"
+UNOPTIMISED += " --xla_cpu_parallel_codegen_split_count=1"  # The other cores run other tests.
 if jax.__version_info__ < (0, 11):
     UNOPTIMISED += " --xla_llvm_disable_expensive_passes=true --xla_cpu_use_fusion_emitters=false"
 os.environ.setdefault("XLA_FLAGS", UNOPTIMISED)  # `XLA_FLAGS= pytest` compiles as users do.
 jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_traceback_in_locations_limit", 0)
 gc.set_threshold(200_000, 50)  # Tracing makes many small objects, and few cycles.
 
 settings.register_profile(

@@ -278,6 +278,7 @@ def test_pgx_games_equal_a_python_loop(name):
             game, state, action, jax.random.key(state._step_count)
         )
     )
+    init, observe = jax.jit(game.init), jax.jit(game._observe)
     seeded = copied(game, step=lambda state, action, key: step(state, action))
     solo = jf.from_pgx(seeded).pipe(jf.Opponent(lambda _, t, __: t.action_mask.argmax(), player=me))
 
@@ -292,16 +293,16 @@ def test_pgx_games_equal_a_python_loop(name):
     for key in jax.random.split(KEY, 4):
         (state, timestep), (theirs, owed) = (
             solo.init(key),
-            play(game.init(jax.random.fold_in(key, 0)), None),
+            play(init(jax.random.fold_in(key, 0)), None),
         )
         while not timestep.done:
             same(
                 (timestep.observation, timestep.action_mask),
-                (game._observe(theirs, me), theirs.legal_action_mask),
+                (observe(theirs, me), theirs.legal_action_mask),
             )
             action = rng.choice(np.flatnonzero(timestep.action_mask))
             state, timestep = solo.step(key, state, action)
             theirs, reward = (theirs, 0) if theirs.terminated else play(theirs, action)
             same((timestep.reward, timestep.terminated), (owed + reward, theirs.terminated))
             owed = 0
-        same(timestep.final_observation, game._observe(theirs, me))
+        same(timestep.final_observation, observe(theirs, me))
