@@ -79,10 +79,8 @@ def offline_at(
     >>> jf.offline_at(jf.FrameStack(2), [1, 2, 3, 7], [1, 0, 0, 1], [3, 2]).tolist()
     [[7, 7], [2, 3]]
     """
-    xp = jnp if checks.is_traced(xs, first, indices, next_xs) else np
-    first = xp.asarray(first)
-    axis = checks.axis("time_axis", checks.integer("time_axis", time_axis), first.ndim, first.shape)
-    xs, stream = _stored("xs", xs, first.shape), Chain(transform)
+    xp, xs, first, axis = _opened(xs, first, time_axis, indices, next_xs)
+    stream = Chain(transform)
     one = jax.eval_shape(lambda xs: jax.tree.map(lambda x: x[(0,) * first.ndim], xs), xs)
     if is_learning(stream) or (reach := reach_of(stream, unbounded_like(one))) is None:
         raise ValueError(
@@ -106,10 +104,8 @@ def windows_at(
     xs: PyTree, first: Numbers, time_axis: int, num_steps: int, indices: Any
 ) -> tuple[PyTree, jax.Array]:
     """`future_window` at `indices`, with each window's last value as its padding."""
-    xp = jnp if checks.is_traced(xs, first, indices) else np
-    first = xp.asarray(first)
-    axis = checks.axis("time_axis", checks.integer("time_axis", time_axis), first.ndim, first.shape)
-    xs, (shape, chosen) = _stored("xs", xs, first.shape), _coordinates(xp, indices, first.shape)
+    xp, xs, first, axis = _opened(xs, first, time_axis, indices)
+    shape, chosen = _coordinates(xp, indices, first.shape)
     now, ahead = chosen[axis][:, None], xp.arange(num_steps, dtype=chosen[axis].dtype)[None]
 
     def places(times: Any) -> list[Any]:
@@ -121,6 +117,16 @@ def windows_at(
     left = (~padded).sum(axis=1, keepdims=True, dtype=ahead.dtype) - 1
     both = _read(xp, xs, places(now + xp.minimum(ahead, left))), jnp.asarray(padded)
     return jax.tree.map(lambda x: x.reshape(shape + x.shape[1:]), both)
+
+
+def _opened(
+    xs: PyTree, first: Numbers, time_axis: int, *others: Any
+) -> tuple[ModuleType, PyTree, Any, int]:
+    """The array library, and the three checked. Unless something is traced, it is NumPy."""
+    xp = jnp if checks.is_traced(xs, first, *others) else np
+    flags = xp.asarray(first)
+    axis = checks.axis("time_axis", checks.integer("time_axis", time_axis), flags.ndim, flags.shape)
+    return xp, _stored("xs", xs, flags.shape), flags, axis
 
 
 def _read(xp: ModuleType, xs: PyTree, places: Sequence[Any]) -> PyTree:
