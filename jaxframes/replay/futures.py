@@ -99,9 +99,9 @@ def with_future(
     def looking_back(lags: jax.Array) -> jax.Array:
         return jnp.take_along_axis(times, lags, axis=1, mode="clip")
 
-    slots, finals = view.state.slots, view.state.finals
+    slots = view.state.slots
     frame, number = view.at((slots.frame, slots.final_number), env, times[:, 0])
-    final = jax.tree.map(lambda ring: ring[env, number % finals.room], finals.frames)
+    final = view.state.finals.at(env, number)
     age = view.at(slots.age, env, times[:, 0] - 1) + 1
     observation = observations.at(env, looking_back, age, select(number >= 0, final, frame))
     fields = batch._asdict() | {"valid": batch.valid & (offset > 0)}

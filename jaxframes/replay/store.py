@@ -46,6 +46,9 @@ class FinalFrames(NamedTuple):
         """Frames are numbered modulo this: as many whole laps as fit in int32."""
         return (2**31 - 1) // self.room * self.room
 
+    def at(self, env: jax.Array, number: jax.Array) -> PyTree:
+        return jax.tree.map(lambda ring: ring[env, number % self.room], self.frames)
+
     def after(self, number: jax.Array) -> jax.Array:
         return jnp.where(number >= self._period - 1, number - (self._period - 1), number + 1)
 
@@ -143,8 +146,7 @@ class View:
     def successor(self, env: jax.Array, time: jax.Array) -> PyTree:
         """The frame that the step into this slot led to, before any reset."""
         before, last = (self.at(self.state.slots, env, t) for t in (time - 1, time))
-        finals = self.state.finals
-        final = jax.tree.map(lambda ring: ring[env, last.final_number % finals.room], finals.frames)
+        final = self.state.finals.at(env, last.final_number)
         replaced = select(last.final_number >= 0, final, before.frame)
         return select(last.first & last.valid, replaced, last.frame)
 
