@@ -215,9 +215,20 @@ def test_a_filled_replay_draws_what_one_that_was_added_to_draws(mode, size, opti
 
 
 @pytest.mark.slow
+def test_a_live_step_never_follows_from_a_recorded_frame():
+    pipe = jf.from_episodes(THREE).pipe()
+    replay = jf.Replay(pipe, 20, min_episode_length=1)
+    buffer = replay.fill(pipe)
+    for x in 50.0, 51.0:
+        buffer = replay.add(buffer, 0, jf.TimeStep.transition(x, 0))
+    batch = replay.sample(buffer, KEY, 200)
+    assert set(batch.observation.tolist()) == {10, 11, 20, 30, 31, 32, 50}
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("with_start", [False, True])
 @pytest.mark.parametrize("ending", [None, "terminations"])
-def test_a_live_step_never_follows_from_a_recorded_frame(ending, with_start):
+def test_no_draw_joins_live_steps_to_a_recorded_episode(ending, with_start):
     pipe = jf.from_episodes([episode(30, 3, ending)]).pipe(jf.FrameStack(2))
     replay = jf.Replay(pipe, 20, n_step=2, min_episode_length=1, keep_terminal=True)
     buffer = replay.fill(pipe)

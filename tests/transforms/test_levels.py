@@ -49,10 +49,8 @@ def test_an_episode_starts_steps_and_reports_on_one_row(mode):
 )
 def test_draws_pass_a_chi_squared_test(weights):
     levels = jf.Levels(Slope(1).params | {"slope": range(6)}, weights=weights)
-    if (
-        getattr(weights, "dtype", None) == jnp.float32
-    ):  # As a learner sets them, past the constructor.
-        levels = levels._replace(weights=weights)
+    if getattr(weights, "dtype", None) == jnp.float32:
+        levels = levels._replace(weights=weights)  # As a learner does, past the constructor.
     drawn = run(Slope(1).pipe(levels, jf.AutoReset()).vectorize(2000), 4).info["level"]
     shares = np.ones(6) if weights is None else np.asarray(weights).astype(float)
     shares, seen = shares / shares.sum(), np.bincount(drawn.ravel(), minlength=6)
