@@ -51,6 +51,7 @@ nav:
       - replay.md
       - starts.md
       - storage.md
+      - checkpoints.md
       - agents.md
       - ecosystem.md
       - games.md

@@ -2,7 +2,6 @@
 
 import typing
 
-from jaxframes import _moved
 from jaxframes import plot as plot
 from jaxframes import testing as testing
 from jaxframes.adapters.base import Adapter as Adapter
@@ -16,6 +15,9 @@ from jaxframes.adapters.gymnax import from_gymnax as from_gymnax
 from jaxframes.adapters.jaxmarl import from_jaxmarl as from_jaxmarl
 from jaxframes.adapters.jumanji import from_jumanji as from_jumanji
 from jaxframes.adapters.pgx import from_pgx as from_pgx
+from jaxframes.base.version import __version__ as __version__
+from jaxframes.checkpoint.restore import from_checkpoint as from_checkpoint
+from jaxframes.checkpoint.save import to_checkpoint as to_checkpoint
 from jaxframes.core.env import Env as Env
 from jaxframes.core.lasting import Lasting as Lasting
 from jaxframes.core.policy import Policy as Policy
@@ -31,8 +33,6 @@ from jaxframes.core.timestep import TimeStep as TimeStep
 from jaxframes.core.transform import StepTransform as StepTransform
 from jaxframes.core.transform import Transform as Transform
 from jaxframes.data.advantages import advantages as advantages
-from jaxframes.data.checkpoint import from_checkpoint as from_checkpoint
-from jaxframes.data.checkpoint import to_checkpoint as to_checkpoint
 from jaxframes.data.dataset import fit_statistics as fit_statistics
 from jaxframes.data.dataset import offline_at as offline_at
 from jaxframes.data.evaluate import evaluate as evaluate
@@ -111,9 +111,5 @@ from jaxframes.transforms.skip import FrameSkip as FrameSkip
 from jaxframes.transforms.start_from import StartFrom as StartFrom
 from jaxframes.transforms.trial import Trial as Trial
 
-__version__ = "0.1.0"
-
 if not typing.TYPE_CHECKING:  # Type checkers read the exports from the imports above.
     __all__ = ["plot", "testing", *(k for k, v in globals().items() if k[0] != "_" and callable(v))]
-
-_moved.install()

@@ -2,13 +2,15 @@
 
 import ast
 import graphlib
+import subprocess
+import sys
 from pathlib import Path
 
 import jaxframes as jf
 
 ROOT = Path(jf.__file__).parent
 ORDER = ["base", "core", "pipe", "streams", "transforms", "multiagent", "data", "replay"]
-ORDER += ["adapters", "export", "deploy"]
+ORDER += ["adapters", "export", "deploy", "upgrade", "checkpoint"]
 ENV_PIPE = {("core.env", "pipe.pipe")}  # A pipe is an env, and `Env.pipe` makes one.
 
 
@@ -45,3 +47,12 @@ def test_the_only_circle_is_env_pipe():
 def test_the_tests_mirror_the_packages():
     folders = {file.parent.name for file in Path(__file__).parent.glob("*/test_*.py")}
     assert folders == {*ORDER, "testing"}
+
+
+def test_importing_loads_only_real_modules_and_nothing_of_old_formats():
+    code = "import sys, jaxframes; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT.parent, text=True)
+    ours = [name.split(".")[1:] for name in loaded.split() if name.startswith("jaxframes.")]
+    paths = [ROOT.joinpath(*parts) for parts in ours]
+    assert [x for x in paths if not x.with_suffix(".py").is_file() and not x.is_dir()] == []
+    assert ["checkpoint"] in ours and ["upgrade"] not in ours

@@ -143,10 +143,9 @@ def observed(backend: Any, state: Any) -> Any:
 
 
 class PhysicsEnv(Adapter):
-    action_repeat = 1
-
     def __init__(self, name: str, backend: Any, model: str, randomize: Randomize | None) -> None:
         self._model_attribute, self.time_limit = model, episode_length(backend)
+        self.action_repeat = 1
         # Policies act in [-1, 1]; the env maps that onto its actuators' ranges.
         self.action_spec = Box(-1, 1, (backend.action_size,), float)
         params = getattr(backend.unwrapped, model, None)
@@ -155,7 +154,7 @@ class PhysicsEnv(Adapter):
     def step(self, key: jax.Array, state: PyTree, action: PyTree) -> tuple[PyTree, TimeStep]:
         if self.action_repeat == 1:
             return super().step(key, state, action)
-        # A skip in the pipe would add a layer to the states that users have stored.
+        # Not a layer of the pipe, since one step of Playground's task is all of these.
         skip = FrameSkip(self.action_repeat, sum_info="metrics")
         once = self._replace(action_repeat=1)
         (state, _), timestep = skip.step(once, checks.key(key), (state, None), action)

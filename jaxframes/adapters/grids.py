@@ -49,8 +49,6 @@ def from_navix(name_or_env: Any, **kwargs: object) -> Env:
 
 
 class NavixEnv(Adapter):
-    _has_categories = False
-
     def __init__(self, name: str, backend: Any) -> None:
         self.action_spec, self.time_limit = Discrete(len(backend.action_set)), backend.max_steps
         observations = require("navix", "navix").observations

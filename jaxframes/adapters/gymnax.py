@@ -114,8 +114,6 @@ def _refuse_wrapped(backend: Any) -> None:
 
 
 class GymnaxEnv(Adapter):
-    terminated: Terminated | None = None
-
     def __init__(
         self, name: str, backend: Any, params: PyTree, randomize: Any, terminated: Terminated | None
     ) -> None:

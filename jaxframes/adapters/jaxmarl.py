@@ -93,8 +93,6 @@ def _wraps_brax(backend: Any) -> bool:
 
 
 class JaxMarlEnv(Adapter):
-    terminated: Callable[[PyTree], Any] | None = None
-
     def __init__(self, name: str, backend: Any, terminated: Callable[[PyTree], Any] | None) -> None:
         self.terminated = terminated
         # STORM numbers its agents, and passes sequences and arrays where the others pass dicts.

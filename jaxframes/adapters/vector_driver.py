@@ -37,9 +37,6 @@ class Result(NamedTuple):
 class VectorDriver:
     """Steps a vector env, and gives out a ticket with each result so as to refuse a stale state."""
 
-    _game_starts: Any = None  # ALE's.
-    _masks_are_entries = False
-
     def __init__(self, env: Any, info: Mapping[str, Any] | None) -> None:
         self.env, self.num_envs = env, _batch_size(env)
         self.reset_mode = modes.reset_mode_of(env)
@@ -47,6 +44,7 @@ class VectorDriver:
         self.action_spec = jax.tree.map(to_spec, self._action_spaces)
         self.observation_spec = jax.tree.map(to_spec, space_tree(env.single_observation_space))
         self._ticket, self._ended = 0, np.zeros(self.num_envs, bool)
+        self._game_starts: Any = None  # ALE's.
 
         shown, mask = self._on_own_thread(env.reset)[1], None
         self._masks_are_entries = MASK in (info or ())

@@ -142,9 +142,6 @@ class Discrete(Spec):
     (True, False)
     """
 
-    # The axes, counted from the end, that a chunk of actions has and its mask lacks.
-    chunk_axes: tuple[int, ...] = ()
-
     def __init__(self, n: Any, shape: Sequence[int] = (), dtype: Any = np.int32) -> None:
         distinct = [n] if checks.is_traced(n) or np.ndim(n) == 0 else np.unique(n)
         most = max((checks.count("n", count) for count in distinct), default=0)
@@ -155,6 +152,8 @@ class Discrete(Spec):
         counts = np.asarray(n).astype(int)
         vars(self).update(vars(Box(0, counts - 1, shape if np.size(shape) else None, dtype)))
         self.n: Any = most if len(distinct) == 1 else np.broadcast_to(counts, self.shape)
+        # The axes, counted from the end, that a chunk of actions has and its mask lacks.
+        self.chunk_axes: tuple[int, ...] = ()
 
     @property
     def max_n(self) -> int:

@@ -25,12 +25,11 @@ from jaxframes.streams.window import Window, rebuilt
 class StackedLeaf(Module):
     """What a window made of one array, and the streams without memory that follow it."""
 
-    undo: Any = None  # For replay: the inverse of those streams, if they have one.
-
     def __init__(self, path: Path, stack: Window, members: int) -> None:
         self.path, self.stack = path, stack
         self.members = members  # The size of its agent axis, or 0.
         self.after: tuple[StreamTransform, ...] = ()
+        self.undo: Any = None  # For replay: the inverse of those streams, if they have one.
 
     def rebuild(
         self, back: Callable[[jax.Array], jax.Array], age: jax.Array, newest: Any = None

@@ -55,16 +55,13 @@ class Trajectory(Module):
     info: dict[str, Any]
     env_state: PyTree
 
-    # The records in `info` that hold only some of each step's sub-steps.
-    partial: tuple[Path, ...] = ()
-
     def __init__(
         self, *, batched: bool, time_axis: int = 0, partial: tuple[Path, ...] = (), **fields: PyTree
     ) -> None:
         self._batched, self.time_axis = batched, time_axis
         vars(self).update({name: fields.get(name) for name in FIELDS})
-        if partial:  # Otherwise its tree structure stays that of a stored one.
-            self.partial = partial
+        # The records in `info` that hold only some of each step's sub-steps.
+        self.partial = partial
 
     @property
     def batched(self) -> bool:

@@ -74,8 +74,6 @@ class ExportParams(NamedTuple):
 class GymnaxExport:
     """It has no `step_env`, so a wrapper cannot go around the pipe by forwarding that."""
 
-    _keeps_final, _logs = True, False
-
     def __init__(self, pipe: Pipe, step_values: int, keeps_final: bool, logs: bool) -> None:
         if logs and "episode_return" not in start_shapes(pipe.layers[-1])[1].info:
             # As near the env as it can be, and still see whole episodes.

@@ -148,7 +148,6 @@ class Pipe(Env[PipeState]):
 
     @compiled
     def _init(self, key: jax.Array) -> tuple[PipeState, TimeStep]:
-        self.env._require_batch(self._batch)  # noqa: SLF001 (a pickle bypasses __init__)
         call: Call = (lambda env, key, *_: env.init(key), key, None, True)
         return batch_of(self).run(self.env, self.transforms, None, call)
 

@@ -23,7 +23,7 @@ from jaxframes.replay.devices import sharded
 from jaxframes.replay.observations import Observations, newest_frames, readable_stacks
 from jaxframes.replay.priorities import Priorities
 from jaxframes.replay.raw_values import RawValues
-from jaxframes.replay.store import State, View
+from jaxframes.replay.store import ReplayState, View
 from jaxframes.streams.window import span
 from jaxframes.transforms.auto_reset import with_reset
 
@@ -72,11 +72,7 @@ class Replay(Module):
     (5, 3, 4)
     """
 
-    State: TypeAlias = State
-    priority_exponent: Any = None
-    _columns, _redone = Columns(), RawValues()
-    _sharding: Any = None
-    _resets_in_next_step = False
+    State: TypeAlias = ReplayState
 
     def __init__(
         self,
@@ -101,6 +97,7 @@ class Replay(Module):
         self.discount = checks.scalar("discount", discount, 0, 1)
         self.min_episode_length = checks.count("min_episode_length", min_episode_length)
         self.keep_terminal = checks.flag("keep_terminal", keep_terminal)
+        self.priority_exponent: Any = None
         if priority_exponent is not None:
             self.priority_exponent = checks.scalar("priority_exponent", priority_exponent, 0)
         self._columns = Columns(extras, action_masks, agent_done)
@@ -118,15 +115,15 @@ class Replay(Module):
         self._warn_of_short_episodes(pipe)
         self._redone.warn_of_stale()
 
-    def init(self, timestep: TimeStep) -> State:
+    def init(self, timestep: TimeStep) -> ReplayState:
         """An empty buffer, about to record the step taken from `timestep`."""
         like = self._action, self._columns.extras
         action, extras = jax.tree.map(lambda x: jnp.zeros(self._batch + x.shape, x.dtype), like)
         return self._init(*self._checked(timestep, action, extras))
 
     def add(
-        self, state: State, action: PyTree, timestep: TimeStep, *, extras: PyTree = None
-    ) -> State:
+        self, state: ReplayState, action: PyTree, timestep: TimeStep, *, extras: PyTree = None
+    ) -> ReplayState:
         """Records `action` and the timestep that it gave. Add every step, in order.
 
         Args:
@@ -143,7 +140,7 @@ class Replay(Module):
         """
         return self._add(state, *self._checked(timestep, action, extras))
 
-    def fill(self, pipe: Env, *, key: jax.Array | None = None) -> State:
+    def fill(self, pipe: Env, *, key: jax.Array | None = None) -> ReplayState:
         """A buffer that holds all the steps of a recording, as if each had been added.
 
         To go on with a live env, first `add` the timestep from its `init`, with any action.
@@ -182,14 +179,14 @@ class Replay(Module):
         filling.require_final_frames(player, state)
         return state
 
-    def can_sample(self, state: State, length: int | None = None) -> jax.Array:
+    def can_sample(self, state: ReplayState, length: int | None = None) -> jax.Array:
         """Whether it holds enough steps for a whole stack and a transition, or `length` more."""
         steps = self.n_step if length is None else self._checked_length(length)
         return state.is_full | (state.cursor > self._reach + steps)
 
     def sample(
         self,
-        state: State,
+        state: ReplayState,
         key: jax.Array,
         batch_size: int,
         *,
@@ -231,7 +228,7 @@ class Replay(Module):
 
     def sample_sequences(
         self,
-        state: State,
+        state: ReplayState,
         key: jax.Array,
         batch_size: int,
         length: int,
@@ -263,7 +260,7 @@ class Replay(Module):
         length, within = self._checked_length(length), checks.flag("within_episode", within_episode)
         return self._drawn(state, key, batch_size, length, statistics, within=within)
 
-    def set_priorities(self, state: State, index: Any, priorities: Numbers) -> State:
+    def set_priorities(self, state: ReplayState, index: Any, priorities: Numbers) -> ReplayState:
         """Gives drawn transitions or sequences new priorities, such as their absolute errors.
 
         Args:
@@ -336,13 +333,13 @@ class Replay(Module):
     def _frames(self, timestep: TimeStep) -> TimeStep:
         return map_observations(functools.partial(newest_frames, self._leaves), timestep)
 
-    def _require_own(self, state: State) -> None:
+    def _require_own(self, state: ReplayState) -> None:
         lead = (*(self._batch or (1,)), self._length)
         one_env = jax.tree.map(lambda x: x.update(shape=(1, *x.shape)), self._observation)
         frames = jax.eval_shape(functools.partial(newest_frames, self._leaves), one_env)
         needed = describe(jax.tree.map(lambda x: x.update(shape=lead + x.shape[1:]), frames))
-        has_trees = View(state).priorities is not None
-        held = describe(state.slots.frame) + listed(set(View(state).columns), has_trees)
+        has_trees = state.priorities is not None
+        held = describe(state.slots.frame) + listed(set(state.columns), has_trees)
         needed += listed(self._columns.names, self.priority_exponent is not None)
         if held != needed:
             raise ValueError(
@@ -352,7 +349,7 @@ class Replay(Module):
 
     @compiled
     @sharded(by_env=True)
-    def _init(self, timestep: TimeStep, action: PyTree, extras: PyTree) -> State:
+    def _init(self, timestep: TimeStep, action: PyTree, extras: PyTree) -> ReplayState:
         columns, trees = self._columns.of(timestep, extras), None
         if self.priority_exponent is not None:
             trees = Priorities.empty(len(timestep.first), self._length)
@@ -361,7 +358,9 @@ class Replay(Module):
 
     @compiled
     @sharded(by_env=True)
-    def _add(self, state: State, timestep: TimeStep, action: PyTree, extras: PyTree) -> State:
+    def _add(
+        self, state: ReplayState, timestep: TimeStep, action: PyTree, extras: PyTree
+    ) -> ReplayState:
         self._require_own(state)
         columns = self._columns.of(timestep, extras, state)
         lost = self._columns.incomplete(timestep)
@@ -371,7 +370,9 @@ class Replay(Module):
 
     @compiled
     @sharded(by_env=True)
-    def _set_priorities(self, state: State, index: jax.Array, priorities: jax.Array) -> State:
+    def _set_priorities(
+        self, state: ReplayState, index: jax.Array, priorities: jax.Array
+    ) -> ReplayState:
         self._require_own(state)
         values = priorities ** jnp.asarray(self.priority_exponent, jnp.float32)
         # Only a priority of 0 is never drawn, though 0 ** 0 is 1 and a small power may underflow.
@@ -383,11 +384,11 @@ class Replay(Module):
             "one. Pass the absolute error, and check the loss for NaNs.",
         )
         trees = samplers.with_priorities(View(state), index, values, is_fine)
-        return state._replace(priorities=trees)  # type: ignore[call-arg]
+        return state._replace(priorities=trees)
 
     def _drawn(
         self,
-        state: State,
+        state: ReplayState,
         key: jax.Array,
         size: int,
         length: int | None,
@@ -415,7 +416,7 @@ class Replay(Module):
 
     @compiled
     @sharded(by_env=False)
-    def _sample(self, state: State, key: jax.Array, sizes: Static, future: Any) -> Any:
+    def _sample(self, state: ReplayState, key: jax.Array, sizes: Static, future: Any) -> Any:
         self._require_own(state)
         view, (size, length, within), redone = View(state), sizes.value, self._redone
         kind: Any = transitions if length is None else sequences

@@ -12,7 +12,7 @@ from jaxframes.core.specs import conform, describe, shapes_of
 from jaxframes.core.timestep import TimeStep
 from jaxframes.pipe.layer import start_shapes
 from jaxframes.pipe.pipe import Pipe, batch_of, each_layer
-from jaxframes.replay.store import State, View
+from jaxframes.replay.store import ReplayState
 from jaxframes.transforms.auto_reset import FINAL_MASK
 
 INFO = FINAL_MASK, "agent_done"  # The entries that are read.
@@ -53,7 +53,7 @@ class Columns(Module):
         return conform("extras", extras, self.extras, batch)
 
     def of(
-        self, timestep: TimeStep, extras: PyTree, state: State | None = None
+        self, timestep: TimeStep, extras: PyTree, state: ReplayState | None = None
     ) -> dict[str, PyTree]:
         """The columns of the slot that follows `state`, or of the first slot."""
         columns = {} if extras is None else {"extras": extras}
@@ -84,9 +84,9 @@ def _either(a: Tree, b: Tree) -> Tree:
     return jax.tree.map(jnp.logical_or, a, b)
 
 
-def _dead(state: State) -> Any:
+def _dead(state: ReplayState) -> Any:
     """The agents that have left each env's present episode."""
-    columns = state.slots.first, View(state).columns["agent_terminated"]
+    columns = state.slots.first, state.columns["agent_terminated"]
     return zero_where(*jax.tree.map(lambda x: x[:, state.cursor - 1], columns))
 
 

@@ -12,11 +12,11 @@ from jaxframes.data.play_back import Player
 from jaxframes.data.recording import first_rows
 from jaxframes.pipe.masked import step_where
 from jaxframes.pipe.state import PipeState
-from jaxframes.replay.store import State, closed
+from jaxframes.replay.store import ReplayState, closed
 
 
 @compiled
-def filled(replay: Any, player: Player, key: jax.Array) -> tuple[State, PipeState]:
+def filled(replay: Any, player: Player, key: jax.Array) -> tuple[ReplayState, PipeState]:
     pipe, script = player.pipe, player.script()
     start_key, key = jax.random.split(key)
 
@@ -51,7 +51,7 @@ def require_room(player: Player, capacity: int, length: int) -> None:
     )
 
 
-def require_final_frames(player: Player, state: State) -> None:
+def require_final_frames(player: Player, state: ReplayState) -> None:
     fewest = player.lengths.min()
     message = (
         f"Episode {player.lengths.argmin()} has only {fewest} steps, and the buffer has too little "

@@ -27,11 +27,18 @@ class RawValues(Module):
         stale: The live normalisers that act before the store.
     """
 
-    depth = reach = num_normalizers = 0
-    places: tuple[int, ...] = ()
-    stale: tuple[str, ...] = ()
-    stream: StreamTransform | None = None
-    rewards: Any = None
+    def __init__(
+        self,
+        depth: int,
+        stream: StreamTransform | None,
+        reach: int,
+        rewards: Any,
+        stale: tuple[str, ...],
+        num_normalizers: int,
+        places: tuple[int, ...],
+    ) -> None:
+        self.depth, self.stream, self.reach, self.rewards = depth, stream, reach, rewards
+        self.stale, self.num_normalizers, self.places = stale, num_normalizers, places
 
     @classmethod
     def of(cls, pipe: Pipe) -> Self:
@@ -47,7 +54,7 @@ class RawValues(Module):
             x for i, x in enumerate(entries) if is_learning(x) and i not in (*streams, *paying)
         ]
         owners = [i for i, entry in enumerate(entries) for _ in nodes(entry, Pooled)]
-        return cls()._replace(
+        return cls(
             depth=depth,
             stream=Chain(*(stream for stream, _ in streams.values())) if streams else None,
             reach=sum(reach for _, reach in streams.values()),

@@ -1,6 +1,6 @@
 """What a replay buffer holds, how a step is written, and how it is read by time."""
 
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -68,19 +68,9 @@ class ReplayState(NamedTuple):
         num_added: How many timesteps were added. It wraps around after 2**31, which does no harm.
         num_lost: For each env, how many transitions could no longer be drawn because their
             final frame was overwritten. If it grows, lower `min_episode_length`.
+        columns: What the options store with each slot: extras, masks and the agents' flags.
+        priorities: The sum trees, or None where draws are uniform.
     """
-
-    slots: Slot
-    cursor: jax.Array
-    is_full: jax.Array
-    finals: FinalFrames
-    num_added: jax.Array
-    num_lost: jax.Array
-
-
-# A second record, since stored states of the first must keep its fields.
-class ReplayStateWithOptions(NamedTuple):
-    """A `ReplayState`, and what the options add. `columns` has leaves `[envs, time, ...]`."""
 
     slots: Slot
     cursor: jax.Array
@@ -92,15 +82,12 @@ class ReplayStateWithOptions(NamedTuple):
     priorities: Priorities | None
 
 
-State: TypeAlias = ReplayState | ReplayStateWithOptions
-
-
 class View:
     """Reads the store with time counted from its oldest slot."""
 
-    def __init__(self, state: State) -> None:
-        self.state, self.columns = state, getattr(state, "columns", {})
-        self.priorities: Priorities = getattr(state, "priorities", None)  # type: ignore[assignment]
+    def __init__(self, state: ReplayState) -> None:
+        self.state, self.columns = state, state.columns
+        self.priorities: Priorities = state.priorities  # type: ignore[assignment]
         self.num_envs, self.length = state.slots.age.shape
         self.filled = jnp.where(state.is_full, self.length, state.cursor)
 
@@ -164,7 +151,7 @@ def started(
     length: int,
     room: int,
     reach: int,
-) -> State:
+) -> ReplayState:
     """A store of one slot. The timestep holds frames in the place of observations."""
     num_envs = len(timestep.first)
 
@@ -183,22 +170,27 @@ def started(
     def ring(tree: Tree, size: int) -> Tree:
         return jax.tree.map(lambda x: jnp.zeros((num_envs, size, *x.shape[1:]), x.dtype), tree)
 
-    state: State = ReplayState(
+    state = ReplayState(
         ring(slot, length),
         cursor=jnp.zeros((), jnp.int32),
         is_full=jnp.asarray(False),
         finals=FinalFrames(ring(slot.frame, room), zeros(), zeros()),
         num_added=jnp.zeros((), jnp.int32),
         num_lost=zeros(),
+        columns=ring(columns, length),
+        priorities=trees,
     )
-    if columns or trees:
-        state = ReplayStateWithOptions._make((*state, ring(columns, length), trees))
     return _written(state, slot, columns)
 
 
 def added(
-    state: State, timestep: TimeStep, action: PyTree, columns: Any, reach: int, keep_terminal: bool
-) -> State:
+    state: ReplayState,
+    timestep: TimeStep,
+    action: PyTree,
+    columns: Any,
+    reach: int,
+    keep_terminal: bool,
+) -> ReplayState:
     """The store with one more slot, and with the final frame if a reset replaced it."""
     age, unbroken = (x[:, state.cursor - 1] for x in (state.slots.age, state.slots.unbroken))
     # After a closed slot, this one is no step, and ends any episode that was open.
@@ -217,7 +209,7 @@ def added(
         unbroken=jnp.where(timestep.valid, jnp.minimum(unbroken + 1, reach), 0),
         final_number=jnp.where(saves, state.finals.num_saved, jnp.where(is_unjoined, UNJOINED, -1)),
     )
-    if isinstance(state, ReplayStateWithOptions) and state.priorities:
+    if state.priorities:
         taken_from = (state.cursor - 1) % state.slots.age.shape[1]
         drawable = timestep.valid & (age <= unbroken)
         state = state._replace(priorities=state.priorities.with_new_steps(taken_from, drawable))
@@ -237,15 +229,15 @@ def added(
     )
 
 
-def closed(state: State) -> State:
+def closed(state: ReplayState) -> ReplayState:
     """The store, in which whatever is added next does not follow from the newest frame."""
     age = state.slots.age.at[:, state.cursor - 1].set(NO_PAST)
     return state._replace(slots=state.slots._replace(age=age))
 
 
-def _written(state: State, slot: Slot, columns: Any) -> State:
+def _written(state: ReplayState, slot: Slot, columns: Any) -> ReplayState:
     old, rows = (
-        (state.slots, View(state).columns),
+        (state.slots, state.columns),
         jax.tree.map(lambda x: x[:, None], (slot, columns)),
     )
 
@@ -259,5 +251,5 @@ def _written(state: State, slot: Slot, columns: Any) -> State:
         cursor=jnp.where(is_last, 0, state.cursor + 1),
         is_full=state.is_full | is_last,
         num_added=state.num_added + 1,
-        **({"columns": columns} if columns else {}),
+        columns=columns,
     )

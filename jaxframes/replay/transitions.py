@@ -10,7 +10,7 @@ from jaxframes.base.trees import PyTree, align, for_summing
 from jaxframes.replay.columns import AT_THE_END
 from jaxframes.replay.observations import Observations
 from jaxframes.replay.samplers import Draws
-from jaxframes.replay.store import ReplayState, Slot, View
+from jaxframes.replay.store import Slot, View
 
 
 class Transitions(NamedTuple):
@@ -107,7 +107,7 @@ def rebuild(
         discount=jnp.where(found, left, jnp.nan),
         valid=found,
     )
-    if isinstance(view.state, ReplayState):
+    if not (view.columns or view.priorities):
         return batch
     times = {"action_mask": time, "extras": time + 1} | dict.fromkeys(AT_THE_END, end)
     columns = {name: view.at(x, env, times[name]) for name, x in view.columns.items()}

@@ -41,9 +41,6 @@ class Delay(Window):
     [0, 0, 1, 2, 0]
     """
 
-    resample = "episode"
-    capacity: int | None = None
-
     def __init__(
         self,
         num_steps: int | tuple[int, int],
@@ -54,6 +51,7 @@ class Delay(Window):
     ) -> None:
         self.padding = padding
         self.resample = checks.choice("resample", resample, ("episode", "step"))
+        self.capacity: int | None = None
         if capacity is None:
             if checks.is_traced(num_steps):
                 raise TypeError(

@@ -37,7 +37,6 @@ class Noise(StreamTransform):
     """
 
     stochastic = True
-    resample = "step"
 
     def __init__(
         self,

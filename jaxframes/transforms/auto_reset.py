@@ -32,12 +32,7 @@ FINAL_MASK = "final_action_mask"
 class AutoResetState(NamedTuple):
     ended: jax.Array | None  # In "next_step" mode: the next step is a reset.
     start: PyTree  # With the "cached" strategy: the first start, to be replayed.
-
-
-class StaggeredState(NamedTuple):
-    ended: jax.Array | None
-    start: PyTree
-    steps_left: jax.Array  # Until the first episode is cut short, or 0 after that episode.
+    steps_left: jax.Array | None  # With `stagger`: until the first episode is cut, and then 0.
 
 
 class AutoReset(Transform):
@@ -71,8 +66,6 @@ class AutoReset(Transform):
     stage = "reset"
     keeps_observations = True  # It replaces an observation only with one that starts afresh.
     _needs_no_watch = True
-    stagger = final_mask = False
-    _limit: Any = None
 
     def __init__(
         self,
@@ -86,6 +79,7 @@ class AutoReset(Transform):
         self.strategy = checks.choice("strategy", strategy, ("masked", "lazy", "cached"))
         self.stagger = checks.flag("stagger", stagger)
         self.final_mask = checks.flag("final_mask", final_mask)
+        self._limit: Any = None
 
     def attributes(self, env: Env) -> dict[str, Any]:
         return {"reset_mode": self.mode}
@@ -117,15 +111,16 @@ class AutoReset(Transform):
     def init(self, env: Env, key: jax.Array) -> tuple[Pair, TimeStep]:
         inner, timestep = env.init(key)
         kept = map_nodes(lambda _: None, inner, Shared)  # A frozen normaliser's has no env axis.
-        own: Any = AutoResetState(
+        own = AutoResetState(
             ended=jnp.asarray(False) if self.mode == "next_step" else None,
             start=(kept, decision_of(env, timestep)) if self.strategy == "cached" else None,
+            steps_left=None,
         )
         if self.stagger:
             limit: Any = env.time_limit if self._limit is None else self._limit
             own_key = jax.random.fold_in(key, 2**31 - 2)  # Apart from any split of it.
             steps_left = 1 + jax.random.randint(own_key, (), 0, limit, jnp.int32)
-            own = StaggeredState(own.ended, own.start, steps_left)
+            own = own._replace(steps_left=steps_left)
         return (inner, own), self._with_final_mask(timestep, zeros_like(timestep.action_mask))
 
     def _with_final_mask(self, timestep: TimeStep, mask: PyTree) -> TimeStep:

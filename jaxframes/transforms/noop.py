@@ -17,7 +17,7 @@ from jaxframes.core.timestep import TimeStep, map_observations
 from jaxframes.core.transform import Pair, Transform
 from jaxframes.pipe.turns import decision_of, with_decision
 from jaxframes.transforms.masks import warn_if_masked
-from jaxframes.transforms.pooling import Paths, checked_entries, with_pool
+from jaxframes.transforms.pooling import checked_entries, with_pool
 
 
 class NoopReset(Transform):
@@ -39,8 +39,6 @@ class NoopReset(Transform):
 
     stage = "timing"
     leaf_fields = ("action",)
-    max_pool: int = 1
-    pool_entries: Paths = None
 
     def __init__(
         self,

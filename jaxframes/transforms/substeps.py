@@ -24,7 +24,7 @@ from jaxframes.core.specs import neutral
 from jaxframes.core.timestep import TimeStep, blanked, map_nested, with_info
 from jaxframes.core.transform import Pair, Transform
 from jaxframes.pipe.layer import start_shapes
-from jaxframes.transforms.pooling import Paths, checked_entries, with_pool
+from jaxframes.transforms.pooling import checked_entries, with_pool
 from jaxframes.transforms.substep_scan import Passes
 from jaxframes.transforms.trial import EPISODE_DONE, has_trial
 
@@ -33,7 +33,6 @@ class SubstepLoop(Transform):
     """Runs sub-steps until the episode ends, sums their rewards, and can record them."""
 
     stage = "timing"
-    pool_entries: Paths = None
 
     def __init__(
         self,

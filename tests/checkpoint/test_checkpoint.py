@@ -1,6 +1,9 @@
+import contextlib
 import dataclasses
 import enum
 import functools
+import json
+import pickle
 
 import jax
 import jax.numpy as jnp
@@ -272,3 +275,146 @@ def test_a_released_checkpoint_opens_into_todays_target(tmp_path):
         through_orbax(tmp_path / "state", released, target),
     ):
         same(jf.from_checkpoint(env, loaded), jf.from_checkpoint(env, released))
+
+
+def test_the_header_has_fixed_keys():
+    env = Clock().pipe(Own("sum"), jf.OnAction(jf.Delay((0, 2), padding=0)))
+    header = json.loads(jf.to_checkpoint(env, {"n": 3})["header"].tobytes())
+    assert header.pop("checksum") and header == {
+        "format": 2,
+        "version": jf.__version__,
+        "pipe": {
+            "env": "Clock",
+            "transforms.0": "Own",
+            "transforms.0.strategy": "sum",
+            "transforms.1": "OnAction",
+            "transforms.1.transforms.0": "Delay",
+            "transforms.1.transforms.0.num_steps.0": 0,
+            "transforms.1.transforms.0.num_steps.1": 2,
+            "transforms.1.transforms.0.resample": "episode",
+        },
+        "leaves": {"n": {"dtype": "int64", "host": True, "value": 3}},
+    }
+
+
+def test_a_later_format_is_refused_by_its_number():
+    later = {"header": np.frombuffer(b'{"format": 3, "version": "0.9.0"}', np.uint8)}
+    with pytest.raises(ValueError, match=r"format 3, .* Upgrade jaxframes to 0\.9\.0\.$"):
+        jf.from_checkpoint(Clock(), later)
+
+
+def test_another_pipe_is_told_by_the_setting_that_differs():
+    message = r"has transforms\.0\.stride=1 where this one has transforms\.0\.stride=2\."
+    with pytest.raises(ValueError, match=message):
+        moved(stacked(), stacked(stride=2))
+
+
+def abstract(tree):
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), tree)
+
+
+@pytest.mark.third_party
+@pytest.mark.every_jax
+@pytest.mark.parametrize("target", [lambda tree: tree, abstract], ids=["arrays", "shapes"])
+def test_orbax_restores_into_a_fresh_runs_target(target, tmp_path):
+    env = Keyed().pipe(jf.FrameStack(2))
+    later = [21.3, 2**31 + 5, 21.3, jnp.float32(0.7), -np.inf, True, np.int64(2**40), 21.3]
+    fresh = [0.0, 0, 0, 0, 0.0, False, np.int64(0), jnp.float32(0)]
+    saved = jf.to_checkpoint(env, (env.init(KEY)[0], later))
+    like = env.init(jax.random.key(1))[0], fresh
+    read = through_orbax(tmp_path / "run", saved, target(jf.to_checkpoint(env, like)))
+    state, numbers = jf.from_checkpoint(env, read, like=like)
+    assert numbers == later and state.env["key"] == KEY
+
+
+@pytest.mark.third_party
+def test_a_target_that_loses_digits_is_told_from_damage(tmp_path):
+    saved, like = jf.to_checkpoint(Clock(), np.array([0.1, 0.2])), np.zeros(2, np.float32)
+    read = through_orbax(tmp_path / "run", saved, jf.to_checkpoint(Clock(), like))
+    with pytest.raises(ValueError, match=r"saved as float64\. Give orbax a target"):
+        jf.from_checkpoint(Clock(), read, like=like)
+
+
+@pytest.mark.third_party
+@pytest.mark.every_jax
+def test_a_bare_state_opens_however_it_was_saved(tmp_path):
+    env = Dice((2,)).pipe(jf.AutoReset(), jf.Normalize(keep_raw=True), jf.FrameStack(3))
+
+    def run(seed, steps):
+        state, timestep = env.init(jax.random.key(seed))
+        odd = jnp.array([np.nan, np.inf, seed], jnp.bfloat16)
+        return {"header": state, "leaves": jf.Replay(env, 10).init(timestep), "n": (steps, odd)}
+
+    saved, like = run(1, 2**40), run(2, 0)
+    data = serialization.to_bytes(saved)
+    for form in (
+        data,
+        bytearray(data),
+        serialization.msgpack_restore(data),
+        through_orbax(tmp_path / "run", saved),
+        pickle.loads(pickle.dumps(saved)),
+    ):
+        same(jf.from_checkpoint(env, form, like=like), saved, equal_nan=True)
+    with pytest.raises(ValueError, match=r"another tree than like.*'n\.1'"):
+        jf.from_checkpoint(env, data, like=like | {"n": (0,)})
+    with pytest.raises(ValueError, match="is damaged"):
+        jf.from_checkpoint(env, data[:-1], like=like)
+    with pytest.raises(ValueError, match="saved bare, pass like="):
+        jf.from_checkpoint(env, serialization.to_bytes(saved["header"]))
+
+
+class Trap:
+    def __reduce__(self):
+        return pytest.fail, ("It was unpickled.",)
+
+
+def test_a_pickle_is_never_loaded():
+    with pytest.raises(ValueError, match=r"is a pickle.*upgrade\.unpickle"):
+        jf.from_checkpoint(Clock(), pickle.dumps(Trap()), like=0)
+
+
+@pytest.mark.parametrize("leaf", [jax.nn.relu, "adam", np.array(["a"]), 2**70])
+def test_a_leaf_that_is_no_array_is_named(leaf):
+    tree = {"network": [jnp.zeros(2), leaf]}
+    with pytest.raises(TypeError, match=r"state\['network'\]\[1\] is .*eqx\.filter"):
+        jf.to_checkpoint(Clock(), tree)
+    with pytest.raises(TypeError, match=r"like\['network'\]\[1\] is "):
+        jf.from_checkpoint(Clock(), jf.to_checkpoint(Clock(), 0), like=tree)
+
+
+def with_sharding(x):
+    return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding)
+
+
+@pytest.mark.every_jax
+@pytest.mark.parametrize("explicit", [False, True])
+def test_arrays_land_on_the_shardings_of_like(explicit):
+    mesh = jax.make_mesh((2,), ("envs",), devices=jax.devices()[:2])
+    with jax.set_mesh(mesh) if explicit else contextlib.nullcontext():
+        env = Dice().pipe(jf.AutoReset(), jf.Normalize(keep_raw=True)).vectorize(4, sharding=mesh)
+        state, timestep = env.init(KEY)
+        like = state, jf.Replay(env, 40).init(timestep)
+        data, alone = (serialization.to_bytes(jf.to_checkpoint(env, x)) for x in (like, state))
+        for restored, fresh in (
+            (jf.from_checkpoint(env, data, like=like), like),
+            (jf.from_checkpoint(env, data, like=jax.tree.map(with_sharding, like)), like),
+            (jf.from_checkpoint(env, serialization.to_bytes(like), like=like), like),
+            (jf.from_checkpoint(env, alone), state),
+        ):
+            same(restored, fresh)
+            for a, b in zip(jax.tree.leaves(restored), jax.tree.leaves(fresh), strict=True):
+                assert a.sharding.is_equivalent_to(b.sharding, a.ndim)
+        assert len(like[1].slots.frame.sharding.device_set) == 2
+        same(env.step(KEY, restored, jnp.zeros((4, 2))), env.step(KEY, state, jnp.zeros((4, 2))))
+
+
+def test_donating_a_restored_state_leaves_the_checkpoint_whole():
+    env, counts = stacked(), np.arange(3.0)
+    like = env.init(KEY)[0], np.zeros(3)
+    saved = jf.to_checkpoint(env, (like[0], counts))
+    counts += 1
+    state, numbers = jf.from_checkpoint(env, saved, like=like)
+    assert not any(x.committed for x in jax.tree.leaves(state))
+    jax.jit(env.step, donate_argnums=1)(KEY, state, 0.0)
+    numbers += 1
+    same(jf.from_checkpoint(env, saved, like=like), (env.init(KEY)[0], [0, 1, 2]))

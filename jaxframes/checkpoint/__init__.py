@@ -1,0 +1,1 @@
+"""Saves a run as plain arrays, and restores it."""
