@@ -22,6 +22,8 @@ from benchmarks import (
     robot,
     starts,
     storage,
+    suite_training,
+    suites,
     unrolled,
 )
 from benchmarks.harness import measure
@@ -29,13 +31,19 @@ from benchmarks.profile import profile
 from benchmarks.report import chart, show
 
 OWN = main_job, parts, unrolled, learner, loops, storage, replay, overhead, starts, games, recorded
-CASES = {name: case for x in (*OWN, peers, host, robot) for name, case in x.CASES.items()}
+CASES = {
+    name: case
+    for x in (*OWN, suites, suite_training, peers, host, robot)
+    for name, case in x.CASES.items()
+}
+CASES |= suites.HALF_ENDING
+GROUPS = {"all": CASES, "suites": suites.CASES, "half-ending": suites.HALF_ENDING}
 CORE = ["pixels-conv", *main_job.JOBS]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("cases", nargs="*", default=CORE, help=f"all, or some of {list(CASES)}")
+    parser.add_argument("cases", nargs="*", default=CORE, help=f"some of {[*GROUPS, *CASES]}")
     parser.add_argument("--skip", nargs="+", default=[], help="cases to leave out")
     parser.add_argument("--rounds", type=int, default=7, help="the fewest timed runs of each side")
     parser.add_argument(
@@ -45,7 +53,7 @@ def main() -> None:
         "--profile", action="store_true", help="also time each XLA operation; use one CPU core"
     )
     args = parser.parse_args()
-    names = list(CASES) if args.cases == ["all"] else args.cases
+    names = [name for given in args.cases for name in GROUPS.get(given, [given])]
     if unknown := {*names, *args.skip} - set(CASES):
         parser.error(f"{sorted(unknown)} are not cases. Choose from {list(CASES)}.")
     machine = f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores"

@@ -44,6 +44,7 @@ class Side:
     work: float = 1
     check: Check | None = None  # How to compare it with the first side; None for not at all.
     hlo: Callable[[], str] | None = None  # The optimised program, if it is JAX's.
+    program: Any = None  # The same, to be called with other arguments.
 
 
 @dataclasses.dataclass
@@ -52,6 +53,7 @@ class Case:
 
     `targets` maps `(ours, other)` to how many times faster ours must be, or to None.
     `limits` maps a description to a measured value and the most that it may be.
+    `facts` are other measured values, by description.
     An estimate covers one pass of the main loop, unless the case is estimated `whole`.
     """
 
@@ -59,6 +61,7 @@ class Case:
     targets: Targets
     limits: dict[str, tuple[float, float]] = dataclasses.field(default_factory=dict)
     whole: bool = False
+    facts: dict[str, float] = dataclasses.field(default_factory=dict)
 
 
 @jax.jit
@@ -114,7 +117,9 @@ def jitted(
         _require_carried(program.as_text(), jax.tree.leaves(program.out_info)[0])
     temporary = memory.temp_size_in_bytes
     peak = memory.argument_size_in_bytes + memory.output_size_in_bytes + temporary
-    return Side(lambda: program(*args), seconds, peak, temporary, work, check, program.as_text)
+    return Side(
+        lambda: program(*args), seconds, peak, temporary, work, check, program.as_text, program
+    )
 
 
 def _timed(side: Side) -> float:
@@ -154,7 +159,7 @@ def measure(case: Case, rounds: int) -> dict[str, Any]:
         if row["other"].startswith("typical"):
             own, typical = row["compile_seconds"]
             case.limits[f"compile time, {row['ours']} over typical"] = own / typical, 1.5
-    return {"ratios": ratios, "limits": case.limits, "seconds": seconds}
+    return {"ratios": ratios, "limits": case.limits, "facts": case.facts, "seconds": seconds}
 
 
 def compared(case: Case, times: dict[str, float]) -> list[dict[str, Any]]:

@@ -89,14 +89,13 @@ def theirs(
 
 def pipe(
     task: tasks.Task,
-    strategy: str = "masked",
     skip: int | None = 4,
     depth: int = 4,
     axis: int = 0,
     pool: int = 1,
 ) -> jf.Env:
     parts = [jf.FrameSkip(skip, max_pool=pool)] if skip else []
-    parts.append(jf.AutoReset(strategy=strategy))
+    parts.append(jf.AutoReset())
     return task.env.pipe(*parts, jf.FrameStack(depth, axis=axis)).vectorize(task.num_envs)
 
 
@@ -121,9 +120,7 @@ def compare(
     task = make_task()
     actions, names = task.actions(), {name for pair in targets for name in pair}
     sides = {"ours": ours(pipe(task, **options), actions, final, policy)}
-    if "lazy" in names:
-        sides["lazy"] = ours(pipe(task, "lazy", **options), actions, final, policy)
-    for name, functions in baselines(task, sorted(names - {"ours", "lazy"}), **options):
+    for name, functions in baselines(task, sorted(names - {"ours"}), **options):
         sides[name] = theirs(functions, actions, final, policy)
     return Case(sides, targets)
 
@@ -201,13 +198,7 @@ def growth(quantity: str) -> Case:
 
 TYPICAL = {("ours", "typical"): 1}
 BOTH = TYPICAL | {("ours", "expert"): 0.95}
-RENDERED = {
-    ("ours", "typical"): 2.5,
-    ("ours", "expert"): 0.95,
-    ("lazy", "typical"): 4,
-    ("lazy", "expert"): 1,
-    ("lazy", "one render"): None,
-}
+RENDERED = {("ours", "typical"): 4, ("ours", "expert"): 1, ("ours", "one render"): None}
 CASES = {
     "rendered": lambda: compare(tasks.rendered, RENDERED),
     "cartpole": lambda: compare(tasks.cartpole, BOTH),

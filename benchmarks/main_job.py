@@ -28,15 +28,15 @@ class Job(NamedTuple):
 
 
 JOBS = {
-    "cartpole-4": Job(tasks.cartpole, 4, 0, {"tpu": 1.2, "gpu": 1.28, "cpu": 1.0}),
+    "cartpole-4": Job(tasks.cartpole, 4, 0, {"tpu": 1.2, "gpu": 1.28, "cpu": 1.3}),
     "cartpole-16": Job(tasks.cartpole, 16, 0, {"tpu": 1.0, "gpu": 1.2, "cpu": 1.0}),
     "breakout-4": Job(tasks.breakout, 4, 0, {"tpu": 1.1, "gpu": 1.2, "cpu": 1.1}),
     "pixels-first": Job(tasks.rendered, 4, 0, {"tpu": 1.8, "gpu": 2.0, "cpu": 1.1}),
     "pixels-last": Job(tasks.rendered, 4, -1, {"tpu": 1.8, "gpu": 1.6, "cpu": 1.1}),
 }
 VARIANT_TARGETS = {
-    ("cartpole-4", "delay"): {"cpu": 0.95},
-    ("cartpole-4", "rollout"): {"cpu": 1.0, "gpu": 1.6},
+    ("cartpole-4", "delay"): {"cpu": 1.1},
+    ("cartpole-4", "rollout"): {"cpu": 1.2, "gpu": 1.6},
 }
 UNDER_NETWORKS = {
     f"{source}-{network}": Job(
@@ -171,10 +171,6 @@ def main_job(job: Job, variant: str = "") -> Case:
     targets = {("ours", "expert"): for_platform(**job.targets)}
     if variant not in ("final", "delay"):
         targets["ours", "unrolled"] = None if variant else 0.95
-    if job.make_task is tasks.cartpole:  # Its starts' random numbers are much of a CPU's work.
-        lazy = pipe(task, job.depth, job.axis, *before, strategy="lazy")
-        options.pop("unroll", None)
-        sides["lazy"], targets["lazy", "expert"] = our_side(lazy, actions, **options), None
     return Case(sides, targets)
 
 

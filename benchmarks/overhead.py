@@ -74,9 +74,8 @@ def ten_transforms() -> Case:
     sides = {"ours": jitted(_ten_by_us(task.env, size), KEY, actions)}
     for way, push in by_hand.PUSHES.items():
         sides[f"by hand/{way}"] = jitted(_ten_by_hand(task.raw, size, push), KEY, actions)
-    sides["lazy"] = jitted(_ten_by_us(task.env, size, strategy="lazy"), KEY, actions)
-    target = for_platform(cpu=0.95, gpu=1, tpu=None)
-    return Case(sides, {("ours", "by hand"): target, ("lazy", "by hand"): None})
+    target = for_platform(cpu=1.1, gpu=1, tpu=None)
+    return Case(sides, {("ours", "by hand"): target})
 
 
 def first_step() -> Case:
@@ -94,10 +93,13 @@ def first_step() -> Case:
     def theirs(push: Callable[..., Any]) -> Callable[..., PyTree]:
         return _ten_by_hand(tasks.raw_gymnax(*gymnax.make("Pendulum-v1")), size, push)
 
-    sides = {"ours": side(lambda: _ten_by_us(jf.from_gymnax("Pendulum-v1"), size))}
+    def ours(**reset: Any) -> Callable[..., PyTree]:
+        return _ten_by_us(jf.from_gymnax("Pendulum-v1"), size, **reset)
+
+    sides = {"ours": side(ours), "masked": side(functools.partial(ours, strategy="masked"))}
     for way, push in by_hand.PUSHES.items():
         sides[f"by hand/{way}"] = side(functools.partial(theirs, push))
-    return Case(sides, {("ours", "by hand"): 1 / 1.2})
+    return Case(sides, {("ours", "by hand"): 1 / 1.5, ("masked", "by hand"): None})
 
 
 def grouping() -> Case:

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxframes as jf
-from benchmarks import by_hand, loops, tasks
-from benchmarks.harness import Case, Check, Side, alike, batch_size, equal, identical, jitted
+from benchmarks import loops, tasks
+from benchmarks.harness import Case, Check, Side, alike, batch_size, equal, jitted
 from benchmarks.tasks import KEY
 from jaxframes.base.trees import PyTree
 
@@ -87,14 +87,11 @@ def against_jaxnasium(make_task: Callable[[], tasks.Task], name: str) -> Case:
             timestep.terminated | timestep.truncated,
         )
 
-    sides = {
-        name: loops.ours(loops.pipe(task, strategy, skip=None), task.actions())
-        for name, strategy in {"ours": "masked", "lazy": "lazy"}.items()
-    }
+    sides = {"ours": loops.ours(loops.pipe(task, skip=None), task.actions())}
     sides["jaxnasium"] = _peer(
         jax.vmap(lambda k: peer.reset(k)[::-1]), jax.vmap(step), task.actions()
     )
-    return Case(sides, {("ours", "jaxnasium"): 1, ("lazy", "jaxnasium"): 1})
+    return Case(sides, {("ours", "jaxnasium"): 1})
 
 
 def against_brax() -> Case:
@@ -152,38 +149,6 @@ def against_gymnasium() -> Case:
     return Case({"ours": ours, "Gymnasium": theirs}, {("ours", "Gymnasium"): 200})
 
 
-def craftax() -> Case:
-    env, size = jf.from_gymnax("Craftax-Classic-Symbolic-v1"), batch_size(256)
-    actions = jax.random.randint(KEY, (128, size), 0, 17)
-    raw, params = env.backend, env.params
-
-    def reset(keys: jax.Array) -> tuple[PyTree, PyTree]:
-        return jax.vmap(raw.reset_env, (0, None))(keys, params)[::-1]
-
-    def optimistic(keys: jax.Array, state: PyTree, action: PyTree) -> tuple[Any, ...]:
-        """Craftax's scheme: one new world for 16 envs, which envs that end together may share."""
-        step_keys, reset_keys = jax.vmap(jax.random.split, out_axes=1)(keys)
-        observation, state, reward, done, _ = jax.vmap(raw.step_env, (0, 0, 0, None))(
-            step_keys, state, action, params
-        )
-        world = (jnp.cumsum(done) - 1) % (size // 16)
-        fresh = jax.tree.map(lambda x: x[world], reset(reset_keys[: size // 16]))
-        return *jax.vmap(by_hand.where)(done, fresh, (state, observation)), reward, done
-
-    sides = {
-        name: loops.ours(
-            env.pipe(jf.AutoReset(strategy=name)).vectorize(size), actions, check=identical
-        )
-        for name in ("lazy", "masked")
-    }
-    sides["optimistic"] = _peer(reset, optimistic, actions)
-    # The limit for any strategy. It steps ended envs, so its results differ.
-    sides["no reset"] = loops.ours(env.vectorize(size), actions, check=None)
-    return Case(
-        sides, {("lazy", "masked"): None, ("lazy", "no reset"): None, ("lazy", "optimistic"): 1}
-    )
-
-
 def against_envelope(name: str, num_envs: int, num_steps: int) -> Case:
     """Its pool holds one start for 16 envs, which they may share. Ours are each env's own."""
     import envelope
@@ -201,9 +166,9 @@ def against_envelope(name: str, num_envs: int, num_steps: int) -> Case:
         state, info = peer.step(state, action)
         return state, info.obs, info.reward, info.terminated | info.truncated
 
-    lazy = env.pipe(jf.AutoReset(strategy="lazy")).vectorize(size)
-    sides = {"lazy": loops.ours(lazy, actions), "Envelope": _peer(reset, step, actions)}
-    return Case(sides, {("lazy", "Envelope"): 1})
+    batch = env.pipe(jf.AutoReset()).vectorize(size)
+    sides = {"ours": loops.ours(batch, actions), "Envelope": _peer(reset, step, actions)}
+    return Case(sides, {("ours", "Envelope"): 1})
 
 
 CASES = {
@@ -216,5 +181,4 @@ CASES = {
     "envelope-craftax": lambda: against_envelope("Craftax-Classic-Symbolic-v1", 256, 128),
     "brax-wrappers": against_brax,
     "gymnasium": against_gymnasium,
-    "craftax": craftax,
 }

@@ -25,6 +25,8 @@ def show(name: str, result: dict[str, Any]) -> None:
         print(
             f"{name:22} {what}: {value:.2f}, at most {most}: {'MISSED' if value > most else 'met'}"
         )
+    for what, value in result.get("facts", {}).items():
+        print(f"{name:22} {what}: {value:.3g}")
     for side, seconds in result.get("profiles", {}).items():
         total = sum(seconds.values())
         print(f"{name:22} {side}: {1e3 * total:.1f} ms in operations")

@@ -185,7 +185,7 @@ def test_random_pipes_that_blend_and_guard_agree_with_a_python_loop(mode, data):
 
 
 def check_a_random_pipe(mode, strategy, data, starts=()):
-    shape = data.draw(st.sampled_from([(), (3,), (2, 3), (2, 1, 2)]))
+    shape = data.draw(st.sampled_from([(), (3,), (5, 7), (2, 1, 2)]))
     dtype = data.draw(st.sampled_from([np.float32, np.uint8, np.int32, np.float16]))
     drawn, reset_at = data.draw(layers(len(shape), list(starts)))
     size, rng = data.draw(st.sampled_from([9, 1, 40])), np.random.default_rng(len(drawn))

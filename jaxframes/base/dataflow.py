@@ -55,6 +55,10 @@ def opaque(name: str, inputs: PyTree, like: Tree) -> Tree:
     return jax.tree.structure(like).unflatten(leaves)
 
 
+def is_opaque(equation: JaxprEqn) -> bool:
+    return equation.primitive is _opaque
+
+
 def within(place: Path, start: Path) -> bool:
     return place[: len(start)] == start
 
@@ -74,7 +78,7 @@ class Dataflow:
         self.sources = set(inputs := by_path(given, "given"))
         self.flows: dict[Path, Flow] = {}
         outputs, self.calls = self._follow(program.jaxpr, list(map(_source, inputs)))
-        self.outermost = {x.params["name"] for x in program.eqns if x.primitive is _opaque}
+        self.outermost = {x.params["name"] for x in program.eqns if is_opaque(x)}
         self.flows |= zip(by_path(results), outputs, strict=True)
 
     def at(self, *start: str | int) -> dict[Path, Flow]:
@@ -108,7 +112,7 @@ class Dataflow:
 
     def _equation(self, equation: JaxprEqn, inputs: list[Flow]) -> tuple[list[Flow], Counter[str]]:
         name, params, size = equation.primitive.name, equation.params, len(equation.outvars)
-        if equation.primitive is _opaque:
+        if is_opaque(equation):
             for place, flow in zip(params["places"], inputs, strict=True):
                 self.flows[place] = _either(flow, self.flows.get(place, flow))
             self.sources.update(places := [place for place, _ in params["results"]])

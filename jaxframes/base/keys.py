@@ -1,10 +1,23 @@
 """What differs between JAX's kinds of random key."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
 from jaxframes.base.trees import PyTree, is_key
+
+
+class EnvKey(NamedTuple):
+    """One env's key, and how it was split off its batch's key."""
+
+    own: jax.Array
+    batch_key: jax.Array
+    number: jax.Array
+
+
+def can_derive(origin: EnvKey) -> bool:
+    """Whether `fold_in(batch_key, number)` has the bits of the env's own key."""
+    return origin.own.dtype.name == "key<fry>" and jax.config.values["jax_threefry_partitionable"]
 
 
 def constant_like(key: jax.Array) -> jax.Array:
@@ -37,7 +50,7 @@ def rekeyed(tree: PyTree, key: jax.Array) -> PyTree:
 
 
 def _is_rbg(leaf: Any) -> bool:
-    return is_key(leaf) and "rbg" in str(jax.random.key_impl(leaf))
+    return is_key(leaf) and "rbg" in leaf.dtype.name
 
 
 def legacy_key(key: jax.Array) -> jax.Array:

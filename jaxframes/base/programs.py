@@ -1,6 +1,7 @@
 """What all that reads a jaxpr needs to know of its operations."""
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -24,6 +25,22 @@ INDICES |= {"dynamic_slice": slice(1, None), "dynamic_update_slice": slice(2, No
 
 def inner_programs(equation: JaxprEqn) -> list[Jaxpr]:
     return [x for x in jax.tree.leaves(equation.params) if hasattr(x, "eqns")]
+
+
+def follows_from(program: Any, inputs: Sequence[bool]) -> list[bool]:
+    """For each result, whether it may depend on one of the flagged inputs."""
+    program = getattr(program, "jaxpr", program)
+    flagged = set(itertools.compress(program.invars, inputs))
+
+    def read(atoms: Sequence[Any]) -> list[bool]:
+        return [not isinstance(x, Literal) and x in flagged for x in atoms]
+
+    for equation in program.eqns:
+        if any(flags := read(equation.invars)):
+            is_call = equation.primitive.name in CALLS
+            results = follows_from(inner_programs(equation)[0], flags) if is_call else None
+            flagged.update(itertools.compress(equation.outvars, results or itertools.repeat(True)))
+    return read(program.outvars)
 
 
 def scan_parts(equation: JaxprEqn, inputs: list[Tree]) -> tuple[list[Tree], list[Tree], list[Tree]]:

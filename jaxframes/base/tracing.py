@@ -1,5 +1,6 @@
 """Learns what a function does by tracing it, so that its author need not declare it."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -51,15 +52,27 @@ def without_side_effects(fn: Callable[..., Any], reason: str) -> Callable[..., A
 
     def call(*args: PyTree) -> Any:
         # Tracing would break the Python branches that people add when they debug without jit.
-        effects = () if jit_is_off() else jax.make_jaxpr(jitted)(*args).effects
-        if any("IOEffect" in type(effect).__name__ for effect in effects):
-            raise ValueError(
-                f"The env has side effects (io_callback), but {reason}, and they would happen "
-                "too often. Keep the env pure, and log with jax.debug.callback."
-            )
+        if not jit_is_off():
+            refuse_side_effects(jax.make_jaxpr(jitted)(*args), reason)
         return jitted(*args)
 
     return call
+
+
+def refuse_side_effects(program: Any, reason: str) -> None:
+    if any("IOEffect" in type(effect).__name__ for effect in program.effects):
+        raise ValueError(
+            f"The env has side effects (io_callback), but {reason}, and they would happen too "
+            "often. Keep the env pure, and log with jax.debug.callback."
+        )
+
+
+def traced_with_closure(fn: Callable[[], Tree]) -> tuple[Any, list[jax.Array], Tree]:
+    """A jaxpr of `fn()` whose inputs are what it closes over, those values, and its shapes."""
+    closed, shapes = jax.make_jaxpr(fn, return_shape=True)()
+    program = closed.jaxpr.replace(constvars=[], invars=closed.jaxpr.constvars)
+    needed, used = dce_jaxpr(program, [True] * len(program.outvars))
+    return needed, list(itertools.compress(closed.consts, used)), shapes
 
 
 def silently(fn: Callable[[], Tree], reason: str) -> Tree:

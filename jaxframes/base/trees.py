@@ -3,6 +3,7 @@
 import copy
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import UnionType
 from typing import Any, TypeAlias, TypeVar
 
 import jax
@@ -97,13 +98,13 @@ def zero_where(mask: jax.Array, tree: Tree) -> Tree:
     return select(mask, zeros_like(tree), tree)
 
 
-def nodes(tree: PyTree, kind: type) -> list[Any]:
+def nodes(tree: PyTree, kind: type | UnionType) -> list[Any]:
     """The outermost nodes of one type, in flattening order."""
     found = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, kind))
     return [node for node in found if isinstance(node, kind)]
 
 
-def map_nodes(fn: Callable[[Any], Any], tree: Tree, kind: type) -> Tree:
+def map_nodes(fn: Callable[[Any], Any], tree: Tree, kind: type | UnionType) -> Tree:
     return jax.tree.map(
         lambda node: fn(node) if isinstance(node, kind) else node,
         tree,

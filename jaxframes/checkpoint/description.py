@@ -17,10 +17,15 @@ from jaxframes.pipe.pipe import Pipe
 from jaxframes.replay.store import ReplayState
 from jaxframes.streams.window import Window
 from jaxframes.transforms.auto_reset import AutoReset
+from jaxframes.transforms.trial import Trial
 
 Description = dict[str, Any]  # Integers and strings, by dotted path.
 # A run may change its strategy. The other two are described by their effect.
-LEFT_OUT = {"strategy": AutoReset, "keep_raw": Module, "group_map": GroupAgents}
+LEFT_OUT: dict[str, Any] = {
+    "strategy": (AutoReset, Trial),
+    "keep_raw": Module,
+    "group_map": GroupAgents,
+}
 
 
 def describe_run(pipe: Pipe, state: PyTree) -> Description:

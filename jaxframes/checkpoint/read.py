@@ -51,7 +51,9 @@ def is_checkpoint(saved: PyTree, expected: Leaves) -> bool:
     return isinstance(saved, Mapping) and bool({"header", "leaves"} & saved.keys() - own)
 
 
-def read_checkpoint(saved: PyTree, pipe: Pipe, present: Description) -> tuple[Header, Leaves]:
+def read_checkpoint(
+    saved: PyTree, pipe: Pipe, present: Description, expected: Leaves
+) -> tuple[Header, Leaves]:
     with _errors_as_damage():
         header, leaves = json.loads(np.asarray(saved["header"]).tobytes()), saved.get("leaves", {})
         is_later = header["format"] > FORMAT
@@ -66,7 +68,9 @@ def read_checkpoint(saved: PyTree, pipe: Pipe, present: Description) -> tuple[He
         from jaxframes.upgrade import format_1
 
         with _errors_as_damage():
-            return format_1.migrate(header, format_1.verified(header, leaves), pipe, present)
+            return format_1.migrate(
+                header, format_1.verified(header, leaves), pipe, present, expected
+            )
     with _errors_as_damage():
         entries = header["leaves"]
         restored = {name: _as_saved(leaf, entries[name]) for name, leaf in leaves.items()}
@@ -109,4 +113,8 @@ def read_bare_state(saved: PyTree, expected: Leaves) -> tuple[Header, Leaves]:
             is_host = isinstance(leaf, int | float) and not is_host_number(expected.get(name))
             entries[name] = {"host": is_host}
             leaves[name] = leaf if isinstance(leaf, jax.Array) else np.asarray(leaf)
+    if leaves.keys() != expected.keys():  # With no header, only its fields tell its format.
+        from jaxframes.upgrade import format_1
+
+        leaves = format_1.migrate_leaves(leaves, expected)
     return {"leaves": entries}, leaves

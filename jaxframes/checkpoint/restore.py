@@ -49,7 +49,7 @@ def from_checkpoint(env: Env, checkpoint: PyTree, like: PyTree = None) -> PyTree
     expected = by_name("like", target)
     if is_checkpoint(saved, expected):
         present = describe_run(env.pipe(), target)
-        header, leaves = read_checkpoint(saved, env.pipe(), present)
+        header, leaves = read_checkpoint(saved, env.pipe(), present, expected)
         require_same_run(header["pipe"], present)
     elif like is None or isinstance(saved, str) or hasattr(saved, "__fspath__"):
         raise ValueError(
@@ -68,7 +68,7 @@ def from_checkpoint(env: Env, checkpoint: PyTree, like: PyTree = None) -> PyTree
     def restore(path: KeyPath, fresh: Any) -> Any:
         if (name := name_of(path)) not in leaves:  # It is empty.
             return fresh if isinstance(fresh, np.ndarray) else _placed(zeros_like(fresh), fresh)
-        return _restored(name, leaves[name], header["leaves"][name], fresh)
+        return _restored(name, leaves[name], header["leaves"].get(name, {}), fresh)
 
     return jax.tree.map_with_path(restore, target)
 

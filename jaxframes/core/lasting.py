@@ -40,7 +40,7 @@ class Lasting(Module):
 
     @abc.abstractmethod
     def restart(self, env: Env, key: jax.Array, own: PyTree) -> tuple[Pair, TimeStep]:
-        """Starts the next episode. A masked reset calls it at every step, and keeps few results.
+        """Starts the next episode. A reset may call it at every step, and keep few results.
 
         Args:
             env: The env beneath. Its `init` restarts its own layers in the same way.

@@ -17,7 +17,7 @@ from jaxframes.data.stacked_leaves import StackedLeaf, rebuild_all, rings, stack
 from jaxframes.pipe.pipe import Pipe
 from jaxframes.pipe.state import PipeState
 from jaxframes.streams import slots
-from jaxframes.streams.ring import Ring
+from jaxframes.streams.ring import History, frames_back
 from jaxframes.streams.window import span
 
 TPU_LANES = 128
@@ -132,11 +132,11 @@ class CompactObservations(Module):
         return f"CompactObservations(shape={self.shape})"
 
 
-def _back(ring: Ring, lags: Any) -> jax.Array:
-    """`Ring.back`, for a ring with env and agent axes."""
+def _back(ring: History, lags: Any) -> jax.Array:
+    """`frames_back`, for a ring with env and agent axes."""
 
-    def read(ring: Ring) -> jax.Array:
-        return ring.back(lags)
+    def read(ring: History) -> jax.Array:
+        return frames_back(ring, lags)
 
     for _ in range(ring.age.ndim):
         read = jax.vmap(read)

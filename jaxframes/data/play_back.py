@@ -111,7 +111,7 @@ class Player(Module):
         self.place, self.has_own_reset = reset_place(pipe.transforms), pipe is given
         reset: Any = pipe.transforms[self.place]
         if isinstance(reset, AutoReset):  # Other starts than the recording's make no sense.
-            reset = reset._replace(stagger=False, strategy="masked", _limit=None)
+            reset = reset._replace(stagger=False, strategy="auto", _limit=None)
         entries = [*pipe.transforms]
         entries[self.place : self.place + 1] = _InOrder(), reset, _Revealed()
         self.pipe = with_transforms(pipe, entries)

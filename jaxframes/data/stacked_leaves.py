@@ -18,7 +18,7 @@ from jaxframes.pipe.per_agent import on_members
 from jaxframes.pipe.pipe import Pipe, each_layer
 from jaxframes.pipe.state import PipeState
 from jaxframes.streams import slots
-from jaxframes.streams.ring import Ring
+from jaxframes.streams.ring import History
 from jaxframes.streams.window import Window, rebuilt
 
 
@@ -73,12 +73,12 @@ def storage_parts(layer: Layer, state: PyTree) -> Iterator[Part]:
         yield from stream.storage_parts(state, layer.inner.observation_spec)
 
 
-def _rings_of(part: Part) -> dict[Path, Ring]:
+def _rings_of(part: Part) -> dict[Path, History]:
     arrays = by_path(part.ring and part.ring.frames)
-    return {part.path + path: part.ring._replace(frames=x) for path, x in arrays.items()}
+    return {part.path + path: part.ring.with_frames(x) for path, x in arrays.items()}
 
 
-def rings(pipe: Pipe, state: PipeState) -> dict[Path, Ring]:
+def rings(pipe: Pipe, state: PipeState) -> dict[Path, History]:
     """The ring in `state` of the last window at each place in the observation."""
     parts = itertools.chain(*map(storage_parts, pipe.layers[1:], state.transforms))
     return {path: ring for part in parts for path, ring in _rings_of(part).items()}

@@ -32,7 +32,7 @@ def with_task_totals(pipe: Pipe) -> Pipe:
     require_carried(counting, TOTALS, "The scores travel", depth)
     for entry, layer in each_layer(counting)[len(entries) :]:
         if isinstance(entry, AutoReset):
-            strategy = "masked" if entry.strategy == "cached" else entry.strategy
+            strategy = "auto" if entry.strategy == "cached" else entry.strategy
             entries.append(entry._replace(stagger=False, strategy=strategy))
         elif not joins_episodes(layer):
             entries.append(entry)

@@ -13,6 +13,7 @@ from jaxframes.core.timestep import TimeStep
 from jaxframes.core.transform import Pair
 from jaxframes.deploy.packing import SCOPE
 from jaxframes.deploy.playback import Playback, Unseen
+from jaxframes.deploy.rings import with_ages
 from jaxframes.pipe.pipe import each_layer
 
 Noise = jax.Array | None  # What a policy is given in place of its key.
@@ -146,6 +147,7 @@ class Decisions:
         inputs = self.memory, self.playback.unseen, self.tape, jax.ShapeDtypeStruct((), bool)
         memory, unseen, tape, _ = inputs_needed(cycle, *inputs)
         _require_none_needed(unseen)
+        memory = with_ages(self.playback.on_robot, self.memory.layers, memory.layers), *memory[1:]
         return jax.tree.leaves(memory), jax.tree.leaves(tape)
 
 

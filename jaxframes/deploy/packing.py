@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxframes.base.trees import PyTree, is_key, map_nodes, path_name
-from jaxframes.streams.ring import Ring
+from jaxframes.streams.ring import History
 
 Packed = dict[str, jax.Array]  # A vector for each dtype, under its name.
 SCOPE = "jaxframes layer: "  # Begins the name under which each layer's operations are traced.
@@ -24,7 +24,9 @@ class Packing:
         self.raw = jax.eval_shape(lambda leaves: list(map(_raw, leaves)), self.leaves)
         # A ring's counters are at most 65,536, which float32 holds exactly.
         counter = jax.ShapeDtypeStruct((), np.float32)
-        as_floats = map_nodes(lambda ring: ring._replace(cursor=counter, age=counter), like, Ring)
+        as_floats = map_nodes(
+            lambda x: x._replace(**dict.fromkeys(x._fields[1:], counter)), like, History
+        )
         self.groups: dict[str, list[int]] = {}
         for i, leaf in enumerate(jax.tree.leaves(as_floats)):
             if leaf.size and (kept is None or kept[i]):

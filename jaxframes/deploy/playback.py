@@ -102,7 +102,7 @@ class Playback:
 
     def __init__(self, pipe: Pipe) -> None:
         self.pipe, self.roles = pipe, roles_of(pipe)
-        self._on_robot = on_robot(pipe).layers[1:]
+        self.on_robot = on_robot(pipe).layers[1:]
         self.labels = [repr(entry) for entry in pipe.transforms]
         self._reading = Reading(pipe, self.roles)
         self.reading_spec = self._reading.spec
@@ -124,7 +124,7 @@ class Playback:
         self, unseen: Unseen, own: PyTree, action: PyTree, readings: Readings, room: int
     ) -> tuple[PyTree, TimeStep, Recording]:
         """One step of the pipe, with `room` for that many commands."""
-        blank, own = self._blank(room), with_known_counters(self._on_robot, own)
+        blank, own = self._blank(room), with_known_counters(self.on_robot, own)
         state = nest(unseen.state, [blank, *own])
         state, timestep = self._outermost(unseen, readings, blank).step(unseen.key, state, action)
         recording, *own = unnest(state, len(self.pipe.layers))[1]

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jaxframes.base.keys import EnvKey
 from jaxframes.base.module import Module, join_arrays, split_arrays
 from jaxframes.base.trees import PyTree, as_arrays, leaf_name, nodes
 from jaxframes.core.env import Env
@@ -45,21 +46,30 @@ class OneEnv(Module):
         # Passed in, since shard_map cannot close over frozen statistics that lie on a mesh.
         (fn, key, inputs, counted), (layout, arrays) = call, split_arrays(transforms)
 
-        def run_one(shared: Pair, own: tuple[PyTree, ...]) -> Pair:
-            (statistics, arrays), (key, counted, states, inputs, params) = shared, own
+        def run_one(shared: tuple[PyTree, ...], own: tuple[PyTree, ...]) -> Pair:
+            (statistics, arrays, batch_key), (key, number, counted, states, inputs, params) = (
+                shared,
+                own,
+            )
             pooled = pooling(join_arrays(layout, arrays), self.axis_names, counted)
-            outermost = layers_of(with_own_params(env, params), pooled)[-1]
+            origin = None if number is None else EnvKey(key, batch_key, number)
+            outermost = layers_of(with_own_params(env, params), pooled, origin)[-1]
             nested = states and put_shared(nest(*states), statistics)
             nested, timestep = fn(outermost, key, nested, inputs)
             nested, new = take_shared(nested)
             return _but_frozen(new, statistics, pooled), (unnest(nested, len(transforms)), timestep)
 
         states, statistics = (None, ()) if state is None else (state[:2], state.statistics)
-        per_env = key, counted, states, inputs, self.params
-        statistics, ((env_state, own), timestep) = self._map(run_one, (statistics, arrays), per_env)
+        shared, per_env = (
+            (statistics, arrays, key),
+            (key, None, counted, states, inputs, self.params),
+        )
+        statistics, ((env_state, own), timestep) = self._map(run_one, shared, per_env)
         return PipeState(env_state, own, statistics), timestep
 
-    def _map(self, fn: Callable[..., Pair], shared: Pair, per_env: tuple[PyTree, ...]) -> Pair:
+    def _map(
+        self, fn: Callable[..., Pair], shared: tuple[PyTree, ...], per_env: tuple[PyTree, ...]
+    ) -> Pair:
         """Maps `fn(shared, per_env)`, which returns such a pair too, over the envs."""
         return fn(shared, per_env)
 
@@ -95,9 +105,12 @@ class Batch(OneEnv):
             per_env[i] = old if per_env[i] is None else per_env[i]
         return shared, self._replace(params=per_env)
 
-    def _map(self, fn: Callable[..., Pair], shared: Pair, per_env: tuple[PyTree, ...]) -> Pair:
-        key, counted, *rest = per_env
-        per_env = jax.random.split(key, self.size), jnp.broadcast_to(counted, self.size), *rest
+    def _map(
+        self, fn: Callable[..., Pair], shared: tuple[PyTree, ...], per_env: tuple[PyTree, ...]
+    ) -> Pair:
+        key, _, counted, *rest = per_env
+        keys, numbers = jax.random.split(key, self.size), jnp.arange(self.size, dtype=jnp.uint32)
+        per_env = keys, numbers, jnp.broadcast_to(counted, self.size), *rest
         mapped = jax.vmap(fn, (None, 0), (None, 0), axis_name=ENV_AXIS)
         if self.mesh is None:
             return mapped(shared, per_env)

@@ -8,6 +8,7 @@ from typing import Any, Self
 import jax
 
 from jaxframes.base import checks
+from jaxframes.base.keys import EnvKey
 from jaxframes.base.trees import PyTree, as_arrays, new_containers
 from jaxframes.core.env import Env
 from jaxframes.core.lasting import Lasting
@@ -32,6 +33,7 @@ class Layer(Env[Pair]):
         depth: How many layers the bare env is beneath.
         grouped_entries: The observation's entries that have a leading agent axis.
         lasts: Whether it or a layer beneath is `Lasting`.
+        key_origin: In a batch, where the key of this env's present call came from.
     """
 
     leaf_fields = ("_left",)
@@ -39,13 +41,18 @@ class Layer(Env[Pair]):
     _left: list[Pair] | None = None
     _watches = False
 
-    def __init__(self, inner: Env, transform: AnyTransform) -> None:
+    def __init__(
+        self, inner: Env, transform: AnyTransform, key_origin: EnvKey | None = None
+    ) -> None:
         if isinstance(transform, StreamTransform):
             transform = OnObservation(transform)
         elif isinstance(transform, Pooled) and inner.groups:
             transform = with_sample_axes(transform, grouped_entries(inner))
         self.inner, self.transform = inner, transform
         self.depth: int = inner.depth + 1 if isinstance(inner, Layer) else 1
+        self.key_origin: EnvKey | None = (
+            inner.key_origin if isinstance(inner, Layer) else key_origin
+        )
         self.lasts: bool = isinstance(transform, Lasting) or lasts(inner)
         changed, known = transform.attributes(inner), [*INHERITED, "draws_each_episode"]
         if unknown := sorted(set(changed) - {*known, "grouped_entries"}):
@@ -216,9 +223,13 @@ def on_chosen_params(bare: Env, layers: Iterable[tuple[AnyTransform, PyTree]]) -
     return bare
 
 
-def layers_of(env: Env, transforms: Sequence[AnyTransform]) -> list[Layer]:
+def layers_of(
+    env: Env, transforms: Sequence[AnyTransform], key_origin: EnvKey | None = None
+) -> list[Layer]:
     """One env after each transform, the bare env first."""
-    return list(itertools.accumulate(transforms, Layer, initial=Layer(env, Transform())))
+    return list(
+        itertools.accumulate(transforms, Layer, initial=Layer(env, Transform(), key_origin))
+    )
 
 
 def start_shapes(env: Env) -> tuple[PyTree, TimeStep]:

@@ -11,12 +11,12 @@ from jaxframes.base import checks
 from jaxframes.base.trees import PyTree
 from jaxframes.core.stream import Part, StreamTransform, require_key
 from jaxframes.core.transform import Key
-from jaxframes.streams.ring import Ring
+from jaxframes.streams.ring import History
 from jaxframes.streams.window import Padding, Window, padded_spec, span
 
 
 class DelayState(NamedTuple):
-    ring: Ring
+    ring: History
     delay: jax.Array
 
 
@@ -97,6 +97,10 @@ class Delay(Window):
         self, state: Any, x: Any, final_x: Any, first: Any, key: Key
     ) -> tuple[PyTree, PyTree, PyTree]:
         self._require_state(state, DelayState)
+        # A delay that stays as it is drops out of a loop's carry.
+        if isinstance(self.num_steps, int):
+            ring, y, final = self._push(state.ring, x, final_x, first, self.lags, self.lags)
+            return state._replace(ring=ring), y, final
         drawn = self._draw(key)
         going_on = state.delay if self.draws_each_episode else drawn
         delay = jnp.where(first, drawn, going_on)

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxframes.base.platforms import by_platform
 from jaxframes.base.trees import align
@@ -27,17 +28,16 @@ MAX_SELECTED = 8
 # A frame this small is cheaper to fuse with its neighbours than to move by a kernel of its own.
 MAX_FUSED_ELEMENTS = 64
 MIN_PICTURE = 32 * 32
-MAX_FUSED_ON_CPU = 4  # In the whole ring, as for a short delay of a discrete action.
 
 
 class Push(NamedTuple):
     """One step of a ring. `indices` are the slots to read if the episode goes on."""
 
     frames: jax.Array
-    cursor: jax.Array
+    cursor: Any  # None for a queue.
     x: jax.Array
     first: jax.Array
-    indices: jax.Array
+    indices: Any
     final_x: jax.Array | None
 
 
@@ -60,10 +60,6 @@ def _scatter(frames: jax.Array, cursor: jax.Array, x: jax.Array) -> jax.Array:
 def _overwrite(frames: jax.Array, cursor: jax.Array, x: jax.Array) -> jax.Array:
     slots = jnp.arange(len(frames), dtype=cursor.dtype)
     return jnp.where(align(slots == cursor, frames), x[None], frames)
-
-
-def _overwrite_each(frames: jax.Array, cursor: jax.Array, x: jax.Array) -> jax.Array:
-    return jnp.stack([jnp.where(cursor == i, x, old) for i, old in enumerate(jnp.unstack(frames))])
 
 
 def _gather(frames: jax.Array, indices: jax.Array, axis: int) -> jax.Array:
@@ -154,8 +150,6 @@ def write_and_read(push: Push, axis: int) -> Pushed:
     cpu = gpu = tpu = functools.partial(
         way, write=_scatter, read=_select if interleaves else _gather
     )
-    if len(push.indices) == 1 and push.frames.size <= MAX_FUSED_ON_CPU:
-        cpu = functools.partial(way, write=_overwrite_each, read=_select)
     if _fuses(push.frames, len(push.indices)):
         gpu = functools.partial(_read_while_writing, axis=axis)
     elif len(push.indices) > 1 and _is_picture(push.x.shape, size):
@@ -165,8 +159,32 @@ def write_and_read(push: Push, axis: int) -> Pushed:
     return by_platform(push, cpu=cpu, gpu=gpu, tpu=tpu)
 
 
-def read(frames: jax.Array, indices: jax.Array) -> jax.Array:
+def shift_and_read(push: Push, axis: int) -> Pushed:
+    """`write_and_read` for a queue, whose newest frame is its last."""
+
+    def window(older: jax.Array, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        frames = jnp.concatenate([older, x[None]])
+        return frames, jnp.moveaxis(read(frames, push.indices), 0, axis)
+
+    # With the select inside the concatenation, a CPU makes the queue in one kernel.
+    older = push.frames[1:]
+    final = None if push.final_x is None else window(older, push.final_x)[1]
+    return Pushed(*window(jnp.where(push.first, push.x[None], older), push.x), final)
+
+
+def _sliced(frames: jax.Array, indices: np.ndarray) -> jax.Array:
+    first, last = int(indices[0]), int(indices[-1])
+    stride = int(indices[1] - first) if len(indices) > 1 else 1
+    if stride and np.array_equal(indices, range(first, last + np.sign(stride), stride)):
+        run = jax.lax.slice_in_dim(frames, min(first, last), max(first, last) + 1, abs(stride))
+        return run if stride > 0 else run[::-1]
+    return jnp.stack([frames[i] for i in indices.tolist()])
+
+
+def read(frames: jax.Array, indices: Any) -> jax.Array:
     """`frames[indices]`, for one index or a vector of them."""
+    if not isinstance(indices, jax.Array):
+        return _sliced(frames, np.atleast_1d(indices)).reshape(np.shape(indices) + frames.shape[1:])
     flat = jnp.atleast_1d(indices)
     gather, select = (functools.partial(way, axis=0) for way in (_gather, _select))
     gpu = select if _fuses(frames, len(flat)) else gather

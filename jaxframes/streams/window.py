@@ -2,6 +2,7 @@
 
 import abc
 from collections.abc import Callable, Iterator, Sequence
+from types import UnionType
 from typing import Any, Literal
 
 import jax
@@ -16,7 +17,7 @@ from jaxframes.core.specs import Spec, widened
 from jaxframes.core.stream import Part, StreamTransform, same_form
 from jaxframes.core.transform import Key
 from jaxframes.streams import slots
-from jaxframes.streams.ring import Ring
+from jaxframes.streams.ring import History, Ring, size_of, start_history
 from jaxframes.streams.time_axis import episode_age, take_along_time
 
 Padding = Literal["repeat", "zeros"] | ArrayLike | Sequence[float]
@@ -25,7 +26,7 @@ Padding = Literal["repeat", "zeros"] | ArrayLike | Sequence[float]
 class Window(StreamTransform):
     """A function of the last few values, which compact rollouts and replay store once each.
 
-    A subclass gives `lags` and `combine`. It gets the circular buffer that is tuned for each back
+    A subclass gives `lags` and `combine`. It gets the buffer that is tuned for each back
     end, and never sees a value of an earlier episode: until there are enough, they are padded.
 
     Attributes:
@@ -109,9 +110,9 @@ class Window(StreamTransform):
     def storage_parts(self, state: PyTree, spec: PyTree) -> Iterator[Part]:
         yield Part(self, ring=state, reach=span(self) - 1)
 
-    def _start(self, x: PyTree, lags: np.ndarray | jax.Array) -> tuple[Ring, PyTree]:
+    def _start(self, x: PyTree, lags: np.ndarray | jax.Array) -> tuple[History, PyTree]:
         x = as_arrays(x)
-        ring, lags = Ring.start(x, span(self)), jnp.asarray(lags, jnp.int32)
+        ring, lags = start_history(x, span(self)), jnp.asarray(lags, jnp.int32)
         # Below an AutoReset this runs at every step, and a broadcast fuses where a gather does not.
         return ring, _outputs(self, repeated(x, len(lags)), lags > 0)
 
@@ -122,31 +123,35 @@ class Window(StreamTransform):
 
     def _push(
         self,
-        old: Ring,
+        old: History,
         x: PyTree,
         final_x: PyTree,
         first: jax.Array,
         old_lags: np.ndarray | jax.Array,
         lags: np.ndarray | jax.Array,
-    ) -> tuple[Ring, PyTree, PyTree]:
+    ) -> tuple[History, PyTree, PyTree]:
         """`step_with_final`. At an episode's start, `lags` may differ from `old_lags`."""
-        self._require_state(old, Ring)
-        if old.size != span(self):
+        self._require_state(old, History)
+        if size_of(old) != span(self):
             raise ValueError(
-                f"state holds {old.size} values, but {self!r} keeps {span(self)}. Pass a state "
+                f"state holds {size_of(old)} values, but {self!r} keeps {span(self)}. Pass a state "
                 "from this transform's own init."
             )
         like = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), old.frames)
-        old_lags, lags = jnp.asarray(old_lags, jnp.int32), jnp.asarray(lags, jnp.int32)
         ring = old.advanced()
-        # One clamped read is two to three times faster than a select against the first frame.
-        indices = ring.indices(jnp.minimum(old_lags, ring.age))
+        write_and_read, cursor, back = slots.shift_and_read, None, old_lags
+        if isinstance(ring, Ring):
+            # One clamped read is two to three times faster than a select against the first frame.
+            back = jnp.minimum(jnp.asarray(old_lags, jnp.int32), ring.age)
+            write_and_read, cursor = slots.write_and_read, ring.cursor
+        indices = ring.indices(back)
+        old_lags, lags = jnp.asarray(old_lags, jnp.int32), jnp.asarray(lags, jnp.int32)
         age = jnp.where(first, 0, ring.age)
 
         def push(frames: Any, x: jax.Array, final_x: jax.Array | None = None) -> tuple[Any, ...]:
             axis = self.slot_axis(x.shape)
-            step = slots.Push(jnp.asarray(frames), ring.cursor, x, first, indices, final_x)
-            frames, window, final = slots.write_and_read(step, axis)
+            step = slots.Push(jnp.asarray(frames), cursor, x, first, indices, final_x)
+            frames, window, final = write_and_read(step, axis)
             if final is not None:
                 final = self.combine(_padded(self, final, old_lags > ring.age, axis))
             return frames, self.combine(_padded(self, window, lags > age, axis)), final
@@ -156,9 +161,9 @@ class Window(StreamTransform):
         frames, y, final_y = (
             jax.tree.map(lambda _, result, i=i: result[i], like, results) for i in range(3)
         )
-        return Ring(frames, ring.cursor, age), y, final_y
+        return ring.with_frames(frames)._replace(age=age), y, final_y
 
-    def _require_state(self, state: Any, kind: type) -> None:
+    def _require_state(self, state: Any, kind: type | UnionType) -> None:
         if not isinstance(state, kind):
             raise TypeError(
                 f"state is a {type(state).__name__} that {self!r} did not make. Pass the first "

@@ -1,7 +1,6 @@
 """Starts a new episode wherever one ends."""
 
 import functools
-import warnings
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, Self
 
@@ -10,16 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxframes.base import checks
-from jaxframes.base.keys import draws_repeat, rekeyed
-from jaxframes.base.module import join_arrays, split_arrays
-from jaxframes.base.platforms import by_platform
-from jaxframes.base.tracing import steady_carry, without_side_effects
-from jaxframes.base.trees import PyTree, Tree, map_nodes, repeated, select, zeros_like
+from jaxframes.base.cost import measured, work_of
+from jaxframes.base.keys import rekeyed
+from jaxframes.base.tracing import without_side_effects
+from jaxframes.base.trees import PyTree, map_nodes, select, zeros_like
 from jaxframes.core.env import Env, ResetMode, env_label
 from jaxframes.core.specs import neutral
 from jaxframes.core.statistics import Shared
 from jaxframes.core.timestep import TimeStep, with_info
 from jaxframes.core.transform import Pair, Transform
+from jaxframes.pipe.fresh_starts import with_fresh_starts
 from jaxframes.pipe.layer import Layer, after, lasts, start_shapes
 from jaxframes.pipe.order import reset_place
 from jaxframes.pipe.pipe import Pipe, each_layer, with_transforms
@@ -43,9 +42,10 @@ class AutoReset(Transform):
             reward and flags; the last observation is in `final_observation`. "next_step"
             returns the last observation, and resets on the following step, which ignores its
             action and is not `valid`.
-        strategy: "masked" starts every env afresh and selects. "lazy" gives the same results,
-            but only the ended envs pay, and it has no reverse-mode gradient. "cached" replays
-            each env's first start, which is fast but changes the task.
+        strategy: How the new starts are computed. "masked" starts every env and selects, and
+            "lazy" starts only those that ended. Both give the same values and gradients, and
+            "auto" takes the faster. "cached" replays each env's first start, and so changes the
+            task.
         stagger: Truncate each env's first episode after a uniform 1 to `time_limit` steps, so
             that the envs of a batch do not all reach their limit together.
         final_mask: Add `info["final_action_mask"]`, the mask of `final_observation`, which a
@@ -71,12 +71,12 @@ class AutoReset(Transform):
         self,
         *,
         mode: ResetMode = "same_step",
-        strategy: Literal["masked", "lazy", "cached"] = "masked",
+        strategy: Literal["auto", "masked", "lazy", "cached"] = "auto",
         stagger: bool = False,
         final_mask: bool = False,
     ) -> None:
         self.mode = checks.choice("mode", mode, ("same_step", "next_step"))
-        self.strategy = checks.choice("strategy", strategy, ("masked", "lazy", "cached"))
+        self.strategy = checks.choice("strategy", strategy, ("auto", "masked", "lazy", "cached"))
         self.stagger = checks.flag("stagger", stagger)
         self.final_mask = checks.flag("final_mask", final_mask)
         self._limit: Any = None
@@ -88,12 +88,13 @@ class AutoReset(Transform):
         if self.strategy == "cached" and lasts(env):
             raise ValueError(
                 f"strategy='cached' replays one start, but {lasting_transform(env)!r} makes each "
-                "start anew. Use 'lazy' or 'masked'."
+                "start anew. Use 'auto', 'lazy' or 'masked'."
             )
         if self.strategy == "cached" and env.draws_each_episode:
             raise ValueError(
                 f"strategy='cached' replays one start, but {_first_to_draw(env)} draws anew each "
-                "episode. Use 'lazy' or 'masked', or move it after AutoReset if it may stand there."
+                "episode. Use 'auto', 'lazy' or 'masked', or move it after AutoReset if it may "
+                "stand there."
             )
         if self.stagger and not (self._limit is not None or env.time_limit):
             raise ValueError(
@@ -138,7 +139,7 @@ class AutoReset(Transform):
         inner, own = state
         step_key = jax.random.fold_in(key, 0)
 
-        def restart(ended: jax.Array, current: PyTree) -> PyTree:
+        def restart(ended: jax.Array, current: PyTree, step_work: Callable[[], float]) -> PyTree:
             if self.strategy == "cached":
                 start = jax.tree.map(
                     lambda now, kept: now if kept is None else kept,
@@ -147,33 +148,24 @@ class AutoReset(Transform):
                     is_leaf=lambda node: isinstance(node, Shared),
                 )
                 return select(ended, start, current)
-            following = after(env, current[0])
-            if self.strategy == "lazy" and draws_repeat((key, inner)):
-                return _restart_lazily(following, key, ended, current)
-            if self.strategy == "lazy":
-                warnings.warn(
-                    "strategy='lazy' would give other starts than 'masked' with rbg keys, whose "
-                    "draws depend on the batch. It runs as 'masked': pass that, or default keys.",
-                    stacklevel=2,
-                )
-            start = without_side_effects(
-                functools.partial(_start, following),
-                "a masked AutoReset starts an episode at every step",
-            )
-            return select(ended, start(key), current)
+            start = functools.partial(_start, after(env, current[0]), key)
+            origin = env.key_origin if isinstance(env, Layer) else None
+            return with_fresh_starts(start, ended, current, self.strategy, step_work, origin)
 
         if self.mode == "same_step":
-            inner, timestep = env.step(step_key, inner, action)
+            (inner, timestep), step_work = measured(lambda: env.step(step_key, inner, action))
             own, timestep = self._stepped(own, timestep)
-            inner, fields = restart(timestep.done, (inner, decision_of(env, timestep)))
+            inner, fields = restart(timestep.done, (inner, decision_of(env, timestep)), step_work)
             return (inner, own), with_decision(timestep, fields)
 
         # The reset comes first, so that the step which is thrown away runs on a live env.
-        unused = zeros_like(jax.eval_shape(lambda: _start(env, key)[1]))
-        inner, fields = restart(own.ended, (inner, unused))
-        action = select(own.ended, neutral(env.action_spec), action)
         step = without_side_effects(
             functools.partial(env.step), "a next-step AutoReset throws steps away"
+        )
+        action = select(own.ended, neutral(env.action_spec), action)
+        unused = zeros_like(jax.eval_shape(lambda: _start(env, key)[1]))
+        inner, fields = restart(
+            own.ended, (inner, unused), lambda: work_of(lambda: step(step_key, state[0], action))
         )
         stepped, timestep = step(step_key, select(own.ended, rekeyed(inner, key), inner), action)
         own, timestep = self._stepped(own, timestep)
@@ -213,73 +205,3 @@ def _start(env: Env, key: jax.Array) -> PyTree:
     # drop one that the env ignores, and a lazy reset makes this one only for the envs that ended.
     state, timestep = env.init(jax.random.fold_in(key, 1))
     return state, decision_of(env, timestep)
-
-
-def _restart_lazily(env: Env, key: jax.Array, ended: jax.Array, current: PyTree) -> PyTree:
-    """`select(ended, _start(env, key), current)`, without starting the envs that go on.
-
-    Under any `vmap` the rule below sees the whole batch, so this needs no help from the pipe.
-    """
-    layout, arrays = split_arrays(env)
-
-    def start(arrays: list[Any], key: jax.Array) -> PyTree:
-        return _start(join_arrays(layout, arrays), key)
-
-    @jax.custom_batching.custom_vmap
-    def restart(inputs: Any, ended: jax.Array, current: PyTree) -> PyTree:
-        # Inside shard_map, the select gives both branches one type.
-        def started(current: PyTree) -> PyTree:
-            return select(ended, start(*inputs), current)
-
-        return jax.lax.cond(ended, started, lambda same: same, steady_carry(started, current))
-
-    @restart.def_vmap
-    def restart_batch(size: int, batched: Any, inputs: Any, *rest: Any) -> tuple[PyTree, PyTree]:
-        ended, current = jax.tree.map(
-            lambda has_axis, x: x if has_axis else repeated(x, size), tuple(batched[1:]), rest
-        )
-        # Small enough to waste little when endings are rare, large enough to keep loops short.
-        chunk = -(-size // 32)
-        axes = jax.tree.map(lambda has_axis: 0 if has_axis else None, batched[0])
-        queue, count = _queue(ended, size + chunk)
-        start_chunk = without_side_effects(
-            jax.vmap(start, axes, axis_size=chunk), "a lazy AutoReset starts whole chunks of envs"
-        )
-
-        def restart_chunk(laid_out: Callable[..., Any], i: jax.Array, current: PyTree) -> PyTree:
-            rows = jax.lax.dynamic_slice_in_dim(queue, i * chunk, chunk)
-            chosen = jax.tree.map(
-                lambda has_axis, x: x[jnp.minimum(rows, size - 1)] if has_axis else x,
-                batched[0],
-                inputs,
-            )
-            fresh = laid_out(start_chunk(*chosen))
-            return jax.tree.map(lambda old, new: old.at[rows].set(new, mode="drop"), current, fresh)
-
-        def restart_all(laid_out: Callable[..., Any]) -> PyTree:
-            body = functools.partial(restart_chunk, laid_out)
-            carry = steady_carry(functools.partial(body, count), laid_out(current))
-            new = jax.lax.fori_loop(0, -(-count // chunk), body, carry)
-            return jax.tree.map(lambda x, like: x.reshape(like.shape), new, current)
-
-        # A CPU computes an observation more slowly into a flat row.
-        in_rows = functools.partial(restart_all, _rows)
-        current = by_platform(cpu=lambda: restart_all(lambda x: x), gpu=in_rows, tpu=in_rows)
-        return current, jax.tree.map(lambda _: True, current)
-
-    return restart((arrays, key), ended, current)
-
-
-def _rows(tree: Tree) -> Tree:
-    """One flat row for each env. To scatter into anything else, a TPU pads it many times over."""
-    return jax.tree.map(lambda x: jax.lax.collapse(x, 1) if x.ndim > 2 else x, tree)
-
-
-def _queue(ended: jax.Array, length: int) -> tuple[jax.Array, jax.Array]:
-    """The ended envs' indices, padded with one that is out of range, and how many they are.
-
-    `jnp.nonzero` gives the same with a second cumulative sum and a division for each env.
-    """
-    size, places = len(ended), jnp.cumsum(ended, dtype=jnp.int32)
-    queue = jnp.full(length, size, jnp.int32).at[jnp.where(ended, places - 1, length)]
-    return queue.set(jnp.arange(size, dtype=jnp.int32), mode="drop"), places[-1]

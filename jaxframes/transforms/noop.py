@@ -23,8 +23,7 @@ from jaxframes.transforms.pooling import checked_entries, with_pool
 class NoopReset(Transform):
     """Starts each episode after 1 to `max_steps` idle steps (Mnih et al., 2015).
 
-    It stops short of a step that would end the episode. A start costs `max_steps` steps, so use
-    it with `AutoReset(strategy="lazy")`.
+    It stops short of a step that would end the episode. A start costs `max_steps` steps.
 
     Args:
         max_steps: The most idle steps.

@@ -13,6 +13,7 @@ from jaxframes.base.tracing import without_side_effects
 from jaxframes.base.trees import PyTree, Tree, repeated, select, zeros_like
 from jaxframes.base.unroll import scan
 from jaxframes.core.timestep import TimeStep, map_observations
+from jaxframes.streams.ring import join_queues, split_queues
 from jaxframes.transforms.pooling import Paths, with_pool
 
 
@@ -70,7 +71,10 @@ class Passes:
     def _advanced(self, progress: Progress, state: PyTree, timestep: TimeStep) -> Progress:
         given, weight, sums = progress
         sums = jax.tree.map(jnp.add, sums, self.terms(timestep, weight))
-        return Progress(Input(state, given.number + 1), weight * self.discount, sums)
+        # A weight that never changes drops out of the loop's carry.
+        if not (isinstance(self.discount, float) and self.discount == 1):
+            weight = weight * self.discount
+        return Progress(Input(state, given.number + 1), weight, sums)
 
     def _pooled(self, last: TimeStep, pool: PyTree) -> TimeStep:
         return map_observations(lambda x: with_pool(self.pool_entries, x, pool), last)
@@ -89,11 +93,14 @@ class Passes:
         """
 
         def one_pass(carry: Any, _: None) -> tuple[Any, TimeStep | None]:
-            progress, earlier = carry
+            progress, earlier = join_queues(carry)
             state, timestep = self.substep(self.key, *progress.given)
             shifted = earlier and _appended(earlier, progress.given, drop=1)
             new = self._advanced(progress, state, timestep), shifted
-            carry = select(self._goes_on(progress.given.number, timestep), new, carry)
+            # No plain pass is a fixed length's last, so then its number need not be carried.
+            is_fixed = isinstance(self.length, int)
+            goes_on = ~timestep.done if is_fixed else self._goes_on(progress.given.number, timestep)
+            carry = select(goes_on, split_queues(new), carry)
             return carry, timestep if self.recorded else None
 
         def pooled_pass(carry: Any, fallback: Input) -> tuple[Any, TimeStep | None]:
@@ -108,7 +115,8 @@ class Passes:
         # Until it fills, this holds the first sub-step, whose replay leaves a maximum as it is.
         earlier = repeated(progress.given, self.num_pooled - 1) if self.num_pooled > 1 else None
         carry, num_plain = (progress, earlier), self.num_passes - self.num_pooled
-        (progress, earlier), passes = scan(one_pass, carry, None, num_plain, program)
+        carry, passes = scan(one_pass, split_queues(carry), None, num_plain, program)
+        progress, earlier = join_queues(carry)
 
         state, last = self.substep(self.key, *progress.given)
         state, terminated, truncated = computed_once((state, last.terminated, last.truncated))

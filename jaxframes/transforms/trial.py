@@ -1,18 +1,20 @@
 """Joins episodes of one task, for agents that learn within a trial."""
 
-from typing import Any
+from typing import Any, get_args
 
 import jax
 import jax.numpy as jnp
 
 from jaxframes.base import checks
-from jaxframes.base.tracing import without_side_effects
-from jaxframes.base.trees import PyTree, select
+from jaxframes.base.cost import work_of
+from jaxframes.base.trees import PyTree
 from jaxframes.core.env import Env
 from jaxframes.core.timestep import TimeStep, with_info
 from jaxframes.core.transform import Pair, Transform
+from jaxframes.pipe.fresh_starts import with_fresh_starts
 from jaxframes.pipe.layer import Layer, after, edit_base, innermost
 from jaxframes.pipe.restarts import require_no_reset_beneath
+from jaxframes.pipe.start_plan import Strategy
 from jaxframes.pipe.turns import decision_of, with_decision
 
 EPISODE_DONE = "episode_done"
@@ -26,10 +28,10 @@ class Trial(Transform):
     episode does. `info["episode_done"]` marks each episode's last step. Where another follows, that
     step's observation is the next start, and `first` is false.
 
-    The starts within a trial are masked: each step computes one, whatever `AutoReset` does.
-
     Args:
         n: How many episodes. It is a leaf, so `vmap` can sweep it.
+        strategy: How the starts within a trial are computed, as for `AutoReset`: "auto", "masked"
+            or "lazy". All give the same results.
 
     >>> env = jf.from_gymnax("Pendulum-v1").pipe(jf.TimeLimit(2), jf.Trial(2), jf.AutoReset())
     >>> _, steps = jf.rollout(env, None, key, 4)
@@ -41,7 +43,8 @@ class Trial(Transform):
     leaf_fields = ("n",)
     _needs_no_watch = True
 
-    def __init__(self, n: int) -> None:
+    def __init__(self, n: int, *, strategy: Strategy = "auto") -> None:
+        self.strategy = checks.choice("strategy", strategy, get_args(Strategy))
         self.n = (checks.scalar if checks.is_traced(n) else checks.count)("n", n)
 
     def attributes(self, env: Env) -> dict[str, Any]:
@@ -57,17 +60,21 @@ class Trial(Transform):
         return (inner, jnp.zeros((), jnp.int32)), with_info(timestep, episode_done=timestep.done)
 
     def step(self, env: Env, key: jax.Array, state: Pair, action: PyTree) -> tuple[Pair, TimeStep]:
-        step_key, start_key = jax.random.split(key)
-        inner, timestep = env.step(step_key, state[0], action)
+        def step() -> tuple[PyTree, TimeStep]:
+            return env.step(jax.random.split(key)[0], state[0], action)
+
+        # Traced apart, since `evaluate` must see the real step outside any jit.
+        step_work, (inner, timestep) = work_of(step), step()
         num_ended = state[1] + timestep.done.astype(jnp.int32)
         again = timestep.done & (num_ended < jnp.asarray(self.n, jnp.int32))
         same_task = after(_on_same_draws(env, inner), inner)
-        start = without_side_effects(
-            lambda key: same_task.init(key), "a Trial starts an episode at every step"
-        )
-        fresh, opening = start(start_key)
-        ways = (fresh, opening._replace(first=timestep.first)), (inner, timestep)
-        inner, decision = select(again, *((x, decision_of(env, shown)) for x, shown in ways))
+
+        def start() -> Pair:
+            fresh, opening = same_task.init(jax.random.split(key)[1])
+            return fresh, decision_of(env, opening._replace(first=timestep.first))
+
+        current = inner, decision_of(env, timestep)
+        inner, decision = with_fresh_starts(start, again, current, self.strategy, lambda: step_work)
         timestep = with_decision(timestep, decision)
         return (inner, num_ended), with_info(timestep, episode_done=timestep.done)._replace(
             final_observation=timestep.observation,

@@ -7,7 +7,7 @@ Its header has `layers`: the env's class, then each transform's class and argume
 import inspect
 import json
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -17,6 +17,7 @@ from jaxframes.base import checks
 from jaxframes.base.module import Module
 from jaxframes.multiagent.group import default_group_map
 from jaxframes.pipe.pipe import Pipe
+from jaxframes.upgrade.rings import with_queues
 
 Header = dict[str, Any]
 Leaves = dict[str, Any]
@@ -55,7 +56,14 @@ def _checksum(header: Header, leaves: Leaves) -> str:
     return f"{total:08x}"
 
 
-def migrate(header: Header, leaves: Leaves, pipe: Pipe, present: Header) -> tuple[Header, Leaves]:
+def migrate_leaves(leaves: Leaves, expected: Collection[str]) -> Leaves:
+    """Format 2's leaves, whose names are `expected`. Leaves that are already those stay."""
+    return with_queues(leaves, expected)
+
+
+def migrate(
+    header: Header, leaves: Leaves, pipe: Pipe, present: Header, expected: Collection[str]
+) -> tuple[Header, Leaves]:
     """Format 2's header and leaves.
 
     Format 1 recorded fewer settings. Those that it lacks are taken from `pipe`, whose description
@@ -66,9 +74,9 @@ def migrate(header: Header, leaves: Leaves, pipe: Pipe, present: Header) -> tupl
     description |= _arguments("transforms", _in_order_of(pipe, layers), pipe.transforms)
     description |= _groups(header, pipe, present)
     description |= _settings(header.get("settings", {}), pipe, present)
+    leaves, keys = migrate_leaves(leaves, expected), header.get("keys", {})
     entries = {
-        name: {"key": header.get("keys", {}).get(name), "host": name in header.get("wide", ())}
-        for name in leaves
+        name: {"key": keys.get(name), "host": name in header.get("wide", ())} for name in leaves
     }
     described = {place: value for place, value in description.items() if value is not None}
     return {"format": 2, "pipe": described, "leaves": entries}, leaves

@@ -13,7 +13,9 @@ from jaxframes.pipe.pipe import Pipe, batch_of
 from jaxframes.replay.columns import Columns
 from jaxframes.replay.raw_values import RawValues
 from jaxframes.replay.store import ReplayState
+from jaxframes.streams.ring import Ring
 from jaxframes.transforms.auto_reset import AutoResetState
+from jaxframes.upgrade.rings import ring_or_queue
 
 # A name is looked up wherever it now lives. These have a new name or a namesake, or load late.
 RENAMED = {
@@ -26,10 +28,11 @@ RENAMED = {
     "export.onnx.indexing.Rows": "deploy.onnx.indexing.Rows",
     "export.playback.Recording": "deploy.playback.Recording",
 }
-# Each record's new fields, in order, given the fields that it was pickled with.
-RECORDS: dict[type, Callable[..., tuple[Any, ...]]] = {
-    AutoResetState: lambda *fields: (*fields, None)[:3],
-    ReplayState: lambda *fields: (*fields, {}, None)[:8],
+# What each record now is, given the fields that it was pickled with.
+RECORDS: dict[type, Callable[..., Any]] = {
+    AutoResetState: lambda *fields: AutoResetState._make((*fields, None)[:3]),
+    ReplayState: lambda *fields: ReplayState._make((*fields, {}, None)[:8]),
+    Ring: ring_or_queue,
 }
 NO_RAW_VALUES: dict[str, Any] = {
     "depth": 0,
@@ -63,6 +66,7 @@ GAINED: dict[str, dict[str, Any]] = {
     "StackedLeaf": {"undo": None},
     "SubstepLoop": {"pool_entries": None},
     "Trajectory": {"partial": ()},
+    "Trial": {"strategy": "auto"},
     "VectorDriver": {"_game_starts": None, "_masks_are_entries": False},
 }
 
@@ -102,7 +106,7 @@ class _Loader(pickle.Unpickler):
         found = super().find_class(*_home(module.removeprefix("jaxframes."), name))
         if isinstance(found, type) and found in RECORDS:
             # Pickle builds a record by calling its class's `__new__` with the saved fields.
-            return type(name, (), {"__new__": lambda _, *old: found(*RECORDS[found](*old))})
+            return type(name, (), {"__new__": lambda _, *old: RECORDS[found](*old)})
         return found
 
 

@@ -169,3 +169,28 @@ def test_freezing_with_braxs_own_statistics():
     theirs = running_statistics.update(running_statistics.init_state(one), batch)
     ours = jf.freeze(jf.Normalize(), theirs)
     same(ours.init(one)[1], running_statistics.normalize(one, theirs), 1e-5)
+
+
+def test_the_default_reset_has_the_values_and_the_gradients_of_a_masked_one():
+    bare = jf.from_brax("inverted_pendulum", backend="spring")
+
+    def run(weights, mass, **reset):
+        inertia = bare.params.link.inertia
+        link = bare.params.link.replace(inertia=inertia.replace(mass=inertia.mass * mass))
+        env = bare.with_params(bare.params.replace(link=link))
+        env = env.pipe(jf.TimeLimit(3), jf.AutoReset(stagger=True, **reset)).vectorize(64)
+
+        def policy(key, timestep, _):
+            return jnp.tanh(timestep.observation @ weights)
+
+        steps = jf.rollout(env, policy, KEY, 5)[1]
+        return jnp.sum(steps.next_observation**2), (steps.observation, steps.done)
+
+    def with_gradient(**reset):
+        graded = jax.value_and_grad(functools.partial(run, **reset), (0, 1), has_aux=True)
+        return jax.jit(graded)(jnp.full((4, 1), 0.3), 1.5)
+
+    assert "popcnt" in jax.jit(run).lower(jnp.zeros((4, 1)), 1.0).as_text()  # It is lazy.
+    default = with_gradient()
+    assert all(jnp.all(x != 0) for x in default[1])
+    same(default, with_gradient(strategy="masked"), 1e-3)

@@ -268,13 +268,22 @@ def test_damage_is_called_damage():
 
 
 def test_a_released_checkpoint_opens_into_todays_target(tmp_path):
-    env = saved_states.PIPES["stack"]()
-    target, released = jf.to_checkpoint(env, env.init(KEY)[0]), read("stack")
+    env = saved_states.PIPES["counts"]()
+    target, released = jf.to_checkpoint(env, env.init(KEY)[0]), read("counts")
     for loaded in (
         serialization.from_bytes(target, serialization.msgpack_serialize(released)),
         through_orbax(tmp_path / "state", released, target),
     ):
         same(jf.from_checkpoint(env, loaded), jf.from_checkpoint(env, released))
+
+
+def test_a_released_ring_is_never_taken_for_a_queue(tmp_path):
+    env, released = saved_states.PIPES["stack"](), read("stack")
+    target = jf.to_checkpoint(env, env.init(KEY)[0])
+    with pytest.raises(ValueError, match="values"):
+        serialization.from_bytes(target, serialization.msgpack_serialize(released))
+    loaded = through_orbax(tmp_path / "state", released)
+    same(jf.from_checkpoint(env, loaded), saved_states.run(env, env.init(KEY)[0], range(1, 3))[0])
 
 
 def test_the_header_has_fixed_keys():

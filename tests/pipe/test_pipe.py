@@ -14,9 +14,9 @@ import jaxframes as jf
 from tests.envs import KEY, Cliff, Clock, Dice, play, roll, same
 
 
-def main_pipe(skip=4, depth=4, strategy="masked"):
+def main_pipe(skip=4, depth=4, strategy="masked", size=3):
     return (
-        Dice((3,))
+        Dice((size,))
         .pipe(
             jf.EpisodeStats(),
             jf.TimeLimit(9),
@@ -61,9 +61,12 @@ def test_a_step_lowers_for_accelerators(platform, strategy):
 
 
 @pytest.mark.parametrize("depth", [4, 16])
-@pytest.mark.parametrize(("platform", "expected"), [("tpu", ""), ("cuda", "scatter gather")])
-def test_lowering_chooses_how_windows_are_indexed(depth, platform, expected):
-    env = main_pipe(depth=depth).pipe(jf.OnAction(jf.Delay((0, 2))))
+@pytest.mark.parametrize(
+    ("platform", "size", "expected"),
+    [("tpu", 30, ""), ("cuda", 30, "scatter gather"), ("cuda", 3, "")],
+)
+def test_lowering_chooses_how_windows_are_indexed(depth, platform, size, expected):
+    env = main_pipe(depth=depth, size=size).pipe(jf.OnAction(jf.Delay((0, 2))))
     module = jax.export.export(jax.jit(env.step), platforms=[platform])(*arguments(env))
     found = re.findall(r"stablehlo\.(scatter|gather)", module.mlir_module())
     assert set(found) == set(expected.split())

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxframes as jf
-from jaxframes.streams import slots
+from jaxframes.streams import ring, slots
 from tests import reference
 from tests.envs import KEY, Cliff, Clock, play, roll, same
 from tests.platforms import PLATFORMS, as_on
@@ -79,7 +79,16 @@ def platform(request):
         yield request.param
 
 
-def test_windows_online_and_offline(platform):
+@pytest.fixture(params=["ring", "queue"])
+def buffers(request):
+    """These frames are small enough for a queue, so the ring's ways must be asked for."""
+    with mock.patch.object(ring, "MAX_SHIFTED", 0 if request.param == "ring" else ring.MAX_SHIFTED):
+        jax.clear_caches()
+        yield
+    jax.clear_caches()
+
+
+def test_windows_online_and_offline(platform, buffers):
     env, windows = windows_pipe(WINDOWS)
     end, steps = jax.device_get(roll(env, NUM_STEPS))
     raw = steps.observation["raw"], steps.first
@@ -91,15 +100,19 @@ def test_windows_online_and_offline(platform):
         offline = window.offline(*raw), window.offline_next(*raw, steps.next_observation["raw"])
         same_bits(offline, online)
 
-        # One state: step t's frame is in slot t % size, whatever wrote it.
-        ring = getattr(state[0], "ring", state[0])
+        # One state, whatever wrote it: a queue is oldest first, and a ring has t in slot t % size.
+        history = getattr(state[0], "ring", state[0])
         inputs = np.concatenate([raw[0], end.timestep.observation["raw"][None]])
-        same(ring.cursor, [NUM_STEPS % (size := ring.frames.shape[1])] * len(LENGTHS))
-        expected = np.roll(inputs[-size:], NUM_STEPS + 1, axis=0).swapaxes(0, 1)
-        same_bits(ring.frames, expected)
+        size = history.frames.shape[1]
+        if isinstance(history, ring.Queue):
+            back = np.minimum(np.arange(size)[::-1], history.age[:, None])
+            same_bits(history.frames, inputs[-1 - back, np.arange(len(LENGTHS))[:, None]])
+            continue
+        same(history.cursor, [NUM_STEPS % size] * len(LENGTHS))
+        same_bits(history.frames, np.roll(inputs[-size:], NUM_STEPS + 1, axis=0).swapaxes(0, 1))
 
 
-def test_compact_rollouts_of_narrow_and_wide_windows(platform):
+def test_compact_rollouts_of_narrow_and_wide_windows(platform, buffers):
     env, _ = windows_pipe(["few", "interleaved", "sparse"])
     start, _ = roll(env, 7, record=())
     compact = roll(env, NUM_STEPS - 7, start=start, compact=True)[1].observation
@@ -109,7 +122,7 @@ def test_compact_rollouts_of_narrow_and_wide_windows(platform):
             same_bits(stacks, np.stack(plain, 1))
 
 
-def test_a_short_delay_of_one_number(platform):
+def test_a_short_delay_of_one_number(platform, buffers):
     xs, first = FRAMES[:12, 0, :].ravel(), np.arange(36) % 7 == 0
     delay = jf.Delay(2, padding="zeros")
     _, ys = jax.lax.scan(lambda state, x: delay.step(state, *x), delay.init(xs[0])[0], (xs, first))
@@ -166,7 +179,7 @@ def test_replay(platform):
 
 
 @pytest.mark.parametrize("name", ["few", "interleaved", "deep", "short delay"])
-def test_a_gradient_counts_each_use_of_a_frame_and_ignores_stale_nans(platform, name):
+def test_a_gradient_counts_each_use_of_a_frame_and_ignores_stale_nans(platform, buffers, name):
     kind, options = WINDOWS[name]
     window, first = getattr(jf, kind)(**options), np.arange(20) == 6
     xs = np.where(np.arange(20) < 6, np.nan, 1).astype(np.float32)[:, None, None] * np.ones((2, 3))

@@ -1,0 +1,132 @@
+"""Computes a function only for the flagged rows of a batch, and writes those into place."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.interpreters.partial_eval import dce_jaxpr
+
+from jaxframes.base.programs import follows_from
+from jaxframes.base.tracing import steady_carry
+from jaxframes.base.trees import select
+
+Arrays = list[jax.Array]
+WORD = 32  # Flags that are counted at once.
+MAX_SELECTED = 64  # Elements of a result that all rows share. A larger one is cheaper to scatter.
+
+
+class Batched(NamedTuple):
+    """A function of one row's operands, under any number of `vmap`s."""
+
+    fn: Callable[..., Arrays]
+    lazy_fn: Callable[..., Arrays]  # The same, as it is best computed for only a few rows.
+    program: Any  # The jaxpr of `fn`, which may leave out the last operands.
+    sizes: tuple[int, ...]  # Of the `vmap`s, the outermost first.
+    axes: tuple[tuple[bool, ...], ...]  # For each operand, which of those it has.
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.sizes)
+
+    @property
+    def varies(self) -> list[bool]:
+        """For each operand, whether it may differ between rows."""
+        return [any(has) for has in self.axes]
+
+    def under_vmap(self, size: int, is_batched: Sequence[bool]) -> "Batched":
+        axes = tuple((has, *own) for has, own in zip(is_batched, self.axes, strict=True))
+        return self._replace(sizes=(size, *self.sizes), axes=axes)
+
+    def on_all_rows(self, operands: Arrays) -> Arrays:
+        fn = self.fn
+        for level, size in reversed(list(enumerate(self.sizes))):
+            fn = jax.vmap(fn, tuple(0 if has[level] else None for has in self.axes), axis_size=size)
+        return fn(*operands)
+
+
+def for_every_row(batch: Batched, operands: Arrays, flags: jax.Array, old: Arrays) -> Arrays:
+    return select(flags, batch.on_all_rows(operands), old)
+
+
+def for_flagged_rows(
+    batch: Batched, operands: Arrays, flags: jax.Array, old: Arrays, *, chunk: int, flat: bool
+) -> Arrays:
+    """The same result, `chunk` rows at a time. With `flat`, rows are written as vectors."""
+    if not batch.sizes:
+        # Inside shard_map, the select gives both branches one type.
+        fresh = functools.partial(for_every_row, batch, operands, flags)
+        return jax.lax.cond(flags, fresh, lambda same: same, steady_carry(fresh, old))
+    queue, count = _queue(flags.ravel(), batch.size + chunk)
+    axes = tuple(0 if varies else None for varies in batch.varies)
+    shared = _shared_results(batch, operands)
+
+    def laid_out(x: jax.Array, lead: int) -> jax.Array:
+        rows, shape = math.prod(x.shape[:lead]), x.shape[lead:]
+        return x.reshape(rows, *((math.prod(shape),) if flat and shape else shape))
+
+    def write_chunk(i: jax.Array, arrays: dict[int, jax.Array]) -> dict[int, jax.Array]:
+        rows = jax.lax.dynamic_slice_in_dim(queue, i * chunk, chunk, allow_negative_indices=False)
+        places = _places(jnp.minimum(rows, batch.size - 1), batch.sizes)
+        chosen = [_rows_of(x, places, has) for x, has in zip(operands, batch.axes, strict=True)]
+        fresh = jax.vmap(batch.lazy_fn, axes, axis_size=chunk)(*chosen)
+        return {at: _with_rows(x, rows, laid_out(fresh[at], 1)) for at, x in arrays.items()}
+
+    arrays = {at: laid_out(x, flags.ndim) for at, x in enumerate(old) if at not in shared}
+    arrays = steady_carry(functools.partial(write_chunk, count), arrays)
+    num_chunks = jax.lax.div(count + (chunk - 1), jnp.int32(chunk))
+    arrays = jax.lax.fori_loop(jnp.int32(0), num_chunks, write_chunk, arrays)
+    return [
+        select(flags, shared[at], x) if at in shared else arrays[at].reshape(x.shape)
+        for at, x in enumerate(old)
+    ]
+
+
+def _shared_results(batch: Batched, operands: Arrays) -> dict[int, jax.Array]:
+    """By place, the small results that are the same for all rows, such as a clock's 0.
+
+    A select of those fuses with its neighbours, where a scatter would be two more kernels.
+    """
+    differ = follows_from(batch.program, batch.varies)
+    places = [
+        i
+        for i, x in enumerate(batch.program.outvars)
+        if x.aval.size <= MAX_SELECTED and not differ[i]
+    ]
+    if batch.program.effects or not places:  # Its prints would run once more.
+        return {}
+    needed, used = dce_jaxpr(batch.program, [i in places for i in range(len(differ))])
+    firsts = (
+        x[(0,) * sum(has)]
+        for x, has in itertools.compress(zip(operands, batch.axes, strict=True), used)
+    )
+    results = jax.core.eval_jaxpr(needed, (), *firsts)
+    return {at: jax.lax.broadcast(x, batch.sizes) for at, x in zip(places, results, strict=True)}
+
+
+def _queue(flags: jax.Array, length: int) -> tuple[jax.Array, jax.Array]:
+    """The flagged rows' indices, padded with one that is out of range, and how many they are."""
+    size, lanes = len(flags), jnp.arange(WORD, dtype=jnp.uint32)[None]
+    bits = jnp.pad(flags, (0, -size % WORD)).reshape(-1, WORD)
+    # Counting bits spares a cumulative sum over all rows, at which a CPU is slow.
+    words = (bits.astype(jnp.uint32) << lanes).sum(1, keepdims=True, dtype=jnp.uint32)
+    ends = jax.lax.cumsum(jax.lax.population_count(words))
+    places = jnp.where(bits, ends - jax.lax.population_count(words >> lanes), length)
+    queue, rows = jnp.full(length, size, jnp.int32), jnp.arange(bits.size, dtype=jnp.int32)
+    return _with_rows(queue, places.ravel(), rows), ends[-1, 0].astype(jnp.int32)
+
+
+def _places(rows: jax.Array, sizes: tuple[int, ...]) -> Sequence[jax.Array]:
+    return jnp.unravel_index(rows, sizes) if len(sizes) > 1 else [rows]
+
+
+def _rows_of(x: Any, places: Sequence[jax.Array], has: tuple[bool, ...]) -> jax.Array:
+    index = tuple(place for place, is_own in zip(places, has, strict=True) if is_own)
+    return x.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False) if index else x
+
+
+def _with_rows(x: jax.Array, rows: jax.Array, new: jax.Array) -> jax.Array:
+    return x.at[rows].set(new, mode="drop", wrap_negative_indices=False)
