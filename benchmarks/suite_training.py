@@ -13,7 +13,7 @@ from benchmarks.suite_loops import Loop, Seen
 from benchmarks.tasks import KEY
 from jaxframes.base.trees import PyTree
 
-NUM_ENVS, HORIZON, UPDATES, EPOCHS, MINIBATCHES = 256, 32, 64, 2, 4
+NUM_ENVS, HORIZON, UPDATES, EPOCHS, MINIBATCHES = 256, 32, 128, 2, 4
 DISCOUNT, TRACE_DECAY, CLIP = 0.99, 0.95, 0.2
 OPTIMIZER = optax.chain(optax.clip_by_global_norm(0.5), optax.adam(2e-3))
 
@@ -83,7 +83,7 @@ def train(loop: Loop, network: ActorCritic, key: jax.Array) -> jax.Array:
 
 def _both_learn(ours: jax.Array, theirs: jax.Array) -> None:
     for curve in (ours, theirs):
-        assert curve[-8:].mean() > 0.9, f"a last return of {curve[-8:].mean()}"
+        assert curve[-8:].mean() > 0.9, f"it learns only to a return of {curve[-8:].mean()}"
 
 
 def ppo_on_navix() -> Case:

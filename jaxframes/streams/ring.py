@@ -10,7 +10,7 @@ from jaxframes.streams import slots
 
 # Up to this many elements, moving them all costs less than indexing by a cursor. It decides the
 # layout of stored states, so changing it needs a migration.
-MAX_SHIFTED = 64
+MAX_SHIFTED = 32
 MAX_SPLIT = 8  # Slots. The program grows with each.
 
 

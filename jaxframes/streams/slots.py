@@ -159,17 +159,27 @@ def write_and_read(push: Push, axis: int) -> Pushed:
     return by_platform(push, cpu=cpu, gpu=gpu, tpu=tpu)
 
 
+def _shift_by_joining(frames: jax.Array, x: jax.Array, first: jax.Array) -> jax.Array:
+    return jnp.concatenate([jnp.where(first, x[None], frames[1:]), x[None]])
+
+
+def _shift_by_padding(frames: jax.Array, x: jax.Array, first: jax.Array) -> jax.Array:
+    older = jnp.pad(frames[1:], [(0, 1)] + [(0, 0)] * x.ndim)
+    is_new = first | (np.arange(len(frames)) == len(frames) - 1)
+    return jnp.where(align(is_new, older), x[None], older)
+
+
 def shift_and_read(push: Push, axis: int) -> Pushed:
     """`write_and_read` for a queue, whose newest frame is its last."""
 
-    def window(older: jax.Array, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-        frames = jnp.concatenate([older, x[None]])
+    def shifted(x: jax.Array, first: jax.Array) -> tuple[jax.Array, jax.Array]:
+        # A CPU makes a concatenation in one kernel. A GPU fuses a padding with its neighbours.
+        ways = {"cpu": _shift_by_joining, "gpu": _shift_by_padding, "tpu": _shift_by_padding}
+        frames = by_platform(push.frames, x, first, **ways)
         return frames, jnp.moveaxis(read(frames, push.indices), 0, axis)
 
-    # With the select inside the concatenation, a CPU makes the queue in one kernel.
-    older = push.frames[1:]
-    final = None if push.final_x is None else window(older, push.final_x)[1]
-    return Pushed(*window(jnp.where(push.first, push.x[None], older), push.x), final)
+    final = None if push.final_x is None else shifted(push.final_x, jnp.asarray(False))[1]
+    return Pushed(*shifted(push.x, push.first), final)
 
 
 def _sliced(frames: jax.Array, indices: np.ndarray) -> jax.Array:

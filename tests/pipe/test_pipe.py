@@ -63,7 +63,7 @@ def test_a_step_lowers_for_accelerators(platform, strategy):
 @pytest.mark.parametrize("depth", [4, 16])
 @pytest.mark.parametrize(
     ("platform", "size", "expected"),
-    [("tpu", 30, ""), ("cuda", 30, "scatter gather"), ("cuda", 3, "")],
+    [("tpu", 30, ""), ("cuda", 30, "scatter gather"), ("cuda", 2, "")],
 )
 def test_lowering_chooses_how_windows_are_indexed(depth, platform, size, expected):
     env = main_pipe(depth=depth, size=size).pipe(jf.OnAction(jf.Delay((0, 2))))
