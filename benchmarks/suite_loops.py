@@ -106,11 +106,13 @@ def brax(name: str, size: int) -> Sides:
 
 
 def playground(name: str, size: int) -> Sides:
-    from mujoco_playground.wrapper import wrap_for_brax_training
+    from mujoco_playground import wrapper
 
     env = jf.from_playground(name)
     ways = {"own": True, "cached": False}
-    wrapped = {k: wrap_for_brax_training(env.backend, full_reset=x) for k, x in ways.items()}
+    wrapped = {
+        k: wrapper.wrap_for_brax_training(env.backend, full_reset=x) for k, x in ways.items()
+    }
     return env, {way: _like_brax(batched, size) for way, batched in wrapped.items()}
 
 
