@@ -43,8 +43,9 @@ class StartPlan(NamedTuple):
         usual = -(-batch.size // USUAL_CHUNKS)
         on_cpu = elsewhere = usual if self.is_forced else None
         if total > 2 * pass_work:
-            count = min(max(work / WORK_FOR_A_CHUNK, FEWEST_CHUNKS), MOST_CHUNKS)
-            on_cpu = math.ceil(max(batch.size / count, pass_work / work))
+            row = work + size_of(self.program.outvars)  # A chunk's rows are also scattered.
+            count = min(max(row / WORK_FOR_A_CHUNK, FEWEST_CHUNKS), MOST_CHUNKS)
+            on_cpu = math.ceil(max(batch.size / count, pass_work / row))
         return on_cpu, usual if total > MIN_WORK_ON_ACCELERATOR else elsewhere
 
 
