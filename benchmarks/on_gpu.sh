@@ -16,6 +16,7 @@ python3 -m pip install -q --no-index --no-deps --upgrade --target build/site bui
 export PYTHONPATH=$PWD/build/site JAX_PLATFORMS=${JAX_PLATFORMS:-cuda,cpu}
 export XLA_FLAGS=${XLA_FLAGS:-}
 XLA_PYTHON_CLIENT_PREALLOCATE=false python3 -m pytest -q -n "${WORKERS:-8}" -m "not integration" \
-    tests/pipe/test_pipe.py tests/test_properties.py tests/transforms/test_{skip,auto_reset}.py \
+    tests/pipe/test_{pipe,fresh_starts}.py tests/test_properties.py \
+    tests/transforms/test_{skip,auto_reset}.py \
     tests/streams/test_{normalize,platforms}.py tests/data/test_rollout.py tests/replay/test_replay.py
 python3 -m benchmarks --out build/gpu "$@"

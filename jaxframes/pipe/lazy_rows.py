@@ -91,18 +91,13 @@ def _shared_results(batch: Batched, operands: Arrays) -> dict[int, jax.Array]:
     A select of those fuses with its neighbours, where a scatter would be two more kernels.
     """
     differ = follows_from(batch.program, batch.varies)
-    places = [
-        i
-        for i, x in enumerate(batch.program.outvars)
-        if x.aval.size <= MAX_SELECTED and not differ[i]
-    ]
+    is_small = [x.aval.size <= MAX_SELECTED for x in batch.program.outvars]
+    places = [i for i, varies in enumerate(differ) if is_small[i] and not varies]
     if batch.program.effects or not places:  # Its prints would run once more.
         return {}
     needed, used = dce_jaxpr(batch.program, [i in places for i in range(len(differ))])
-    firsts = (
-        x[(0,) * sum(has)]
-        for x, has in itertools.compress(zip(operands, batch.axes, strict=True), used)
-    )
+    pairs = itertools.compress(zip(operands, batch.axes, strict=True), used)
+    firsts = (x[(0,) * sum(has)] for x, has in pairs)
     results = jax.core.eval_jaxpr(needed, (), *firsts)
     return {at: jax.lax.broadcast(x, batch.sizes) for at, x in zip(places, results, strict=True)}
 

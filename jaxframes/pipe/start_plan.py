@@ -40,7 +40,7 @@ class StartPlan(NamedTuple):
         # What all envs share, such as a sum over a table's weights, runs again in each pass.
         pass_work = PASS_WORK + self.work() - work
         total = batch.size * work if work > self.min_work else 0
-        usual = -(-batch.size // USUAL_CHUNKS)
+        usual = -(-batch.size // USUAL_CHUNKS) or None
         on_cpu = elsewhere = usual if self.is_forced else None
         if total > 2 * pass_work:
             row = work + size_of(self.program.outvars)  # A chunk's rows are also scattered.
@@ -68,18 +68,13 @@ def lazy_plan(program: Any, strategy: Strategy, step_work: Callable[[], float]) 
 
 def _obstacle(program: Any) -> str | None:
     """Why a start might give other values in a chunk than in the whole batch."""
-    types = [x.aval for x in program.invars] + [
-        x.aval for e in _equations(program) for x in e.outvars
-    ]
-    if not draws_repeat(types):
+    results = (x for equation in _equations(program) for x in equation.outvars)
+    if not draws_repeat([x.aval for x in (*program.invars, *results)]):
         return "the draws of rbg keys depend on the batch"
     # A named axis of the batch, a `jax.Ref` and a `checkify.check` each show as an effect.
     effects = {type(effect).__name__ for effect in program.effects}
-    if unknown := sorted(
-        name for name in effects if not name.endswith(("DebugEffect", "IOEffect"))
-    ):
-        return f"the start has the effects {unknown}"
-    return None
+    unknown = sorted(name for name in effects if not name.endswith(("DebugEffect", "IOEffect")))
+    return f"the start has the effects {unknown}" if unknown else None
 
 
 def _equations(program: Any) -> Iterator[Any]:

@@ -74,6 +74,11 @@ def test_a_trial_and_a_single_env_skip_costly_starts():
     assert step_module(Drift(4096).pipe(jf.AutoReset())).count("case") > masked.count("case")
 
 
+def test_ataris_idle_starts_are_lazy():
+    game = Drift(1).pipe(jf.Map(lambda x: jnp.full((12, 12, 3), x[0]).astype(jnp.uint8)))
+    assert is_lazy(game.pipe(*jf.atari_preprocessing(size=6), jf.AutoReset()).vectorize(64))
+
+
 def test_the_tools_that_add_a_reset_add_the_default():
     export = jf.to_gymnax(Drift())
     keys, actions = jax.random.split(KEY, 8), jnp.zeros((8, 2))
