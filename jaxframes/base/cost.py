@@ -44,14 +44,14 @@ def _work_in_equation(equation: JaxprEqn, reads: list[bool]) -> float:
         combined: Any = max if equation.params.get("branches_platforms") else sum
         passes = GUESSED_PASSES if name == "while" else equation.params.get("length", 1)
         return passes * combined(map(work_in, programs))
-    results, first = size_of(equation.outvars[:1]), size_of(equation.invars[:1])
+    results, first = _size(equation.outvars[:1]), _size(equation.invars[:1])
     if name in ("dot_general", "conv_general_dilated"):
         # For a product of matrices, this is the count of its multiplications.
-        return math.sqrt(results * first * size_of(equation.invars[1:]))
+        return math.sqrt(results * first * _size(equation.invars[1:]))
     return first if name.startswith(("reduce", "arg")) else WEIGHTS.get(name, 1) * results
 
 
-def size_of(atoms: Sequence[Any]) -> int:
+def _size(atoms: Sequence[Any]) -> int:
     return sum(math.prod(getattr(x.aval, "shape", ())) for x in atoms)
 
 

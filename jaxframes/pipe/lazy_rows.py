@@ -16,7 +16,6 @@ from jaxframes.base.trees import select
 
 Arrays = list[jax.Array]
 WORD = 32  # Flags that are counted at once.
-MAX_SELECTED = 64  # Elements of a result that all rows share. A larger one is cheaper to scatter.
 
 
 class Batched(NamedTuple):
@@ -86,16 +85,15 @@ def for_flagged_rows(
 
 
 def _shared_results(batch: Batched, operands: Arrays) -> dict[int, jax.Array]:
-    """By place, the small results that are the same for all rows, such as a clock's 0.
+    """By place, the results that are the same for all rows, such as a clock's 0.
 
     A select of those fuses with its neighbours, where a scatter would be two more kernels.
     """
     differ = follows_from(batch.program, batch.varies)
-    is_small = [x.aval.size <= MAX_SELECTED for x in batch.program.outvars]
-    places = [i for i, varies in enumerate(differ) if is_small[i] and not varies]
+    places = [i for i, varies in enumerate(differ) if not varies]
     if batch.program.effects or not places:  # Its prints would run once more.
         return {}
-    needed, used = dce_jaxpr(batch.program, [i in places for i in range(len(differ))])
+    needed, used = dce_jaxpr(batch.program, [not varies for varies in differ])
     pairs = itertools.compress(zip(operands, batch.axes, strict=True), used)
     firsts = (x[(0,) * sum(has)] for x, has in pairs)
     results = jax.core.eval_jaxpr(needed, (), *firsts)

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, Literal, NamedTuple
 
-from jaxframes.base.cost import size_of, work_in
+from jaxframes.base.cost import work_in
 from jaxframes.base.dataflow import is_opaque
 from jaxframes.base.keys import draws_repeat
 from jaxframes.base.programs import inner_programs
@@ -15,13 +15,12 @@ Strategy = Literal["auto", "masked", "lazy"]
 
 # Work is counted in additions. The CPU's figures were fitted to `python -m benchmarks suites`.
 MIN_GAIN = 0.1  # Of a step's work. Lazy starts compile more slowly, so less is not worth it.
-SELECT_WORK = 1 / 32  # For each element of the state. Most selects fuse with the step.
 PASS_WORK = 50_000  # What a pass of the loop costs a CPU, besides its starts.
 # A guess, until a GPU has run it: about a millisecond on an H100. Each pass makes the host wait,
 # and a chain of small kernels takes as long for one env as for all.
 MIN_WORK_ON_ACCELERATOR = 4e9
 # Cheap starts take few large chunks, for steps in which many envs end. Costly ones waste less.
-FEWEST_CHUNKS, MOST_CHUNKS, WORK_FOR_A_CHUNK = 10, 64, 250
+FEWEST_CHUNKS, MOST_CHUNKS, WORK_FOR_A_CHUNK = 10, 48, 250
 USUAL_CHUNKS = 32
 
 
@@ -30,22 +29,17 @@ class StartPlan(NamedTuple):
     is_forced: bool  # Whether it is lazy whatever that costs.
     min_work: float  # For each env: less than this gains too little.
 
-    def work(self, is_batched: list[bool] | None = None) -> float:
-        """What each env that goes on would save."""
-        return work_in(self.program, is_batched) + SELECT_WORK * size_of(self.program.outvars)
-
     def chunks(self, batch: Batched) -> tuple[int | None, int | None]:
         """How many envs start at a time, on a CPU and on an accelerator. None is masked."""
-        work = self.work(batch.varies if batch.sizes else None)
+        work = work_in(self.program, batch.varies if batch.sizes else None)
         # What all envs share, such as a sum over a table's weights, runs again in each pass.
-        pass_work = PASS_WORK + self.work() - work
+        pass_work = PASS_WORK + work_in(self.program) - work
         total = batch.size * work if work > self.min_work else 0
         usual = -(-batch.size // USUAL_CHUNKS) or None
         on_cpu = elsewhere = usual if self.is_forced else None
         if total > 2 * pass_work:
-            row = work + size_of(self.program.outvars)  # A chunk's rows are also scattered.
-            count = min(max(row / WORK_FOR_A_CHUNK, FEWEST_CHUNKS), MOST_CHUNKS)
-            on_cpu = math.ceil(max(batch.size / count, pass_work / row))
+            count = min(max(work / WORK_FOR_A_CHUNK, FEWEST_CHUNKS), MOST_CHUNKS)
+            on_cpu = math.ceil(max(batch.size / count, pass_work / work))
         return on_cpu, usual if total > MIN_WORK_ON_ACCELERATOR else elsewhere
 
 
@@ -63,7 +57,7 @@ def lazy_plan(program: Any, strategy: Strategy, step_work: Callable[[], float]) 
             )
         return None
     plan = StartPlan(program, strategy == "lazy", MIN_GAIN * step_work())
-    return plan if plan.is_forced or plan.work() > plan.min_work else None
+    return plan if plan.is_forced or work_in(program) > plan.min_work else None
 
 
 def _obstacle(program: Any) -> str | None:
