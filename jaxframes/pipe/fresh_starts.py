@@ -83,10 +83,10 @@ def _results(*types: Any, batch: Batched, plan: StartPlan) -> tuple[list[Any], A
 
 def _computed(*inputs: jax.Array, batch: Batched, plan: StartPlan) -> Arrays:
     @functools.cache  # So that back ends which agree share one trace.
-    def way(chunk: int | None, flat: bool) -> Callable[..., Arrays]:
-        if chunk is None:
+    def way(chunks: tuple[int, ...], flat: bool) -> Callable[..., Arrays]:
+        if not chunks:
             return functools.partial(for_every_row, batch)
-        return functools.partial(for_flagged_rows, batch, chunk=chunk, flat=flat)
+        return functools.partial(for_flagged_rows, batch, chunks=chunks, flat=flat)
 
     # A CPU computes an observation more slowly into a flat row. To scatter into anything else, a
     # TPU pads it many times over.

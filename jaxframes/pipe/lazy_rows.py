@@ -52,14 +52,23 @@ def for_every_row(batch: Batched, operands: Arrays, flags: jax.Array, old: Array
 
 
 def for_flagged_rows(
-    batch: Batched, operands: Arrays, flags: jax.Array, old: Arrays, *, chunk: int, flat: bool
+    batch: Batched,
+    operands: Arrays,
+    flags: jax.Array,
+    old: Arrays,
+    *,
+    chunks: Sequence[int],
+    flat: bool,
 ) -> Arrays:
-    """The same result, `chunk` rows at a time. With `flat`, rows are written as vectors."""
+    """The same result, in whole chunks of each size and then of the last size for the rest.
+
+    With `flat`, rows are written as vectors.
+    """
     if not batch.sizes:
         # Inside shard_map, the select gives both branches one type.
         fresh = functools.partial(for_every_row, batch, operands, flags)
         return jax.lax.cond(flags, fresh, lambda same: same, steady_carry(fresh, old))
-    queue, count = _queue(flags.ravel(), batch.size + chunk)
+    queue, count = _queue(flags.ravel(), batch.size + max(chunks))
     axes = tuple(0 if varies else None for varies in batch.varies)
     shared = _shared_results(batch, operands)
 
@@ -67,17 +76,28 @@ def for_flagged_rows(
         rows, shape = math.prod(x.shape[:lead]), x.shape[lead:]
         return x.reshape(rows, *((math.prod(shape),) if flat and shape else shape))
 
-    def write_chunk(i: jax.Array, arrays: dict[int, jax.Array]) -> dict[int, jax.Array]:
-        rows = jax.lax.dynamic_slice_in_dim(queue, i * chunk, chunk, allow_negative_indices=False)
+    def write_chunk(
+        chunk: int, first: jax.Array, i: jax.Array, arrays: dict[int, jax.Array]
+    ) -> dict[int, jax.Array]:
+        rows = jax.lax.dynamic_slice_in_dim(
+            queue, first + i * chunk, chunk, allow_negative_indices=False
+        )
         places = _places(jnp.minimum(rows, batch.size - 1), batch.sizes)
         chosen = [_rows_of(x, places, has) for x, has in zip(operands, batch.axes, strict=True)]
         fresh = jax.vmap(batch.lazy_fn, axes, axis_size=chunk)(*chosen)
         return {at: _with_rows(x, rows, laid_out(fresh[at], 1)) for at, x in arrays.items()}
 
     arrays = {at: laid_out(x, flags.ndim) for at, x in enumerate(old) if at not in shared}
-    arrays = steady_carry(functools.partial(write_chunk, count), arrays)
-    num_chunks = jax.lax.div(count + (chunk - 1), jnp.int32(chunk))
-    arrays = jax.lax.fori_loop(jnp.int32(0), num_chunks, write_chunk, arrays)
+    first = jnp.int32(0)
+    for chunk in chunks:
+        body = functools.partial(write_chunk, chunk, first)
+        rows_left = count - first + (chunk - 1 if chunk == chunks[-1] else 0)
+        passes = jax.lax.div(rows_left, jnp.int32(chunk))
+        arrays = steady_carry(functools.partial(body, count), arrays)
+        arrays, first = (
+            jax.lax.fori_loop(jnp.int32(0), passes, body, arrays),
+            first + passes * chunk,
+        )
     return [
         select(flags, shared[at], x) if at in shared else arrays[at].reshape(x.shape)
         for at, x in enumerate(old)

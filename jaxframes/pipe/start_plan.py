@@ -14,14 +14,17 @@ from jaxframes.pipe.lazy_rows import Batched
 Strategy = Literal["auto", "masked", "lazy"]
 
 # Work is counted in additions. The CPU's figures were fitted to `python -m benchmarks suites`.
-MIN_GAIN = 0.1  # Of a step's work. Lazy starts compile more slowly, so less is not worth it.
+# Lazy starts compile more slowly, so they must gain about a tenth. A step fuses better than a
+# start, so that is this share of its count.
+MIN_GAIN = 0.06
 PASS_WORK = 50_000  # What a pass of the loop costs a CPU, besides its starts.
 # A guess, until a GPU has run it: about a millisecond on an H100. Each pass makes the host wait,
 # and a chain of small kernels takes as long for one env as for all.
 MIN_WORK_ON_ACCELERATOR = 4e9
 # Cheap starts take few large chunks, for steps in which many envs end. Costly ones waste less.
-FEWEST_CHUNKS, MOST_CHUNKS, WORK_FOR_A_CHUNK = 10, 48, 250
+FEWEST_CHUNKS, MOST_CHUNKS, WORK_FOR_A_CHUNK = 10, 64, 250
 USUAL_CHUNKS = 32
+LANES = 8  # Of a CPU's vectors.
 
 
 class StartPlan(NamedTuple):
@@ -29,17 +32,20 @@ class StartPlan(NamedTuple):
     is_forced: bool  # Whether it is lazy whatever that costs.
     min_work: float  # For each env: less than this gains too little.
 
-    def chunks(self, batch: Batched) -> tuple[int | None, int | None]:
-        """How many envs start at a time, on a CPU and on an accelerator. None is masked."""
+    def chunks(self, batch: Batched) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """How many envs start at a time, on a CPU and on an accelerator. No size means masked."""
         work = work_in(self.program, batch.varies if batch.sizes else None)
         # What all envs share, such as a sum over a table's weights, runs again in each pass.
         pass_work = PASS_WORK + work_in(self.program) - work
         total = batch.size * work if work > self.min_work else 0
-        usual = -(-batch.size // USUAL_CHUNKS) or None
-        on_cpu = elsewhere = usual if self.is_forced else None
+        usual = (-(-batch.size // USUAL_CHUNKS),) if batch.size else ()
+        on_cpu: tuple[int, ...] = usual if self.is_forced else ()
+        elsewhere = on_cpu
         if total > 2 * pass_work:
             count = min(max(work / WORK_FOR_A_CHUNK, FEWEST_CHUNKS), MOST_CHUNKS)
-            on_cpu = math.ceil(max(batch.size / count, pass_work / work))
+            chunk, large = math.ceil(max(batch.size / count, pass_work / work)), batch.size // 8
+            # A chunk that fills no vector is slow where many end, so those first take large ones.
+            on_cpu = (large, chunk) if chunk < LANES <= large else (chunk,)
         return on_cpu, usual if total > MIN_WORK_ON_ACCELERATOR else elsewhere
 
 

@@ -200,6 +200,19 @@ def test_nested_vmaps_over_seeds_parameters_and_closed_over_values():
     agrees(swept, jax.random.split(KEY, 3), jnp.array([0.5, 0.7, 0.9]), jnp.array([0.0, 1.0]))
 
 
+def test_large_and_small_chunks_cover_any_number_of_endings():
+    def stepped(strategy, chances):
+        env = Drift().pipe(jf.AutoReset(strategy=strategy))
+        env = env.vectorize(100, params={"gain": 0.7, "chance": chances})
+        return env.step(KEY, env.init(KEY)[0], jnp.zeros((100, 2)))
+
+    default, masked = (jax.jit(functools.partial(stepped, x)) for x in ("auto", "masked"))
+    for count in (0, 1, 2, 11, 12, 13, 50, 97, 100):
+        chances = np.float32(np.random.default_rng(count).permutation(100) < count)
+        assert masked(chances)[1].done.sum() == count
+        same(default(chances), masked(chances), 1e-6)
+
+
 def test_outer_vmaps_share_the_chunks():
     started = []
 
