@@ -22,7 +22,7 @@ PASS_WORK = 50_000  # What a pass of the loop costs a CPU, besides its starts.
 # and a chain of small kernels takes as long for one env as for all.
 MIN_WORK_ON_ACCELERATOR = 4e9
 # Cheap starts take few large chunks, for steps in which many envs end. Costly ones waste less.
-FEWEST_CHUNKS, MOST_CHUNKS, WORK_FOR_A_CHUNK = 10, 64, 250
+FEWEST_CHUNKS, MOST_CHUNKS, WORK_FOR_A_CHUNK = 8, 64, 250
 USUAL_CHUNKS = 32
 LANES = 8  # Of a CPU's vectors.
 
@@ -43,7 +43,10 @@ class StartPlan(NamedTuple):
         elsewhere = on_cpu
         if total > 2 * pass_work:
             count = min(max(work / WORK_FOR_A_CHUNK, FEWEST_CHUNKS), MOST_CHUNKS)
-            chunk, large = math.ceil(max(batch.size / count, pass_work / work)), batch.size // 8
+            chunk, large = (
+                math.ceil(max(batch.size / count, pass_work / work)),
+                batch.size // FEWEST_CHUNKS,
+            )
             # A chunk that fills no vector is slow where many end, so those first take large ones.
             on_cpu = (large, chunk) if chunk < LANES <= large else (chunk,)
         return on_cpu, usual if total > MIN_WORK_ON_ACCELERATOR else elsewhere
