@@ -47,10 +47,8 @@ class OneEnv(Module):
         (fn, key, inputs, counted), (layout, arrays) = call, split_arrays(transforms)
 
         def run_one(shared: tuple[PyTree, ...], own: tuple[PyTree, ...]) -> Pair:
-            (statistics, arrays, batch_key), (key, number, counted, states, inputs, params) = (
-                shared,
-                own,
-            )
+            statistics, arrays, batch_key = shared
+            key, number, counted, states, inputs, params = own
             pooled = pooling(join_arrays(layout, arrays), self.axis_names, counted)
             origin = None if number is None else EnvKey(key, batch_key, number)
             outermost = layers_of(with_own_params(env, params), pooled, origin)[-1]
@@ -60,10 +58,8 @@ class OneEnv(Module):
             return _but_frozen(new, statistics, pooled), (unnest(nested, len(transforms)), timestep)
 
         states, statistics = (None, ()) if state is None else (state[:2], state.statistics)
-        shared, per_env = (
-            (statistics, arrays, key),
-            (key, None, counted, states, inputs, self.params),
-        )
+        shared = statistics, arrays, key
+        per_env = key, None, counted, states, inputs, self.params
         statistics, ((env_state, own), timestep) = self._map(run_one, shared, per_env)
         return PipeState(env_state, own, statistics), timestep
 

@@ -184,7 +184,7 @@ def shift_and_read(push: Push, axis: int) -> Pushed:
 
 def _sliced(frames: jax.Array, indices: np.ndarray) -> jax.Array:
     first, last = int(indices[0]), int(indices[-1])
-    stride = int(indices[1] - first) if len(indices) > 1 else 1
+    stride = int(indices[1]) - first if len(indices) > 1 else 1
     if stride and np.array_equal(indices, range(first, last + np.sign(stride), stride)):
         run = jax.lax.slice_in_dim(frames, min(first, last), max(first, last) + 1, abs(stride))
         return run if stride > 0 else run[::-1]

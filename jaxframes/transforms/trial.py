@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jaxframes.base import checks
 from jaxframes.base.cost import work_of
-from jaxframes.base.trees import PyTree
+from jaxframes.base.trees import PyTree, new_containers
 from jaxframes.core.env import Env
 from jaxframes.core.timestep import TimeStep, with_info
 from jaxframes.core.transform import Pair, Transform
@@ -61,7 +61,8 @@ class Trial(Transform):
 
     def step(self, env: Env, key: jax.Array, state: Pair, action: PyTree) -> tuple[Pair, TimeStep]:
         def step() -> tuple[PyTree, TimeStep]:
-            return env.step(jax.random.split(key)[0], state[0], action)
+            # New containers, since an env may write into those that it is given.
+            return env.step(jax.random.split(key)[0], *new_containers((state[0], action)))
 
         # Traced apart, since `evaluate` must see the real step outside any jit.
         step_work, (inner, timestep) = work_of(step), step()

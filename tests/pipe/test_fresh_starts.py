@@ -74,6 +74,18 @@ def test_a_trial_and_a_single_env_skip_costly_starts():
     assert step_module(Drift(4096).pipe(jf.AutoReset())).count("case") > masked.count("case")
 
 
+@pytest.mark.parametrize("mode", MODES)
+def test_an_env_may_write_into_its_state(mode):
+    class InPlace(Drift):
+        def step(self, key, state, action):
+            new, timestep = super().step(key, state, action)
+            state.update(new)
+            return state, timestep
+
+    envs = (kind().pipe(jf.Trial(2), jf.AutoReset(mode=mode)) for kind in (InPlace, Drift))
+    same(*(env.step(KEY, env.init(KEY)[0], jnp.ones(2)) for env in envs))
+
+
 def test_ataris_idle_starts_are_lazy():
     game = Drift(1).pipe(jf.Map(lambda x: jnp.full((12, 12, 3), x[0]).astype(jnp.uint8)))
     assert is_lazy(game.pipe(*jf.atari_preprocessing(size=6), jf.AutoReset()).vectorize(64))
