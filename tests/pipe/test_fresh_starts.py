@@ -91,6 +91,7 @@ def test_ataris_idle_starts_are_lazy():
     assert is_lazy(game.pipe(*jf.atari_preprocessing(size=6), jf.AutoReset()).vectorize(64))
 
 
+@pytest.mark.every_jax
 def test_the_tools_that_add_a_reset_add_the_default():
     export = jf.to_gymnax(Drift())
     keys, actions = jax.random.split(KEY, 8), jnp.zeros((8, 2))
@@ -144,6 +145,7 @@ def test_reverse_gradients(mode, argnums):
     agrees(graded(argnums, mode=mode), 0.5, 0.7, 0.1)
 
 
+@pytest.mark.every_jax
 def test_a_policys_gradient_keeps_the_start_lazy():
     assert "popcnt" in jax.jit(jax.grad(functools.partial(total, "auto"))).lower(0.5).as_text()
 
@@ -212,6 +214,7 @@ def test_nested_vmaps_over_seeds_parameters_and_closed_over_values():
     agrees(swept, jax.random.split(KEY, 3), jnp.array([0.5, 0.7, 0.9]), jnp.array([0.0, 1.0]))
 
 
+@pytest.mark.every_jax
 def test_large_and_small_chunks_cover_any_number_of_endings():
     def stepped(strategy, chances):
         env = Drift().pipe(jf.AutoReset(strategy=strategy))
@@ -225,6 +228,7 @@ def test_large_and_small_chunks_cover_any_number_of_endings():
         same(default(chances), masked(chances), 1e-6)
 
 
+@pytest.mark.every_jax
 def test_outer_vmaps_share_the_chunks():
     started = []
 

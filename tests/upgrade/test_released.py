@@ -130,6 +130,7 @@ def test_a_released_checkpoint_opens_into_a_fresh_runs_target(tmp_path):
 
 
 @pytest.mark.third_party
+@pytest.mark.every_jax
 def test_the_readmes_pipe_resumes_from_a_released_checkpoint():
     transforms = jf.Map(lambda x: x[::2]), jf.AutoReset(), jf.FrameStack(2)
     env = jf.from_gymnax("CartPole-v1").pipe(*transforms).vectorize(3)
