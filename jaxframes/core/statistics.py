@@ -111,7 +111,9 @@ class Pooled(Module):
 
         def update(lead: int, x: jax.Array, old: PyTree, *more: jax.Array) -> PyTree:
             samples = jax.lax.stop_gradient(jnp.stack([x, *more]).reshape(-1, *x.shape[lead:]))
-            pool = Pool(jnp.repeat(counted, len(samples) // len(counted)), self._pool_axes)
+            # Not `jnp.repeat`, which jax 0.9 refuses under an explicit mesh.
+            flags = jnp.broadcast_to(counted[:, None], (len(counted), len(samples) // len(counted)))
+            pool = Pool(flags.ravel(), self._pool_axes)
             return self.update(old, samples, pool)
 
         return Shared(self._map(update, values[0], state.value, *values[1:]))
