@@ -3,7 +3,7 @@
 import abc
 import functools
 import warnings
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -14,6 +14,7 @@ from jaxframes.base import checks
 from jaxframes.base.module import compiled
 from jaxframes.base.static import Static
 from jaxframes.base.trees import PyTree, as_array, is_key, path_name
+from jaxframes.core.capabilities import Observing
 from jaxframes.core.env import Env
 from jaxframes.core.specs import Box, Discrete, Spec, conform, neutral, shapes_of
 from jaxframes.core.timestep import PLAYER, TimeStep, num_players, with_info
@@ -39,7 +40,7 @@ class Randomized(NamedTuple):
     drawn: dict[str, jax.Array]  # This episode's parameters, by path: only those that changed.
 
 
-class Adapter(Env):
+class Adapter(Env, Observing):
     """Another library's env, as `from_gymnax` and its like return it.
 
     A subclass sets `action_spec`, calls this `__init__`, and gives `reset_backend` and
@@ -59,7 +60,6 @@ class Adapter(Env):
 
     leaf_fields = ("params",)
     _uses_drawn = True
-    _fixed: Sequence[Any] = ()  # For each leaf of `params`: whether a level sets it.
 
     def __init__(
         self,
@@ -113,10 +113,7 @@ class Adapter(Env):
     def with_params(self, params: PyTree) -> Self:
         return self._replace(params=params, _uses_drawn=False)
 
-    def _on_level(self, params: PyTree, fixed: Sequence[Any]) -> Self:
-        return self._replace(params=params, _fixed=tuple(fixed) if self.randomize else ())
-
-    def _observed(self, key: jax.Array, state: PyTree) -> tuple[PyTree, tuple[PyTree, PyTree]]:
+    def observed_anew(self, key: jax.Array, state: PyTree) -> tuple[PyTree, tuple[PyTree, PyTree]]:
         # New containers, since libraries write into the dicts that they are given.
         own = jax.tree.map(lambda leaf: leaf, self.backend_state(state))
         own, observation, mask = self._observe_backend(key, own, self.backend_params(state))
@@ -174,10 +171,6 @@ class Adapter(Env):
         if self.randomize:
             key, draw_key = jax.random.split(key)
             drawn = self._draw(draw_key)
-        leaves = jax.tree.leaves_with_path(self.params) if self._fixed else []
-        for (path, x), is_fixed in zip(leaves, self._fixed, strict=True):
-            if (name := path_name(path)) in drawn:
-                drawn[name] = jnp.where(is_fixed, jnp.full_like(drawn[name], x), drawn[name])
         params = self._with_drawn(drawn) if self._uses_drawn else self.params
         if not self._uses_drawn:  # The state keeps its form, and tells the truth.
             fixed = {path_name(path): x for path, x in jax.tree.leaves_with_path(params)}

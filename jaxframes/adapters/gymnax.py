@@ -151,7 +151,7 @@ class GymnaxEnv(Adapter):
         return state, observation, None
 
     @property
-    def _observes_as_it_starts(self) -> bool:  # type: ignore[override]
+    def observes_as_it_starts(self) -> bool:  # type: ignore[override]
         return defined_in(self.backend, "reset_env") in LIBRARIES
 
     def _observe_backend(

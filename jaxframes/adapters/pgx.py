@@ -9,6 +9,7 @@ from jaxframes.adapters.base import Adapter, made_once
 from jaxframes.base import checks
 from jaxframes.base.optional import require
 from jaxframes.base.trees import PyTree
+from jaxframes.core.capabilities import Seated
 from jaxframes.core.env import Env
 from jaxframes.core.specs import Discrete
 from jaxframes.core.timestep import PLAYER, TimeStep
@@ -46,17 +47,20 @@ def from_pgx(name_or_env: Any) -> Env:
     return PgxEnv(type(name_or_env).__name__, name_or_env)
 
 
-class PgxEnv(Adapter):
+class PgxEnv(Adapter, Seated):
     _viewer: int | None = None  # Who is shown the end of a game, in place of the next player.
 
     def __init__(self, name: str, backend: Any) -> None:
         mask = jax.eval_shape(backend.init, jax.random.key(0)).legal_action_mask
         self.action_spec = Discrete(len(mask))
-        kind = type(backend)  # A subclass may have other rules.
-        self._alternates = kind.__module__.startswith("pgx.") and kind.__name__ in ALTERNATING
         super().__init__(name, backend)
 
-    def _seen_by(self, player: int) -> Self:
+    @property
+    def alternates(self) -> bool:
+        kind = type(self.backend)  # A subclass may have other rules.
+        return kind.__module__.startswith("pgx.") and kind.__name__ in ALTERNATING
+
+    def seen_by(self, player: int) -> Self:
         return self._replace(_viewer=player)
 
     def player_to_move(self, state: PyTree) -> jax.Array:

@@ -1,16 +1,31 @@
 """Follows values through a traced function: what each result is a copy of, and what it reads."""
 
+import copy
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Primitive
 from jax.interpreters import batching
 
-from jaxframes.base.programs import CALLS, UNCHANGED, inner_programs, scan_parts
+from jaxframes.base.programs import (
+    CALLS,
+    INDICES,
+    UNCHANGED,
+    has_unseen_memory,
+    inner_programs,
+    scan_parts,
+)
 from jaxframes.base.trees import Path, PyTree, Tree, by_path
+
+UNKNOWN: Path = (
+    "given",
+    "unknown",
+)  # What comes from memory that cannot be followed may be anything.
+# By one input, these choose among the others or blank them.
+GATES = INDICES | {"cond": slice(0, 1)} | dict.fromkeys(("mul", "and", "dot_general"), slice(2))
 
 
 class Flow(NamedTuple):
@@ -74,19 +89,30 @@ class Dataflow:
     """
 
     def __init__(self, fn: Callable[[PyTree], PyTree], given: PyTree) -> None:
-        program, results = jax.make_jaxpr(fn, return_shape=True)(given)
-        self.sources = set(inputs := by_path(given, "given"))
+        self._program, results = jax.make_jaxpr(fn, return_shape=True)(given)
+        self._inputs, self._results = list(by_path(given, "given")), list(by_path(results))
+        self.outermost = {x.params["name"] for x in self._program.eqns if is_opaque(x)}
+        self.analyse(())
+
+    def analyse(self, controls: Sequence[frozenset[Path]]) -> None:
+        self.sources, self._controls = set(self._inputs), controls
         self.flows: dict[Path, Flow] = {}
-        outputs, self.calls = self._follow(program.jaxpr, list(map(_source, inputs)))
-        self.outermost = {x.params["name"] for x in program.eqns if is_opaque(x)}
-        self.flows |= zip(by_path(results), outputs, strict=True)
+        outputs, self.calls = self._follow(self._program.jaxpr, list(map(_source, self._inputs)))
+        self.flows |= zip(self._results, outputs, strict=True)
+
+    def cut_by(self, controls: Sequence[frozenset[Path]]) -> Self:
+        """A copy in which a value that a control's sources have chosen reads nothing else."""
+        cut = copy.copy(self)
+        cut.analyse(controls)
+        return cut
 
     def at(self, *start: str | int) -> dict[Path, Flow]:
         """The flows within a place, by the rest of their paths."""
         return {at[len(start) :]: flow for at, flow in self.flows.items() if within(at, start)}
 
     def reads(self, *start: str | int) -> frozenset[Path]:
-        return _computed(self.at(*start).values()).reads
+        reads = _computed(self.at(*start).values()).reads
+        return reads | self.sources if UNKNOWN in reads else reads
 
     def copies(self, place: Path, *origins: Path) -> bool:
         """Whether `place` has just the first origin's arrays, each taken from one of `origins`."""
@@ -117,6 +143,10 @@ class Dataflow:
                 self.flows[place] = _either(flow, self.flows.get(place, flow))
             self.sources.update(places := [place for place, _ in params["results"]])
             return list(map(_source, places)), Counter({params["name"]: params["times"]})
+        choosers = _computed(inputs[GATES[name]] if name in GATES else ()).reads
+        cuts = [x for x in self._controls if x <= choosers]
+        if cuts and name != "cond":
+            return [Flow(reads=frozenset().union(*cuts))] * size, Counter()
         if name in UNCHANGED:
             return inputs, Counter()
         if name == "select_n":
@@ -130,8 +160,10 @@ class Dataflow:
             outputs, calls = zip(*(self._follow(x, inputs[1:]) for x in programs), strict=True)
             uneven = {name: math.inf for a in calls for b in calls for name in a - b}
             chosen = [_chosen(inputs[0], options) for options in zip(*outputs, strict=True)]
+            chosen = [Flow(reads=frozenset().union(*cuts))] * size if cuts else chosen
             return chosen, calls[0] + Counter(uneven)
         mixed, unknown = _computed(inputs), Counter[str]()
+        mixed = _computed([mixed, _source(UNKNOWN)]) if has_unseen_memory(equation) else mixed
         for program in programs:
             results, more = self._follow(
                 program, [mixed] * len(getattr(program, "jaxpr", program).invars)
@@ -150,4 +182,5 @@ class Dataflow:
                 break
             carry = wider
         length, ys = equation.params["length"], [_computed([y]) for y in outputs[len(carry) :]]
-        return outputs[: len(carry)] + ys, Counter({x: n * length for x, n in calls.items()})
+        last = outputs[: len(carry)] if length else scan_parts(equation, inputs)[1]
+        return last + ys, Counter({x: n * length for x, n in calls.items()})

@@ -27,6 +27,12 @@ def inner_programs(equation: JaxprEqn) -> list[Jaxpr]:
     return [x for x in jax.tree.leaves(equation.params) if hasattr(x, "eqns")]
 
 
+def has_unseen_memory(equation: JaxprEqn) -> bool:
+    """Whether its results may come from a `jax.Ref` or from the host, besides from its inputs."""
+    has_ref = any(isinstance(x.aval, jax.ref.AbstractRef) for x in equation.invars)
+    return has_ref or equation.primitive.name == "io_callback"
+
+
 def follows_from(program: Any, inputs: Sequence[bool]) -> list[bool]:
     """For each result, whether it may depend on one of the flagged inputs."""
     program = getattr(program, "jaxpr", program)
@@ -36,8 +42,8 @@ def follows_from(program: Any, inputs: Sequence[bool]) -> list[bool]:
         return [not isinstance(x, Literal) and x in flagged for x in atoms]
 
     for equation in program.eqns:
-        if any(flags := read(equation.invars)):
-            is_call = equation.primitive.name in CALLS
+        if any(flags := read(equation.invars)) or has_unseen_memory(equation):
+            is_call = equation.primitive.name in CALLS and not has_unseen_memory(equation)
             results = follows_from(inner_programs(equation)[0], flags) if is_call else None
             flagged.update(itertools.compress(equation.outvars, results or itertools.repeat(True)))
     return read(program.outvars)

@@ -1,13 +1,16 @@
 """Learns what a function does by tracing it, so that its author need not declare it."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from jaxframes.base.programs import inner_programs
+from jaxframes.base.static import fingerprint
 from jaxframes.base.trees import PyTree, Tree
 
 
@@ -46,6 +49,25 @@ def constant_result(fn: Callable[..., jax.Array], *shapes: PyTree) -> int | None
         return int(jax.core.eval_jaxpr(needed, program.consts)[0])
 
 
+def same_result(a: Callable[..., jax.Array], b: Callable[..., jax.Array], *shapes: PyTree) -> bool:
+    """Whether two functions give one constant, or compute their result in one way."""
+
+    def essence(fn: Callable[..., jax.Array]) -> Hashable:
+        closed = jax.make_jaxpr(fn)(*shapes)
+        program = closed.jaxpr.replace(
+            constvars=[], invars=[*closed.jaxpr.constvars, *closed.jaxpr.invars]
+        )
+        needed, used = dce_jaxpr(program, [True])
+        consts = list(itertools.compress(closed.consts, used))
+        inputs = tuple(used[len(closed.consts) :])
+        if any(inputs) or any(x.primitive.name == "opaque" for x in needed.eqns):
+            return str(needed), inputs, fingerprint(consts)
+        with jax.core.eval_context():  # Also while a caller is being traced.
+            return fingerprint(jnp.asarray(jax.core.eval_jaxpr(needed, (), *consts)[0]))
+
+    return essence(a) == essence(b)
+
+
 def without_side_effects(fn: Callable[..., Any], reason: str) -> Callable[..., Any]:
     """`fn`, for calls whose result may be thrown away. It is traced once, however often called."""
     jitted = jax.jit(fn, inline=True)
@@ -73,6 +95,25 @@ def traced_with_closure(fn: Callable[[], Tree]) -> tuple[Any, list[jax.Array], T
     program = closed.jaxpr.replace(constvars=[], invars=closed.jaxpr.constvars)
     needed, used = dce_jaxpr(program, [True] * len(program.outvars))
     return needed, list(itertools.compress(closed.consts, used)), shapes
+
+
+_exit = Primitive("exit")
+_exit.multiple_results = True
+_exit.def_abstract_eval(lambda *_, structure: [])
+
+
+def exit_with(value: PyTree) -> None:
+    """Marks the place where `until_exit` stops, outside any loop, branch or `jit`."""
+    leaves, structure = jax.tree.flatten(value)
+    _exit.bind(*leaves, structure=structure)
+
+
+def until_exit(fn: Callable[[], object]) -> PyTree:
+    """Runs `fn` up to its `exit_with`, and returns what that was given."""
+    closed = jax.make_jaxpr(fn)()
+    end, mark = next((i, x) for i, x in enumerate(closed.eqns) if x.primitive is _exit)
+    head = closed.jaxpr.replace(eqns=closed.eqns[:end], outvars=mark.invars)
+    return mark.params["structure"].unflatten(jax.core.eval_jaxpr(head, closed.consts))
 
 
 def silently(fn: Callable[[], Tree], reason: str) -> Tree:

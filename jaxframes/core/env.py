@@ -66,8 +66,6 @@ class Env(Module, Generic[State]):
     reset_mode: ResetMode | None = None
     time_limit: int | None = None
     draws_each_episode: bool = False
-    _observes_as_it_starts = False  # Whether `_observed` is known to be right, without a trial.
-    _alternates = False  # Whether it is a game in which two players strictly take turns.
 
     @abc.abstractmethod
     def init(self, key: jax.Array) -> tuple[State, TimeStep]:
@@ -146,27 +144,6 @@ class Env(Module, Generic[State]):
         refuses it.
         """
         return self._replace(params=params)
-
-    def _on_level(self, params: PyTree, fixed: Sequence[Any]) -> Self:
-        """`with_params`, but `randomize` may go on drawing the leaves that are not `fixed`."""
-        return self.with_params(params)
-
-    def _observed(self, key: jax.Array, state: State) -> tuple[State, tuple[PyTree, PyTree]]:
-        """The state with any observation in it brought up to date, and `(observation, mask)`."""
-        raise NotImplementedError
-
-    def _seen_by(self, player: int) -> Self:
-        """In a game of turns, a copy whose endings are shown to that player, if it can do so."""
-        return self
-
-    def _require_batch(self, batch: object) -> None:
-        """Raises unless this kind of batch can run it."""
-        if self.num_envs is not None:
-            raise ValueError(
-                f"{self._label()} has num_envs={self.num_envs}, but transforms are written for one "
-                "env. Write it for one and call vectorize. For a batch on the host, use "
-                "from_gymnasium."
-            )
 
     def _label(self) -> str:
         return type(self).__name__

@@ -131,6 +131,10 @@ class Pooled(Module):
         """A copy that applies `statistics`. Override it to accept them in other forms."""
         return self._replace(statistics=statistics)
 
+    def counting_where(self, flag: ArrayLike) -> Self:
+        """A copy that also leaves this env's samples out unless `flag` is true."""
+        return self._replace(_counted=self._counted & flag)
+
     def _map(self, fn: Callable[..., Any], x: PyTree, *others: PyTree) -> PyTree:
         """Maps `fn(number of leading sample axes, leaf, ...)` over the arrays of `x`."""
 
@@ -192,7 +196,7 @@ def step_counting_final(
     """`step_with_final` from `step` alone. Each real value counts once, before either output."""
 
     def step_final(state: PyTree, counted: ArrayLike) -> tuple[PyTree, PyTree]:
-        counting = map_nodes(lambda x: x._replace(_counted=x._counted & counted), stream, Pooled)  # noqa: SLF001
+        counting = map_nodes(lambda x: x.counting_where(counted), stream, Pooled)
         return counting.step(state, final_x, jnp.asarray(False), key=key)
 
     def with_statistics_of(other: PyTree) -> PyTree:

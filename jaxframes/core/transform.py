@@ -1,6 +1,6 @@
 """Transforms of an env: the general kind, and the kind that steps it once."""
 
-from typing import Any, ClassVar, Generic, Literal, Self, TypeAlias, cast
+from typing import Any, ClassVar, Generic, Literal, TypeAlias, cast
 
 import jax
 
@@ -43,10 +43,6 @@ class Transform(Module):
 
     stage: ClassVar[Stage] = None
     keeps_observations: ClassVar[bool] = False
-    # The pipe watches the steps of one that calls `env.init` in its `step`, to pass on what lasts.
-    # Those that call `after` themselves need no watch.
-    _needs_no_watch = _is_watched = False
-    _varies: tuple[bool, ...] = ()  # For each of the env's parameters: whether it chooses that.
 
     def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
@@ -76,18 +72,6 @@ class Transform(Module):
 
     def check(self, env: Env) -> None:
         """Raises or warns if this does not suit `env`. Runs once, when the pipe is built."""
-
-    def _fitted(self, env: Env) -> Self:
-        """What the pipe keeps, for a transform that must note something of `env` when built."""
-        return self
-
-    def _on_params(self, bare: Env, own: PyTree) -> Env:
-        """The bare env, with any parameters that this chose for the present episode."""
-        return bare
-
-    def _for_params(self) -> Self:
-        """What it becomes when a layer above sets the parameters."""
-        return self
 
 
 class StepTransform(Transform, Generic[State]):

@@ -14,12 +14,11 @@ from jaxframes.core.env import Env, batch_shape, require_env
 from jaxframes.core.policy import Policy, checked_output, random_policy
 from jaxframes.core.statistics import is_learning, with_statistics
 from jaxframes.core.stream import StreamTransform
-from jaxframes.core.timestep import TimeStep, map_nested
-from jaxframes.data.numbered import first_starts, numbered
+from jaxframes.core.timestep import TimeStep
 from jaxframes.data.rollout import Carry
-from jaxframes.data.task_totals import ENDED, TOTALS, with_task_totals
-from jaxframes.pipe.pipe import Pipe
-from jaxframes.transforms.auto_reset import with_reset
+from jaxframes.data.scoring import first_report
+from jaxframes.pipe.pipe import Pipe, start_reporting
+from jaxframes.transforms.added_reset import with_plain_reset, with_reset
 from jaxframes.transforms.episode import EpisodeTotals
 
 MAX_STEPS = 100_000
@@ -95,13 +94,16 @@ def evaluate(
     init_key, key = jax.random.split(checks.key(key))
     same_starts = checks.flag("same_starts", same_starts)
     shared_key = jax.random.fold_in(init_key, 2**31 - 5) if same_starts else None
-    pipe = numbered(_scoring(env.pipe(), statistics), shared_key)
+    pipe = with_plain_reset(with_reset(_frozen(env.pipe(), statistics), same_draws=same_starts))
+    report, player = first_report(pipe, shared_key)
     if max_steps is None:
-        max_steps = max(MAX_STEPS, (pipe.time_limit or 0) + 1)
+        max_steps = min(max(MAX_STEPS, (pipe.time_limit or 0) + 1), 2**31 - 1)
     max_steps = checks.count("max_steps", max_steps)
     act = random_policy(pipe) if policy is None else checks.function("policy", policy)
-    start = Carry(*first_starts(pipe, init_key), policy_state)
+    start = Carry(*start_reporting(pipe, init_key, report), policy_state)
     totals, last = _run(pipe, act, key, start, num_episodes, max_steps, names)
+    if player is not None:
+        totals = totals._replace(episode_return=totals.episode_return[:, player])
 
     never_ended = (totals.episode_length == 0).any()
     message = (
@@ -112,8 +114,7 @@ def evaluate(
     return EpisodeRecords(*totals, **last) if names else totals
 
 
-def _scoring(pipe: Pipe, statistics: PyTree) -> Pipe:
-    """`pipe` with fixed statistics, fresh starts, and the task's own totals in `info`."""
+def _frozen(pipe: Pipe, statistics: PyTree) -> Pipe:
     if statistics is not None:
         pipe = with_statistics(pipe, statistics)
     if live := [x for x in pipe.transforms if isinstance(x, StreamTransform) and is_learning(x)]:
@@ -122,16 +123,7 @@ def _scoring(pipe: Pipe, statistics: PyTree) -> Pipe:
             "values than in training. Pass statistics=jf.get_statistics(state).",
             stacklevel=3,
         )
-    return with_task_totals(with_reset(pipe))
-
-
-def _plain(timestep: TimeStep) -> TimeStep:
-    """The timestep as the user's own pipe gives it."""
-
-    def without_scores(one: TimeStep) -> TimeStep:
-        return one._replace(info={k: x for k, x in one.info.items() if k not in (TOTALS, ENDED)})
-
-    return map_nested(without_scores, timestep)
+    return pipe
 
 
 def _run(
@@ -151,16 +143,17 @@ def _run(
             tree = jax.sharding.reshard(tree, jax.sharding.PartitionSpec())
         return tree if pipe.num_envs else repeated(tree, 1)
 
-    def kept(timestep: TimeStep) -> tuple[EpisodeTotals, dict[str, PyTree]]:
-        return timestep.info[TOTALS], {name: getattr(_plain(timestep), name) for name in names}
+    def kept(state: PyTree, timestep: TimeStep) -> tuple[EpisodeTotals, dict[str, PyTree]]:
+        totals = EpisodeTotals(*state.env.report.score.latest)
+        return totals, {name: getattr(timestep, name) for name in names}
 
     def step(loop: Any) -> Any:
         key, (state, timestep, policy_state), episode, steps, totals = loop
         key, policy_key, env_key = jax.random.split(key, 3)
-        output = act(policy_key, _plain(timestep), policy_state)
+        output = act(policy_key, timestep, policy_state)
         output = checked_output(output, pipe.action_spec, batch_shape(pipe))
         state, timestep = pipe.step(env_key, state, output.action)
-        ended, so_far = by_env((timestep.info[ENDED], kept(timestep)))
+        ended, so_far = by_env((state.env.report.episodes.ended, kept(state, timestep)))
         place = jnp.where(ended, episode, num_episodes)
         totals = jax.tree.map(lambda all_, x: all_.at[place].set(x, mode="drop"), totals, so_far)
         policy_state = policy_state if output.policy_state is None else output.policy_state
@@ -172,7 +165,7 @@ def _run(
         needed, steps = loop[2] < num_episodes, loop[3]
         return needed.any() & ~(needed & (steps >= max_steps)).any()
 
-    one, fields = jax.tree.map(lambda x: x[0], by_env(kept(start.timestep)))
+    one, fields = jax.tree.map(lambda x: x[0], by_env(kept(*start[:2])))
     no_totals = EpisodeTotals(jax.tree.map(lambda x: x + jnp.nan, one[0]), one[1] * 0)
     unknown = no_totals, zeros_like(fields)
     episode = jnp.arange(num_envs, dtype=jnp.int32)

@@ -45,7 +45,7 @@ def flatten_substeps(trajectory: Trajectory) -> Trajectory:
     fields |= {
         "action": trajectory.info["substep_actions"],
         "next_observation": steps.final_observation,
-        "env_state": None if trajectory.env_state is None else info.pop("env_state"),
+        "env_state": None if trajectory.env_state is None else info.pop("env_state", None),
         "info": info,
     }
     if trajectory.first is not None:

@@ -1,12 +1,13 @@
 """An env that shows recorded episodes."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxframes.base.trees import PyTree, Tree
+from jaxframes.core.capabilities import Sequential
 from jaxframes.core.env import Env
 from jaxframes.core.timestep import TimeStep
 
@@ -26,7 +27,7 @@ def first_rows(lengths: np.ndarray) -> np.ndarray:
     return np.cumsum([0, *(lengths + 1)], dtype=np.int32)
 
 
-class Recording(Env[jax.Array]):
+class Recording(Env[jax.Array], Sequential):
     """Starts a random episode, and shows its next step whatever the action. Its state is a row."""
 
     leaf_fields = ("rows", "starts")
@@ -42,7 +43,12 @@ class Recording(Env[jax.Array]):
             action_spec,
         )
 
-    def starting_at(self, row: jax.Array) -> "Recording":
+    def on_episode(self, number: jax.Array) -> Self:
+        row = (
+            jnp.asarray(self.starts)
+            .at[number]
+            .get(mode="fill", fill_value=len(self.rows.terminated))
+        )
         return self._replace(starts=row[None])
 
     def init(self, key: jax.Array) -> tuple[jax.Array, TimeStep]:

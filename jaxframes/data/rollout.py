@@ -15,15 +15,17 @@ from jaxframes.base.trees import PyTree, as_arrays, repeated
 from jaxframes.base.unroll import scan_unrolled_on_gpu
 from jaxframes.core.env import Env, batch_shape, require_env
 from jaxframes.core.policy import Policy, checked_output, random_policy
-from jaxframes.core.timestep import TimeStep
+from jaxframes.core.timestep import TimeStep, map_nested
 from jaxframes.data.compact import FrameRecorder
-from jaxframes.data.env_state import showing_state, split_info, with_state, without_state
+from jaxframes.data.env_states import recorded_states, reporting_states
 from jaxframes.data.flatten_substeps import partial_records
 from jaxframes.data.progress import progress_bar
 from jaxframes.data.trajectory import FIELDS, Trajectory
 from jaxframes.pipe.masked import step_where
 from jaxframes.pipe.pipe import Pipe, checked_state
+from jaxframes.pipe.report import split_report
 from jaxframes.pipe.state import PipeState
+from jaxframes.transforms.substeps import without_state
 
 DEFAULT_RECORD = tuple(name for name in FIELDS if name not in ("action_mask", "env_state"))
 # Unrolling saves a GPU launches. Where the batch's state is large, it would only take more memory.
@@ -39,7 +41,7 @@ class Carry(NamedTuple):
 
 
 class Script(NamedTuple):
-    """A policy that also says, from a pipe's state, which envs have steps left to take."""
+    """A policy that is shown the report, and says from a pipe's state which envs go on."""
 
     policy: Callable[..., PyTree]
     goes_on: Callable[[PipeState], jax.Array] | None
@@ -118,25 +120,25 @@ def rollout(
         carry = carry._replace(state=PipeState(carry.state, (), ()))
     checked_state(pipe, carry.state)
     if "env_state" in names:
-        pipe = showing_state(pipe)
-        state = carry.state._replace(transforms=(None, *carry.state.transforms))
-        carry = carry._replace(state=state, timestep=with_state(carry.timestep, state.env))
+        carry = Carry(*reporting_states(pipe, *carry[:2]), carry.policy_state)
 
     show = progress_bar(num_steps) if checks.flag("progress", progress) else None
     if show and unroll is None:
         unroll = 1  # Calls to the host from within one pass may come in any order.
 
-    def as_given(state: PipeState) -> PyTree:
-        if "env_state" in names:
-            state = state._replace(transforms=state.transforms[1:])
-        return state if isinstance(env, Pipe) else state.env
+    def as_given(carry: Carry) -> Carry:
+        state = carry.state._replace(env=split_report(carry.state.env)[0])
+        timestep = map_nested(without_state, carry.timestep)
+        return Carry(state if isinstance(env, Pipe) else state.env, timestep, carry.policy_state)
 
     def step(carry: Carry, key: jax.Array, t: jax.Array) -> tuple[Carry, dict[str, Any]]:
         state, before, policy_state = carry
         if show:
             show(t + 1)
         policy_key, env_key = jax.random.split(key)
-        output = act(policy_key, before, policy_state, *[as_given(state)] * pass_state)
+        given = carry if isinstance(act, Script) else as_given(carry)
+        inputs = policy_key, given.timestep, policy_state
+        output = act(*inputs, given.state) if pass_state else act(*inputs)
         action, extras, new_state = checked_output(output, pipe.action_spec, batch_shape(pipe))
         if isinstance(act, Script) and act.goes_on:
             state, after = step_where(pipe, env_key, state, before, action, act.goes_on(state))
@@ -145,7 +147,9 @@ def rollout(
             state, after = step_where(pipe, env_key, state, before, action, mask)
         else:
             state, after = pipe.step(env_key, state, action)
-        env_state, info = split_info(after) if "env_state" in names else (None, after.info)
+        env_state, info = (
+            recorded_states(state, after) if "env_state" in names else (None, after.info)
+        )
         fields = {
             **after._asdict(),
             "first": before.first,
@@ -170,9 +174,8 @@ def rollout(
     keys = jax.random.split(key, num_steps)
     end, fields, seen = _scan_and_observe(step, observe, carry, keys, earlier, _loop(unroll, carry))
     fields["observation"] = recorder.observations(seen) if recorder else seen
-    timestep = without_state(end.timestep) if "env_state" in names else end.timestep
-    end = end._replace(state=as_given(end.state), timestep=timestep)
-    return end, Trajectory(batched=bool(pipe.num_envs), partial=partial_records(pipe), **fields)
+    steps = Trajectory(batched=bool(pipe.num_envs), partial=partial_records(pipe), **fields)
+    return as_given(end), steps
 
 
 def _loop(unroll: int | None, start: Carry) -> Callable[..., Any]:

@@ -167,6 +167,12 @@ def _require_none_needed(needed: Unseen) -> None:
     names += ["a random key"] * needed.key + ["the backend's state"] * any(
         jax.tree.leaves(needed.state)
     )
+    if any(jax.tree.leaves(needed.params)):
+        raise ValueError(
+            "The commands depend on parameters that differ by env or by level, as where "
+            "RescaleAction reads their bounds. Put that layer after Levels, or build the "
+            "controller from a pipe that has the robot's parameters."
+        )
     if names:
         raise ValueError(
             f"The commands depend on {', '.join(dict.fromkeys(names))}, which a robot's reading "

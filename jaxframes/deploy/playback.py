@@ -12,14 +12,17 @@ import jax.numpy as jnp
 
 from jaxframes.base.trees import PyTree, repeated, zeros_like
 from jaxframes.core.env import Env
-from jaxframes.core.specs import conform
+from jaxframes.core.specs import conform, shapes_of
 from jaxframes.core.timestep import FLAGS, TimeStep, map_observations
 from jaxframes.core.transform import Pair, Transform
 from jaxframes.deploy.packing import SCOPE
 from jaxframes.deploy.reading import Reading
 from jaxframes.deploy.rings import oldest_first, with_known_counters
 from jaxframes.deploy.roles import Role, roles_of
-from jaxframes.pipe.layer import Layer, start_shapes
+from jaxframes.pipe.base_layer import layers_of, start_shapes
+from jaxframes.pipe.batch import with_own_params
+from jaxframes.pipe.brief import ChoosesLevels
+from jaxframes.pipe.layer import Layer, layers_in, told
 from jaxframes.pipe.pipe import Pipe
 from jaxframes.pipe.sim_only import on_robot
 from jaxframes.pipe.state import nest, unnest
@@ -32,10 +35,11 @@ class Unseen(NamedTuple):
 
     key: jax.Array
     state: PyTree
+    params: tuple[PyTree, PyTree]  # Those that are one env's own, and the state of any `Levels`.
     timesteps: list[TimeStep]  # The bare env's, and then each layer's.
 
 
-class Recording(NamedTuple):
+class Commands(NamedTuple):
     commands: PyTree
     length: jax.Array
 
@@ -45,7 +49,7 @@ class _Tape(Transform):
 
     leaf_fields = ("start", "shown")
 
-    def __init__(self, env_state: PyTree, blank: Recording, shown: TimeStep) -> None:
+    def __init__(self, env_state: PyTree, blank: Commands, shown: TimeStep) -> None:
         self.start, self.shown = nest(env_state, [blank]), shown
 
     def init(self, env: Env, key: jax.Array) -> tuple[Pair, TimeStep]:
@@ -55,7 +59,7 @@ class _Tape(Transform):
         inner, (commands, count) = state
         action = conform("the command", action, env.action_spec)
         commands = jax.tree.map(lambda rows, one: rows.at[count].set(one), commands, action)
-        return (inner, Recording(commands, count + 1)), self.shown
+        return (inner, Commands(commands, count + 1)), self.shown
 
 
 class _Played(Layer):
@@ -68,9 +72,11 @@ class _Played(Layer):
         trained: Layer,
         show: Callable[[Pair, TimeStep], TimeStep],
         label: str,
+        unseen: TimeStep,
     ) -> None:
         super().__init__(inner, transform)
         self.trained, self.show, self.label = trained, show, label
+        self.ending = {name: getattr(unseen, name) for name in FLAGS[1:]}
         self.reset_mode, self.time_limit = None, trained.time_limit
         self.draws_each_episode = False
 
@@ -94,6 +100,8 @@ class _Played(Layer):
         flags: Any = dict(
             zip(FLAGS, map(jnp.asarray, (first, not first, False, False)), strict=True)
         )
+        if first and self.trained.reset_mode == "same_step":  # They were the last episode's.
+            flags |= self.ending
         return state, self.show(state, timestep)._replace(**flags)
 
 
@@ -110,6 +118,14 @@ class Playback:
         self.unseen = Unseen(
             key=jax.eval_shape(jax.random.key, 0),
             state=start_shapes(pipe.env)[0],
+            params=(
+                [x if x is None else shapes_of(x[0]) for x in pipe.batch.params],
+                {
+                    x.depth: x.start_shapes[0][1]
+                    for x in pipe.layers
+                    if isinstance(x.transform, ChoosesLevels)
+                },
+            ),
             timesteps=[start_shapes(layer)[1] for layer in pipe.layers],
         )
 
@@ -122,7 +138,7 @@ class Playback:
 
     def step(
         self, unseen: Unseen, own: PyTree, action: PyTree, readings: Readings, room: int
-    ) -> tuple[PyTree, TimeStep, Recording]:
+    ) -> tuple[PyTree, TimeStep, Commands]:
         """One step of the pipe, with `room` for that many commands."""
         blank, own = self._blank(room), with_known_counters(self.on_robot, own)
         state = nest(unseen.state, [blank, *own])
@@ -130,11 +146,22 @@ class Playback:
         recording, *own = unnest(state, len(self.pipe.layers))[1]
         return oldest_first(own), timestep, recording
 
-    def _blank(self, room: int) -> Recording:
-        return Recording(repeated(zeros_like(self.command_spec), room), jnp.zeros((), jnp.int32))
+    def _blank(self, room: int) -> Commands:
+        return Commands(repeated(zeros_like(self.command_spec), room), jnp.zeros((), jnp.int32))
 
-    def _outermost(self, unseen: Unseen, readings: Readings, blank: Recording) -> Layer:
-        trained, labels = self.pipe.layers, ["the env", *self.labels]
+    def _trained(self, unseen: Unseen) -> list[Layer]:
+        """The layers as one env ran them in training, on its own parameters and its level's."""
+        (own, levels), layers = unseen.params, list(self.pipe.layers)
+        if jax.tree.leaves(own):
+            layers = layers_of(with_own_params(self.pipe.env, own), self.pipe.transforms)
+        for depth, state in levels.items():
+            chooser: Any = layers[depth - 1].transform
+            beneath = told(layers[depth - 2], level=chooser.level(state))
+            layers[: depth - 1] = list(layers_in(beneath))[::-1]
+        return layers
+
+    def _outermost(self, unseen: Unseen, readings: Readings, blank: Commands) -> Layer:
+        trained, labels = self._trained(unseen), ["the env", *self.labels]
         roles = [Role.KEPT, *self.roles]
         transforms: list[Transform] = [_Tape(unseen.state, blank, unseen.timesteps[0])]
         transforms += [on_robot(layer.transform) for layer in trained[1:]]
@@ -160,5 +187,5 @@ class Playback:
         for i, (role, transform) in enumerate(zip(roles, transforms, strict=True)):
             runs = role in (Role.KEPT, Role.PASSIVE, Role.BENEATH)
             hook, transform = functools.partial(show, i, runs), transform if runs else Transform()
-            layer = _Played(layer, transform, trained[i], hook, labels[i])
+            layer = _Played(layer, transform, trained[i], hook, labels[i], unseen.timesteps[i])
         return layer

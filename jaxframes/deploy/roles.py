@@ -5,7 +5,7 @@ import enum
 from jaxframes.base.dataflow import within
 from jaxframes.base.trees import Path
 from jaxframes.deploy import refusals
-from jaxframes.pipe.effects import Effects
+from jaxframes.pipe.effects import SENT, Effects
 from jaxframes.pipe.layer import AnyTransform, Layer
 from jaxframes.pipe.pipe import Pipe, each_layer
 from jaxframes.pipe.sim_only import is_sim_only, on_robot, sim_only_parts
@@ -46,25 +46,15 @@ def roles_of(pipe: Pipe) -> list[Role]:
         elif role is Role.SENSOR:
             wanted = {at for at in wanted if at[0] != "observation"} | {
                 ("observation", *source)
-                for at, source in passed_entries(effects).items()
+                for at, source in effects.passed_entries.items()
                 if any(within(("observation", *at), place) for place in wanted)
             }
         elif role is Role.KEPT:
             refusals.check_kept(entry, effects, wanted, left_out)
-            needs = effects.needs([*wanted, ("step", "action")])
+            needs = effects.needs([*wanted, SENT])
             wanted = {at for at in needs if at[0] in SEEN}
         roles.append(Role.SIM_ONLY if is_flawed and role is Role.PASSIVE else role)
     return roles[::-1]
-
-
-def passed_entries(effects: Effects) -> dict[Path, Path]:
-    """For each entry of the observation that a layer only passes on, the one that it was given."""
-    return {
-        at: source[2:]
-        for at, flow in effects.step.at("observation").items()
-        for source in flow.copies
-        if source and source[:2] == ("step", "observation") and len(flow.copies) == 1
-    }
 
 
 def _role(entry: AnyTransform, effects: Effects, wanted: set[Path], beneath_sensor: bool) -> Role:
@@ -73,7 +63,8 @@ def _role(entry: AnyTransform, effects: Effects, wanted: set[Path], beneath_sens
     if entry.stage == "reset" or isinstance(entry, EpisodicLife | Levels) or effects.restarts:
         refusals.check_reset(entry, effects)
         return Role.RESET
-    if _only_sets_up(entry, effects):
+    # NoopReset may pool its last frames, which no reading can show.
+    if effects.only_sets_up(pools_frames=type(entry).init is NoopReset.init):
         return Role.RESET
     refusals.check_simulator(entry, effects)
     changed = {place[0] for place in wanted if not effects.always_passes(*place)}
@@ -83,15 +74,3 @@ def _role(entry: AnyTransform, effects: Effects, wanted: set[Path], beneath_sens
     if effects.in_step and effects.passes_action and not (changed or effects.edits_layers):
         return Role.BENEATH if beneath_sensor and observes else Role.PASSIVE
     return Role.KEPT
-
-
-def _only_sets_up(entry: AnyTransform, effects: Effects) -> bool:
-    """Whether all that it does is to move the simulator to another start."""
-    init, step, shown = effects.init, effects.step, ("observation",)
-    # NoopReset may pool its last frames, which no reading can show.
-    picks = type(entry).init is NoopReset.init or init.copies(
-        shown, ("start", *shown), ("step", *shown)
-    )
-    moves = effects.edits_backend(init) or (picks and init.calls != {"start": 1})
-    steps = effects.num_steps == 1 and effects.passes_action and not effects.edits_backend(step)
-    return moves and steps and step.copies(shown, ("step", *shown))

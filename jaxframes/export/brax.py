@@ -18,9 +18,10 @@ from jaxframes.core.specs import Box
 from jaxframes.core.statistics import is_learning
 from jaxframes.core.timestep import TimeStep
 from jaxframes.export.exportable import exportable, most_substeps, with_base_params
-from jaxframes.pipe.layer import start_shapes
+from jaxframes.pipe.base_layer import start_shapes
 from jaxframes.pipe.pipe import Pipe, with_transforms
-from jaxframes.transforms.auto_reset import AutoReset, before_reset, with_reset
+from jaxframes.transforms.added_reset import before_reset, with_reset
+from jaxframes.transforms.auto_reset import AutoReset
 from jaxframes.transforms.episode import TimeLimit
 from jaxframes.transforms.skip import FrameSkip
 from jaxframes.transforms.substeps import SubstepLoop
@@ -92,6 +93,11 @@ class BraxExport:
         self._pipe = pipe
         self._state_class = require("brax.envs", f"brax {MUJOCO}").State
         self.action_size = pipe.action_spec.low.size
+
+    @property
+    def source(self) -> Pipe:
+        """The pipe that it exports."""
+        return self._pipe
 
     @property
     def unwrapped(self) -> "BraxExport":
@@ -173,7 +179,7 @@ class BraxExport:
 
         `action_repeat` repeats the whole pipe, so a stack in it holds consecutive steps.
         """
-        pipe, limit = env._pipe, TimeLimit(episode_length)  # noqa: SLF001 (its own)
+        pipe, limit = env.source, TimeLimit(episode_length)
         if action_repeat == 1:
             pipe = with_reset(before_reset(pipe, limit))
         else:

@@ -7,7 +7,7 @@ from jaxframes.adapters.foreign import NO_LIMIT
 from jaxframes.base.trees import PyTree
 from jaxframes.core.env import Env, require_env
 from jaxframes.core.statistics import is_learning
-from jaxframes.pipe.pipe import Pipe, batch_of
+from jaxframes.pipe.pipe import Pipe
 
 
 def require_one_agent(env: Env) -> None:
@@ -34,12 +34,12 @@ def exportable(env: Env) -> Pipe:
 
 def most_substeps(pipe: Pipe) -> int:
     """The most steps of the bare env that one action takes, or `NO_LIMIT` if that is not fixed."""
-    return int(min(math.prod(layer.effects.num_substeps for layer in pipe.layers), NO_LIMIT))
+    return int(min(math.prod(layer.effects.num_substeps for layer in pipe.layers[1:]), NO_LIMIT))
 
 
 def with_base_params(pipe: Pipe, params: PyTree) -> Pipe:
     """Unlike `Env.with_params`, this keeps each env's own, and what `randomize` draws."""
     if params is None or params is pipe.params:
         return pipe
-    shared, batch = batch_of(pipe).with_params(pipe.params, params, keep=True)
+    shared, batch = pipe.batch.with_params(pipe.params, params, keep=True)
     return pipe._replace(env=pipe.env._replace(params=shared), _batch=batch)

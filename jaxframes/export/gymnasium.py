@@ -4,7 +4,7 @@ from typing import Any
 
 from jaxframes.core.env import Env, require_env
 from jaxframes.export.exportable import require_one_agent
-from jaxframes.transforms.auto_reset import with_reset
+from jaxframes.transforms.added_reset import with_reset
 
 
 def to_gymnasium(env: Env) -> Any:

@@ -15,11 +15,11 @@ from jaxframes.core.env import Env, batch_shape, env_label
 from jaxframes.core.specs import Discrete, Spec, numpy_for
 from jaxframes.export.episode_log import EpisodeLog, finished_episode
 from jaxframes.export.exportable import exportable, most_substeps, with_base_params
-from jaxframes.pipe.layer import start_shapes
-from jaxframes.pipe.pipe import Pipe, batch_of, known_time_limit, with_transforms
+from jaxframes.pipe.base_layer import start_shapes
+from jaxframes.pipe.pipe import Pipe, known_time_limit, with_transforms
 from jaxframes.pipe.restarts import joins_episodes
 from jaxframes.pipe.state import PipeState
-from jaxframes.transforms.auto_reset import before_reset, with_reset
+from jaxframes.transforms.added_reset import before_reset, with_reset
 from jaxframes.transforms.episode import EpisodeStats, TimeLimit
 
 
@@ -52,7 +52,7 @@ def to_gymnax(
     >>> observation, state, reward, done, info = env.step(key, state, 1, env.default_params)
     """
     pipe = exportable(env)
-    batch_of(pipe).require_device(
+    pipe.batch.require_device(
         "it lacks the time limit and parameters of gymnax", "Use rollout on it"
     )
     logs = pipe.num_envs is not None if log_episodes is None else log_episodes

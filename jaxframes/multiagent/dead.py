@@ -9,7 +9,7 @@ from jaxframes.core.specs import widened_all
 from jaxframes.core.timestep import TimeStep
 from jaxframes.core.transform import Key, StepTransform
 from jaxframes.multiagent.members import agents_of
-from jaxframes.pipe.layer import start_shapes
+from jaxframes.pipe.base_layer import start_shapes
 
 
 class ZeroDeadAgents(StepTransform):

@@ -12,11 +12,13 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxframes.base.keys import EnvKey
 from jaxframes.base.module import Module, join_arrays, split_arrays
 from jaxframes.base.trees import PyTree, as_arrays, leaf_name, nodes
-from jaxframes.core.env import Env
+from jaxframes.core.env import Env, env_label
 from jaxframes.core.statistics import Pooled, pooling, put_shared, take_shared
 from jaxframes.core.timestep import TimeStep
 from jaxframes.core.transform import Pair
-from jaxframes.pipe.layer import AnyTransform, Layer, layers_of
+from jaxframes.pipe.base_layer import layers_of
+from jaxframes.pipe.brief import Brief
+from jaxframes.pipe.layer import AnyTransform, Layer
 from jaxframes.pipe.state import PipeState, nest, unnest
 
 ENV_AXIS = "jaxframes_envs"
@@ -35,6 +37,15 @@ class OneEnv(Module):
     def require_device(self, what: str, fix: str) -> None:
         """Called by all that an env on the host cannot do."""
 
+    def require_fits(self, env: Env) -> None:
+        """Raises unless this kind of batch can run `env`."""
+        if env.num_envs is not None:
+            raise ValueError(
+                f"{env_label(env)} has num_envs={env.num_envs}, but transforms are written for one "
+                "env. Write it for one and call vectorize. For a batch on the host, use "
+                "from_gymnasium."
+            )
+
     def with_params(self, own: PyTree, given: PyTree, keep: bool) -> tuple[PyTree, "Batch | None"]:
         """The `given` parameters that all envs share, and the batch with the rest."""
         return given, None
@@ -51,7 +62,9 @@ class OneEnv(Module):
             key, number, counted, states, inputs, params = own
             pooled = pooling(join_arrays(layout, arrays), self.axis_names, counted)
             origin = None if number is None else EnvKey(key, batch_key, number)
-            outermost = layers_of(with_own_params(env, params), pooled, origin)[-1]
+            outermost = layers_of(with_own_params(env, params), pooled, Brief(key_origin=origin))[
+                -1
+            ]
             nested = states and put_shared(nest(*states), statistics)
             nested, timestep = fn(outermost, key, nested, inputs)
             nested, new = take_shared(nested)

@@ -1,102 +1,88 @@
-"""What one layer does. Every tool reads this record, and refuses what it does not vouch for.
+"""What one layer does. Every tool asks this record, and refuses what it does not vouch for.
 
-The transform is traced alone, over an env whose `init` and `step` are opaque calls. So a source is
-`("start", ...)` or `("step", ...)` for what those calls return, or `("given", ...)` for the
-layer's own key, state and action. The rest of a place is a timestep's field and entry, "state" for
-the state of the env beneath, or "own".
+A place is a timestep's field and entry, such as `("observation", "speed")`, or `SENT`. What went
+through a `jax.Ref` or the host is unknown: it counts as changed, and as depending on everything.
 """
 
-import functools
-from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable
 
-import jax
-
-from jaxframes.base.dataflow import Dataflow, Flow, opaque, within
-from jaxframes.base.trees import Path, PyTree, as_arrays, zeros_like
-from jaxframes.core.env import Env
+from jaxframes.base.dataflow import Dataflow, Flow, within
+from jaxframes.base.trees import Path, by_path, zeros_like
 from jaxframes.core.lasting import Lasting
-from jaxframes.core.specs import shapes_of
 from jaxframes.core.statistics import take_shared, with_statistics
 from jaxframes.core.stream import reach_of
-from jaxframes.core.timestep import FLAGS, TimeStep, canonical
-from jaxframes.core.transform import Pair, StepTransform, Transform
+from jaxframes.core.transform import StepTransform, Transform
+from jaxframes.pipe.traces import Traces
 
-if TYPE_CHECKING:
-    from jaxframes.pipe.layer import Layer
+SENT: Path = ("step", "action")  # The action that the env beneath is given.
+DECISION: list[Path] = [("observation",), ("action_mask",), SENT]
+OUTCOME: list[Path] = [("reward",), ("info",), ("terminated",), ("truncated",)]
+FIRST = frozenset([("step", "first")])
+DONE = frozenset([("step", "terminated"), ("step", "truncated")])
 
 
-class Effects:
-    """`init` and `step` are each traced once, when first asked for."""
-
-    def __init__(self, layer: "Layer") -> None:
-        self.layer = layer
-        self._backend: Path = ("state", *(0,) * (layer.depth - 1))
-        self._wraps_one_step = type(layer.transform).step is StepTransform.step
-        # Only a same-step reset parts the two observations.
-        self._final = ("final_" if layer.inner.reset_mode == "same_step" else "") + "observation"
-
-    @functools.cached_property
-    def init(self) -> Dataflow:
-        """Of a `Lasting` transform, it covers both `init` and `restart`."""
-        transform: Any = self.layer.transform
-        if not isinstance(transform, Lasting):
-            return self._traced({}, lambda env, given: transform.init(env, given["key"]))
-
-        def either(env: Env, given: dict[str, PyTree]) -> tuple[Pair, TimeStep]:
-            def traced(start: Callable[..., PyTree], *own: PyTree) -> PyTree:
-                state, timestep = start(env, given["key"], *own)
-                return jax.tree.map(as_arrays, state), canonical(timestep)
-
-            first, later = (self.layer.transform.init,), (transform.restart, given["own"])
-            with jax.disable_jit(False):
-                return jax.lax.cond(True, lambda: traced(*first), lambda: traced(*later))
-
-        return self._traced({"own": self.layer.start_shapes[0][1]}, either)
-
-    @functools.cached_property
-    def step(self) -> Dataflow:
-        def step(env: Env, given: dict[str, PyTree]) -> tuple[Pair, TimeStep]:
-            state = (given["state"], None), given["own"]
-            return self.layer.transform.step(env, given["key"], state, given["action"])
-
-        (state, own), _ = self.layer.start_shapes
-        action = shapes_of(self.layer.action_spec)
-        return self._traced({"state": state, "own": own, "action": action}, step)
+class Effects(Traces):
+    @property
+    def _wraps_one_step(self) -> bool:
+        return type(self.layer.transform).step is StepTransform.step
 
     @property
     def num_steps(self) -> float:
         """How often its `step` steps the env beneath. Infinite if that is not fixed."""
-        return 1 if self._wraps_one_step else self.step.calls["step"]
+        return 1 if self._wraps_one_step else self._step.calls["step"]
 
     @property
     def num_substeps(self) -> float:
         """The same, but steps that it only tries side by side count as one."""
-        if self.num_steps <= 1 or not self.step.at("step", "state"):
+        if self.num_steps <= 1 or not self._step.at("step", "state"):
             return self.num_steps
-        goes_on = any(at[:2] == ("step", "state") for at in self.step.reads("step", "state"))
+        goes_on = any(at[:2] == ("step", "state") for at in self._step.reads("step", "state"))
         return self.num_steps if goes_on else 1
 
     @property
     def restarts(self) -> bool:
         """Whether its `step` may start the env beneath again."""
-        return not self._wraps_one_step and self.step.calls["start"] > 0
+        return not self._wraps_one_step and self._step.calls["start"] > 0
+
+    @property
+    def restarts_blindly(self) -> bool:
+        """Whether it may do so without telling that env which state the start follows."""
+        return self.restarts and self._step.calls["start"] > self._step.calls["follow"]
+
+    @property
+    def puts_back_a_state(self) -> bool:
+        """Whether its `step` may give the env beneath a state that it had kept."""
+        flows = () if self._wraps_one_step else self._step.at("state").values()
+        return any(at and at[:2] == ("given", "own") for flow in flows for at in flow.copies)
+
+    @property
+    def steps_in_the_open(self) -> bool:
+        """Whether it steps its env once, outside any loop, branch or `jit`."""
+        return self.num_steps == 1 and "step" in self._step.outermost
+
+    @property
+    def steps_at_start(self) -> bool:
+        return self._init.calls["step"] > 0
+
+    @property
+    def draws(self) -> bool:
+        return "key" in self.needed_fields([*DECISION, *OUTCOME, ("state",), ("step", "state")])
 
     @property
     def in_step(self) -> bool:
         """Whether each start and each step is one of the env beneath, which it never takes back."""
         takes_back = any(
-            ("given", "state", *at) in x.copies for at, x in self.step.at("state").items()
+            ("given", "state", *at) in x.copies for at, x in self._step.at("state").items()
         )
-        return self.init.calls["start"] == self.num_steps == 1 and not (
-            self.init.calls["step"] or self.restarts or takes_back
+        return self._init.calls["start"] == self.num_steps == 1 and not (
+            self.steps_at_start or self.restarts or takes_back
         )
 
     @property
     def draws_at_start(self) -> bool:
         own_init = type(self.layer.transform).init is not Transform.init
         own_init |= isinstance(self.layer.transform, Lasting)
-        return own_init and ("given", "key") in self.init.reads()
+        return own_init and ("given", "key") in self._init.reads()
 
     @property
     def reach(self) -> int | None:
@@ -109,15 +95,15 @@ class Effects:
     def passes(self, *place: str | int) -> bool:
         """Whether this part of each step's timestep is exactly as the env beneath gave it."""
         origin = (self._final, *place[1:]) if place[0] == "final_observation" else place
-        return self.step.copies(place, ("step", *origin))
+        return self._step.copies(place, ("step", *origin))
 
     def always_passes(self, *place: str | int) -> bool:
-        """The same, also at a start."""
-        return self.passes(*place) and self.init.copies(place, ("start", *place))
+        """Whether this part of a timestep is as the env beneath gave it, at steps and starts."""
+        return self.passes(*place) and self._init.copies(place, ("start", *place))
 
     @property
     def passes_action(self) -> bool:
-        return self.step.copies(("step", "action"), ("given", "action"))
+        return self._step.copies(SENT, ("given", "action"))
 
     def keeps(self, *entry: str | int) -> bool:
         """Whether this entry of the observation is still what a window beneath made of its past."""
@@ -129,75 +115,163 @@ class Effects:
             and self.passes("final_observation", *entry)
         )
 
-    def edits_backend(self, run: Dataflow) -> bool:
-        """Whether `init` or `step` changes the backend's state, or runs it on other parameters."""
-        directly = self.in_step and any(within(at, self._backend) for at in _edited(run))
+    @property
+    def changes_backend_at_start(self) -> bool:
+        """Whether `init` changes the backend's state, or runs it on other parameters."""
+        return self._changes_backend(self._init)
+
+    @property
+    def changes_backend(self) -> bool:
+        """Whether `init` or `step` does."""
+        return self.changes_backend_at_start or self._changes_backend(self._step)
+
+    def _changes_backend(self, run: Dataflow) -> bool:
+        directly = self.in_step and any(map(self._is_backend, _edited(run)))
         return directly or run.calls["edit"] > 0
+
+    def _is_backend(self, place: Path) -> bool:
+        return within(place, ("state", *(0,) * (self.layer.depth - 1)))
 
     @property
     def edits_layers(self) -> bool:
         """Whether it changes the state of a transform beneath it."""
-        return not all(within(at, self._backend) for at in _edited(self.init) | _edited(self.step))
+        return not all(map(self._is_backend, _edited(self._init) | _edited(self._step)))
+
+    @property
+    def passed_entries(self) -> dict[Path, Path]:
+        """For each entry of the observation that it only passes on, the one that it was given."""
+        return {
+            at: source[2:]
+            for at, flow in self._step.at("observation").items()
+            for source in flow.copies
+            if source and source[:2] == ("step", "observation") and len(flow.copies) == 1
+        }
+
+    @property
+    def makes_masks(self) -> bool:
+        """Whether its masks vary by themselves. A skip only chooses among those it is given."""
+        chooses = self._step.copies(
+            ("action_mask",), ("step", "action_mask"), ("start", "action_mask")
+        )
+        return not chooses and any(at[1] != "action_mask" for at in self._step.reads("action_mask"))
+
+    @property
+    def remembers_observations(self) -> bool:
+        """Whether its state, apart from running statistics, takes anything from one."""
+        reads = (x for at in self._own for x in self._step.reads(*at))
+        return any(at[1] == "observation" for at in reads)
+
+    @property
+    def remembers_first_observation(self) -> bool:
+        return any(at[1] == "observation" for at in self._init.reads("own"))
+
+    @property
+    def only_restarts(self) -> bool:
+        """Whether it sends the given action, and shows only observations of the env beneath."""
+        sent = self._step.at(*SENT).items()
+        return (
+            all(("given", "action", *at) in flow.copies for at, flow in sent)
+            and self._init.copies(("observation",), ("start", "observation"))
+            and all(
+                ("step", "observation", *at) in flow.copies
+                # A next-step reset also chooses among blanks.
+                and (None not in flow.copies or self.layer.reset_mode == "next_step")
+                for at, flow in self._step.at("observation").items()
+            )
+        )
+
+    def only_sets_up(self, pools_frames: bool) -> bool:
+        """Whether all that it does is to move the simulator to another start."""
+        shown = ("observation",)
+        picks = pools_frames or self._init.copies(shown, ("start", *shown), ("step", *shown))
+        moves = self.changes_backend_at_start or (picks and self._init.calls != {"start": 1})
+        steps = self.num_steps == 1 and self.passes_action and not self._changes_backend(self._step)
+        return moves and steps and self.passes("observation")
 
     def needs(self, places: Iterable[Path]) -> set[Path]:
         """What these results depend on, now or later: the sources, without their first name."""
         sources, pending = set[Path](), set(places)
         while pending:
-            reads = {x[1:] for at in pending for x in self.init.reads(*at) | self.step.reads(*at)}
+            reads = {x[1:] for at in pending for x in self._init.reads(*at) | self._step.reads(*at)}
             pending = {at for at in reads - sources if at[0] == "own"}
             sources |= reads
         return {("observation", *at[1:]) if at[0] == "final_observation" else at for at in sources}
 
-    def carries_over(self, places: Iterable[Path]) -> bool:
-        """Whether these results depend on what an earlier episode left."""
-        needed = {*places, *(at for at in self.needs(places) if at[0] == "own")}
-        return any(x[:2] == ("given", "own") for at in needed for x in self.init.reads(*at))
+    def needed_fields(self, places: Iterable[Path]) -> set[str | int]:
+        """The same by name alone: a timestep's fields, "key", "action", "state" and "own"."""
+        return {at[0] for at in self.needs(places)}
+
+    def carries_over(self, places: list[Path]) -> bool:
+        """Whether these results depend on what an earlier episode left, or on there being one."""
+        if not isinstance(self.layer.transform, Lasting):
+            return False
+        needed = {*places, *(at for at in self.needs(places) if at[0] == "own")} - {SENT}
+        arrays = [(*at, *rest) for at in needed for rest in self._init.at(*at)]
+        return any(x[:2] == ("given", "own") for at in arrays for x in self._init.reads(*at)) or (
+            not all(map(self._restarts_as_it_starts, arrays))
+        )
 
     @property
     def misses_starts(self) -> bool:
-        """Whether only `init` starts it properly: it never looks for a start, and would have to.
+        """Whether, after a reset, it shows or sends other values than it would after `init`."""
+        return self._leaks_into(DECISION) or self._starts_apart()
 
-        After an `AutoReset`, its later episodes then show or send other values than its first.
-        """
-        needs = self.needs([("observation",), ("action_mask",), ("step", "action")])
-        if any(at[0] in FLAGS for at in needs):
+    @property
+    def is_same_after_a_reset(self) -> bool:
+        """Whether it gives all the same values after a reset as before one, but for its draws."""
+        if not self.in_step or not all(map(self.passes, ("terminated", "truncated"))):
             return False
-        memory = {at for at in needs if at[0] == "own" and not self._is_constant(at)}
-        # The action may use the latest observation, which is the new episode's.
-        if any(x[:2] != ("step", "observation") for at in memory for x in self.step.reads(*at)):
+        if self.passes("observation") != self.passes("final_observation"):
+            return False
+        keeps_zero = self.passes("reward") or ("step", "valid") in self._step.reads("reward")
+        if self.layer.reset_mode == "next_step" and not keeps_zero:
+            return False
+        return not (self._leaks_into(DECISION + OUTCOME) or self._starts_apart())
+
+    @property
+    def _own(self) -> list[Path]:
+        """The arrays of its state, but for running statistics, which no reset is to clear."""
+        return list(by_path(take_shared(self.layer.start_shapes[0][1])[0], "own"))
+
+    def _leaks_into(self, places: list[Path]) -> bool:
+        """Whether the old episode reaches these, other than where a start's flag chooses."""
+        memory = [at for at in self._own if not self._is_constant(at)]
+        at_start = self._step.cut_by([FIRST, DONE])
+
+        def reads_old(place: Path) -> bool:
+            old = ("action", "reward", "info", "final_observation", "unknown")
+            return any(at[1] in old or at[1:] in memory for at in at_start.reads(*place))
+
+        if any(reads_old(at) for at in places if at[0] in ("observation", "action_mask")):
             return True
+        stale = set(filter(reads_old, memory))
+        marks = [x for x in set(memory) - stale if (FIRST | DONE) & at_start.reads(*x)]
+        later = self._step.cut_by([frozenset([("given", *at)]) for at in marks])
+
+        def reads_stale(place: Path) -> bool:
+            return any(at[1:] in stale for at in later.reads(*place))
+
+        while more := set(filter(reads_stale, memory)) - stale:
+            stale |= more
+        return any(map(reads_stale, places))
+
+    def _starts_apart(self) -> bool:
+        """Whether `init` makes its observation otherwise than `step`, which looks for no start."""
+        if self.needed_fields(DECISION) & {"first", "terminated", "truncated"}:
+            return False
 
         def making(flow: Flow) -> tuple[bool, set[Path]]:
-            reads = {at[1:] for at in flow.reads if at[1] != "own" or at[1:] in memory}
+            reads = {at[1:] for at in flow.reads if at[1] != "own" or not self._is_constant(at[1:])}
             return None in flow.copies, reads
 
         return any(
-            making(flow) != making(self.step.flows.get((field, *entry), flow))
+            making(flow) != making(self._step.flows.get((field, *entry), flow))
             for field in ("observation", "action_mask")
-            for entry, flow in self.init.at(field).items()
+            for entry, flow in self._init.at(field).items()
         )
 
     def _is_constant(self, own: Path) -> bool:
-        return not self.init.reads(*own) and self.step.copies(own, ("given", *own))
-
-    def _traced(
-        self, given: dict[str, PyTree], run: Callable[[Env, PyTree], tuple[Pair, TimeStep]]
-    ) -> Dataflow:
-        state, start = self.layer.inner_shapes
-
-        def call(name: str, inputs: PyTree) -> tuple[PyTree, TimeStep]:
-            if name == "edit":
-                opaque(name, [x for x in jax.tree.leaves(inputs) if isinstance(x, jax.Array)], ())
-                return state, start
-            fields = opaque(name, inputs, start._asdict() | {"state": state})
-            fields["final_observation"] = fields[self._final if name == "step" else "observation"]
-            return fields.pop("state"), TimeStep(**fields)
-
-        def named(given: dict[str, PyTree]) -> dict[str, PyTree]:
-            ((state, _), own), timestep = run(self.layer.stand_in(call), given)
-            return timestep._asdict() | {"state": state, "own": own}
-
-        return Dataflow(named, given | {"key": jax.eval_shape(jax.random.key, 0)})
+        return not self._init.reads(*own) and self._step.copies(own, ("given", *own))
 
 
 def _edited(run: Dataflow) -> set[Path]:

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 from jaxframes.base.trees import PyTree, new_buffers, nodes
 from jaxframes.core.env import Env
 from jaxframes.core.statistics import Pooled, Shared, with_statistics
-from jaxframes.pipe.layer import start_shapes
+from jaxframes.pipe.base_layer import start_shapes
 from jaxframes.pipe.state import PipeState
 
 Freezable = TypeVar("Freezable")

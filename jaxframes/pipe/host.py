@@ -19,9 +19,13 @@ from jaxframes.base.trees import PyTree, repeated
 from jaxframes.core.env import Env
 from jaxframes.core.specs import neutral
 from jaxframes.core.timestep import TimeStep
+from jaxframes.pipe.base_layer import layers_of
 from jaxframes.pipe.batch import Batch, Call
-from jaxframes.pipe.layer import AnyTransform, layers_of
+from jaxframes.pipe.layer import AnyTransform
+from jaxframes.pipe.report import join_report, split_report
 from jaxframes.pipe.state import PipeState
+
+ALONE = "one env of the batch cannot run alone", "Use the pipe that holds it"
 
 
 class HostEnv(Env):
@@ -50,12 +54,11 @@ class HostEnv(Env):
 
     def step(self, key: jax.Array, state: PyTree, action: PyTree) -> tuple[PyTree, TimeStep]:
         if self.params is None and not checks.is_traced(key):
-            self._require_batch(None)
+            _refuse(*ALONE)
         return action, self.blank() if self.params is None else self.params
 
-    def _require_batch(self, batch: object) -> None:
-        if not isinstance(batch, HostBatch):
-            _refuse("one env of the batch cannot run alone", "Use the pipe that holds it")
+    def pipe(self, *transforms: AnyTransform) -> NoReturn:
+        _refuse(*ALONE)
 
     def backend_state(self, state: PyTree) -> NoReturn:
         _refuse("its state cannot be read", "Put what you need into its observation or its info")
@@ -90,12 +93,13 @@ class HostBatch(Batch):
             run, (tickets, shown) = functools.partial(over, None), env.reset_all(call[1])
         else:
             unsent, blank = repeated((neutral(env.action_spec), env.blank()), self.size)
-            run = functools.partial(over, state._replace(env=unsent))
+            tickets, report = split_report(state.env)
+            run = functools.partial(over, state._replace(env=join_report(unsent, report)))
             reason = "the actions for an env on the host are found in a pass of their own"
-            action = silently(lambda: run(blank)[0].env, reason)
-            tickets, shown = env.step_all(state.env, jax.lax.stop_gradient(action))
+            action = silently(lambda: split_report(run(blank)[0].env)[0], reason)
+            tickets, shown = env.step_all(tickets, jax.lax.stop_gradient(action))
         state, timestep = run(shown)
-        return state._replace(env=tickets), timestep
+        return state._replace(env=join_report(tickets, split_report(state.env)[1])), timestep
 
 
 def _refuse(what: str, fix: str) -> NoReturn:

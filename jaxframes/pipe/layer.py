@@ -1,14 +1,13 @@
 """An env seen through one transform. A pipe is a nest of these."""
 
 import functools
-import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import jax
 
 from jaxframes.base import checks
-from jaxframes.base.keys import EnvKey
+from jaxframes.base.tracing import exit_with
 from jaxframes.base.trees import PyTree, as_arrays, new_containers
 from jaxframes.core.env import Env
 from jaxframes.core.lasting import Lasting
@@ -16,13 +15,17 @@ from jaxframes.core.statistics import Pooled, with_sample_axes
 from jaxframes.core.stream import StreamTransform
 from jaxframes.core.timestep import TimeStep, canonical
 from jaxframes.core.transform import Pair, Transform
+from jaxframes.pipe.brief import Brief, ChoosesLevels
 from jaxframes.pipe.effects import Effects
 from jaxframes.pipe.on_observation import OnObservation
 from jaxframes.pipe.per_agent import grouped_entries
+from jaxframes.pipe.relay import needs_relay, step_with_relay
+from jaxframes.pipe.report import Report
+from jaxframes.pipe.state import report_in, unnest, with_report
 
 INHERITED = ("agents", "groups", "reset_mode", "time_limit")
 AnyTransform = Transform | StreamTransform
-# Stands for an env: `("start", "step" or "edit", what that is given) -> (state, timestep)`.
+# Stands for an env: `(the kind of call, what that is given) -> (state, timestep)`.
 Answer = Callable[[str, PyTree], tuple[PyTree, TimeStep]]
 
 
@@ -33,26 +36,16 @@ class Layer(Env[Pair]):
         depth: How many layers the bare env is beneath.
         grouped_entries: The observation's entries that have a leading agent axis.
         lasts: Whether it or a layer beneath is `Lasting`.
-        key_origin: In a batch, where the key of this env's present call came from.
     """
 
-    leaf_fields = ("_left",)
-    # Set by `after`: what the last episode left, in a list that a watched `step` writes into.
-    _left: list[Pair] | None = None
-    _watches = False
-
-    def __init__(
-        self, inner: Env, transform: AnyTransform, key_origin: EnvKey | None = None
-    ) -> None:
+    def __init__(self, inner: Env, transform: AnyTransform) -> None:
         if isinstance(transform, StreamTransform):
             transform = OnObservation(transform)
         elif isinstance(transform, Pooled) and inner.groups:
             transform = with_sample_axes(transform, grouped_entries(inner))
-        self.inner, self.transform = inner, transform
+        self.inner: Any = inner
+        self.transform = transform
         self.depth: int = inner.depth + 1 if isinstance(inner, Layer) else 1
-        self.key_origin: EnvKey | None = (
-            inner.key_origin if isinstance(inner, Layer) else key_origin
-        )
         self.lasts: bool = isinstance(transform, Lasting) or lasts(inner)
         changed, known = transform.attributes(inner), [*INHERITED, "draws_each_episode"]
         if unknown := sorted(set(changed) - {*known, "grouped_entries"}):
@@ -98,23 +91,26 @@ class Layer(Env[Pair]):
     @functools.cached_property
     def start_shapes(self) -> tuple[Pair, TimeStep]:
         """The shapes of what `init` returns, found without tracing the layers beneath again."""
-        if not isinstance(self.inner, Layer):
-            return jax.eval_shape(lambda: self.init(jax.random.key(0)))
+        return self.shapes_after(None)
 
-        def start(answer: tuple[PyTree, TimeStep]) -> tuple[Pair, TimeStep]:
-            layer = Layer(self.stand_in(lambda *_: answer), self.transform)
+    def shapes_after(self, own: PyTree) -> tuple[Pair, TimeStep]:
+        """The same for a restart, after an episode that left the transform's state as `own[0]`."""
+
+        def start(answer: tuple[PyTree, TimeStep], own: PyTree) -> tuple[Pair, TimeStep]:
+            left = {self.depth + 1: own[0]} if own else {}
+            layer = Layer(_StandIn(self.inner, lambda *_: answer, left), self.transform)
             ((inner, _), own), timestep = layer.init(jax.random.key(0))
             return (inner, own), timestep
 
-        return jax.eval_shape(start, self.inner_shapes)
+        return jax.eval_shape(start, self.inner_shapes, own)
 
     @property
     def inner_shapes(self) -> tuple[PyTree, TimeStep]:
-        return start_shapes(self.inner)
+        return self.inner.start_shapes
 
     def stand_in(self, answer: Answer) -> "Layer":
         """Looks like the env beneath, but never runs it, so that the transform is traced alone."""
-        return _StandIn(self.inner, answer)
+        return _StandIn(self.inner, answer, {})
 
     @property
     def backend(self) -> Any:
@@ -131,44 +127,93 @@ class Layer(Env[Pair]):
         return self.inner.with_backend_state(state[0], backend_state), state[1]
 
     def backend_params(self, state: Pair) -> PyTree:
-        env: Env = self
-        layers = []
-        while isinstance(env, Layer):
-            layers.append((env.transform, state[1]))
-            env, state = env.inner, state[0]
-        return on_chosen_params(env, layers).backend_params(state)
+        env = self.inner
+        if isinstance(self.transform, ChoosesLevels):
+            env = told(env, level=self.transform.level(state[1]))
+        return env.backend_params(state[0])
 
     def with_params(self, params: PyTree) -> Self:
-        transform = self.transform._for_params()  # noqa: SLF001 (no name for users to rely on)
-        return self._replace(inner=self.inner.with_params(params), transform=transform)
+        return self.with_brief(self.brief._replace(params=params))
+
+    @property
+    def lasting_transform(self) -> Lasting:
+        """The outermost one, where there is any."""
+        return next(x.transform for x in layers_in(self) if isinstance(x.transform, Lasting))
+
+    @property
+    def brief(self) -> Brief:
+        return self.inner.brief
+
+    def with_brief(self, brief: Brief) -> Self:
+        return self._replace(inner=self.inner.with_brief(brief))
+
+    def following(self, state: Pair) -> Self:
+        """A copy whose `init` starts the episode that follows `state`."""
+        pairs = zip(layers_in(self), unnest(state, self.depth - 1)[1][::-1], strict=False)
+        left = {layer.depth: own for layer, own in pairs if isinstance(layer.transform, Lasting)}
+        report = report_in(state, self.depth)
+        if not (left or report):
+            return self
+        return self.with_brief(self.brief._replace(left=left, report=report))
 
     def init(self, key: jax.Array) -> tuple[Pair, TimeStep]:
-        env, own = self.inner, None
-        if self._left:
-            env, own = after(env, self._left[0][0]), self._left[0][1]
-        if self._left and isinstance(self.transform, Lasting):
-            state, timestep = self.transform.restart(env, key, own)
-        else:
-            state, timestep = self.transform.init(env, key)
-        return jax.tree.map(as_arrays, state), canonical(timestep)
+        brief = self.brief
+        if brief.report and brief.report.counts_at(self.depth):
+            count: Any = (report := brief.report.for_next_episode()).episodes
+            # What earlier episodes left would depend on the policy and on the batch.
+            brief = brief._replace(report=report, left=brief.left if count.key is None else {})
+            key = count.key_for(0, key)
+        state, timestep = self._start(key, brief)
+        state = jax.tree.map(as_arrays, state)
+        if brief.report and brief.report.env_state:  # A start's own steps do not replace it.
+            report = report_in(state, self.depth)._replace(env_state=brief.report.env_state)
+            state = with_report(state, self.depth, report)
+        return state, canonical(timestep)
 
     def step(self, key: jax.Array, state: Pair, action: PyTree) -> tuple[Pair, TimeStep]:
-        env = self.inner
-        if self.transform._is_watched and lasts(env):  # noqa: SLF001 (no name for users)
-            env = after(env, state[0])._replace(_watches=True)
-        state, timestep = self.transform.step(env, key, state, action)
-        state = jax.tree.map(as_arrays, state)
-        if self._left and self._watches:
-            self._left[0] = _what_lasts(self, state)
-        return state, canonical(timestep)
+        relay: Any = self.brief.relay
+        is_relayed = relay is not None and relay.depth == self.depth
+        if is_relayed and relay.result:
+            return relay.result
+        if (report := report_in(state, self.depth)) and report.counts_at(self.depth):
+            key = report.episodes.key_for(report.episodes.steps + 1, key)
+        state, timestep = self._step(key, state, action, report)
+        state, timestep = jax.tree.map(as_arrays, state), canonical(timestep)
+        if report:
+            report, timestep = report_in(state, self.depth).after_step(self.depth, timestep)
+            state = with_report(state, self.depth, report)
+        if is_relayed:
+            exit_with((state, timestep))
+        return state, timestep
+
+    def _start(self, key: jax.Array, brief: Brief) -> tuple[Pair, TimeStep]:
+        env = self.inner if brief is self.brief else self.inner.with_brief(brief)
+        if isinstance(self.transform, Lasting) and self.depth in brief.left:
+            return self.transform.restart(env, key, brief.left[self.depth])
+        return self.transform.init(env, key)
+
+    def _step(
+        self, key: jax.Array, state: Pair, action: PyTree, report: Report | None
+    ) -> tuple[Pair, TimeStep]:
+        if (report or self.inner.lasts) and needs_relay(self):
+            return step_with_relay(self, key, state, action)
+        return self.transform.step(self.inner, key, state, action)
 
 
 class _StandIn(Layer):
-    def __init__(self, inner: Env, answer: Answer) -> None:
+    """Its calls are "start" and "step", "edit" where it is told anything, and "follow"."""
+
+    def __init__(self, inner: Env, answer: Answer, left: dict[int, PyTree]) -> None:
         super().__init__(inner, Transform())
-        self.answer, self.lasts = answer, False
+        self.answer, self.left, self.lasts, self.follows = answer, left, False, False
+
+    @property
+    def brief(self) -> Brief:
+        return self.inner.brief._replace(left=self.left)
 
     def init(self, key: jax.Array) -> tuple[Pair, TimeStep]:
+        if self.follows:
+            self.answer("follow", ())
         inner, timestep = self.answer("start", ())
         return (inner, None), timestep
 
@@ -176,72 +221,35 @@ class _StandIn(Layer):
         inner, timestep = self.answer("step", {"state": state[0], "action": action})
         return (inner, None), timestep
 
+    def following(self, state: Pair) -> Self:
+        return self._replace(follows=True)
+
     def with_backend_state(self, state: Pair, backend_state: PyTree) -> Pair:
         self.answer("edit", backend_state)
         return super().with_backend_state(state, backend_state)
 
-    def with_params(self, params: PyTree) -> Self:
-        self.answer("edit", params)
-        return super().with_params(params)
+    def with_brief(self, brief: Brief) -> Self:
+        self.answer("edit", brief)
+        return super().with_brief(brief)
+
+
+def as_layer(env: Env) -> Layer:
+    """For a type checker: in a pipe, every transform is handed a layer."""
+    assert isinstance(env, Layer)
+    return env
+
+
+def told(env: Env, **changes: Any) -> Layer:
+    """`env`, with these fields of its brief replaced."""
+    return as_layer(env).with_brief(as_layer(env).brief._replace(**changes))
+
+
+def layers_in(env: Env) -> Iterator[Layer]:
+    """`env` and the layers beneath it, the outermost first."""
+    while isinstance(env, Layer):
+        yield env
+        env = env.inner
 
 
 def lasts(env: Env) -> bool:
     return isinstance(env, Layer) and env.lasts
-
-
-def _what_lasts(env: Env, state: PyTree) -> Any:
-    """`state`, with None for all that a restart forgets, which a lazy reset need not gather."""
-    if not (isinstance(env, Layer) and env.lasts):
-        return None
-    own = state[1] if isinstance(env.transform, Lasting) else None
-    return _what_lasts(env.inner, state[0]), own
-
-
-def after(env: Env, state: PyTree) -> Env:
-    """`env`, whose `init` starts the episode that follows `state`."""
-    return env._replace(_left=[_what_lasts(env, state)], _watches=False) if lasts(env) else env
-
-
-def afresh(env: Env) -> Env:
-    """The inverse of `after`."""
-    return env._replace(_left=None) if lasts(env) else env
-
-
-def edit_base(env: Env, edit: Callable[[Layer], Layer]) -> Layer:
-    """`env`, with `edit` applied to the layer that holds the bare env."""
-    assert isinstance(env, Layer)
-    if isinstance(env, _StandIn):
-        env.answer("edit", ())
-    return env._replace(inner=edit_base(env.inner, edit)) if env.depth > 1 else edit(env)
-
-
-def on_chosen_params(bare: Env, layers: Iterable[tuple[AnyTransform, PyTree]]) -> Env:
-    """The bare env as it runs beneath these transforms, each with its own state."""
-    for transform, own in layers:
-        if isinstance(transform, Transform):
-            bare = transform._on_params(bare, own)  # noqa: SLF001 (no name for users to rely on)
-    return bare
-
-
-def layers_of(
-    env: Env, transforms: Sequence[AnyTransform], key_origin: EnvKey | None = None
-) -> list[Layer]:
-    """One env after each transform, the bare env first."""
-    return list(
-        itertools.accumulate(transforms, Layer, initial=Layer(env, Transform(), key_origin))
-    )
-
-
-def start_shapes(env: Env) -> tuple[PyTree, TimeStep]:
-    """The shapes of what `env.init` returns."""
-    if isinstance(env, Layer):
-        return env.start_shapes
-    (state, _), timestep = Layer(env, Transform()).start_shapes
-    return state, timestep
-
-
-def innermost(env: Env, state: PyTree) -> tuple[Env, PyTree]:
-    """The env beneath all layers, and its state: what a pipe's state holds as `env`."""
-    while isinstance(env, Layer):
-        env, state = env.inner, state[0]
-    return env, state

@@ -15,8 +15,8 @@ from jaxframes.core.specs import conform, neutral
 from jaxframes.core.statistics import with_statistics
 from jaxframes.core.timestep import RAW, TimeStep, with_info
 from jaxframes.pipe.batch import Call
-from jaxframes.pipe.layer import Layer, after
-from jaxframes.pipe.pipe import Pipe, batch_of, checked_state, step_each
+from jaxframes.pipe.layer import Layer
+from jaxframes.pipe.pipe import Pipe, checked_state, step_each
 from jaxframes.pipe.state import PipeState, require_same_shapes
 from jaxframes.pipe.turns import decision_of, with_decision
 
@@ -97,7 +97,7 @@ def step_where(
 
 def _as_pipe(env: Env, state: PyTree, mask: Numbers) -> tuple[Pipe, PipeState, jax.Array]:
     require_env(env)
-    batch_of(pipe := env.pipe()).require_device(
+    (pipe := env.pipe()).batch.require_device(
         "it cannot step or reset only some", "Use its step and its init"
     )
     mask = checks.flags("mask", mask, batch_shape(env))
@@ -114,14 +114,14 @@ def restarted(
     """
 
     def start_one(env: Layer, key: jax.Array, left: PyTree, own: PyTree) -> tuple[PyTree, TimeStep]:
-        return (env if left is None else after(env, left)).init(key if own is None else own)
+        return (env if left is None else env.following(left)).init(key if own is None else own)
 
     call: Call = start_one, key, own_keys, True
     if state is None:
-        return batch_of(pipe).run(pipe.env, pipe.transforms, None, call)
+        return pipe.batch.run(pipe.env, pipe.transforms, None, call)
     frozen = with_statistics(pipe, state.statistics)
     if pipe.layers[-1].lasts:
-        fresh, start = batch_of(pipe).run(pipe.env, frozen.transforms, state, call)
+        fresh, start = pipe.batch.run(pipe.env, frozen.transforms, state, call)
     else:
         fresh, start = restarted(frozen, key, None, own_keys)
     return fresh._replace(statistics=state.statistics), start

@@ -11,16 +11,21 @@ from jaxframes.base import checks
 from jaxframes.base.module import compiled
 from jaxframes.base.tracing import jit_is_off
 from jaxframes.base.trees import PyTree, as_arrays, leaf_name, nodes
+from jaxframes.core.capabilities import Fitted
 from jaxframes.core.env import Env, batch_shape, env_label
 from jaxframes.core.lasting import Lasting
 from jaxframes.core.specs import conform, describe
 from jaxframes.core.statistics import Pooled, is_learning, with_statistics
 from jaxframes.core.timestep import TimeStep
 from jaxframes.core.transform import Transform
+from jaxframes.pipe.base_layer import layers_of
 from jaxframes.pipe.batch import Batch, Call, OneEnv, split_params, with_own_params
-from jaxframes.pipe.layer import AnyTransform, Layer, lasts, layers_of, on_chosen_params
+from jaxframes.pipe.brief import Brief, ChoosesLevels, Level
+from jaxframes.pipe.layer import AnyTransform, Layer, told
 from jaxframes.pipe.order import check_order
-from jaxframes.pipe.restarts import joins_episodes, keeping_what_lasts, require_restart_fits
+from jaxframes.pipe.relay import needs_relay
+from jaxframes.pipe.report import Report
+from jaxframes.pipe.restarts import joins_episodes, require_restart_fits
 from jaxframes.pipe.sim_only import require_same_on_robot
 from jaxframes.pipe.state import PipeState, require_same_shapes
 from jaxframes.pipe.turns import warn_if_views_mix
@@ -61,7 +66,7 @@ class Pipe(Env[PipeState]):
                     f"{type(env).__name__} has no {name}. Set it to a Box, a Discrete or a "
                     "pytree of them."
                 )
-        env._require_batch(batch)  # noqa: SLF001 (no name for users to rely on)
+        (batch or OneEnv()).require_fits(env)
         if isinstance(env, Pipe) and env.layers[-1].lasts:
             raise ValueError(
                 "env is a pipe with state that outlasts a reset, which a pipe around it would "
@@ -79,6 +84,11 @@ class Pipe(Env[PipeState]):
         return tuple(layers_of(self.env, self.transforms))
 
     @property
+    def batch(self) -> OneEnv:
+        # What runs the layers: one env alone, a batch on devices, or one on the host.
+        return self._batch or OneEnv()
+
+    @property
     def params(self) -> PyTree:
         return self.env.params
 
@@ -90,7 +100,7 @@ class Pipe(Env[PipeState]):
     def vectorize(
         self, num_envs: int, *, params: PyTree = None, sharding: Mesh | NamedSharding | None = None
     ) -> "Pipe":
-        batch_of(self).require_device(
+        self.batch.require_device(
             f"it cannot take num_envs={num_envs!r}", "Make the vector env that large"
         )
         if self._batch is not None:
@@ -133,23 +143,25 @@ class Pipe(Env[PipeState]):
         return state._replace(env=self.env.with_backend_state(state.env, backend_state))
 
     def backend_params(self, state: PipeState) -> PyTree:
-        bare = with_own_params(self.env, batch_of(self).params)
-        layers = zip(self.transforms, state.transforms, strict=True)
-        return on_chosen_params(bare, layers).backend_params(state.env)
+        bare = with_own_params(self.env, self.batch.params)
+        pairs = zip(self.transforms, state.transforms, strict=True)
+        levels = (x.level(own) for x, own in pairs if isinstance(x, ChoosesLevels))
+        resolved = Brief(level=next(levels, Level())).resolved(bare, lambda _: state.env)
+        return resolved.backend_params(state.env)
 
     def with_params(self, params: PyTree) -> "Pipe":
-        if entry := next(filter(_chosen_params, self.transforms), None):
+        if entry := next((x for x in self.transforms if _settings(x)), None):
             raise ValueError(
                 f"with_params fixes all parameters, but {entry!r} chooses them. Change its table, "
                 "or call with_params before you add it."
             )
-        shared, batch = batch_of(self).with_params(self.params, params, keep=False)
+        shared, batch = self.batch.with_params(self.params, params, keep=False)
         return self._replace(env=self.env.with_params(shared), _batch=batch)
 
     @compiled
     def _init(self, key: jax.Array) -> tuple[PipeState, TimeStep]:
         call: Call = (lambda env, key, *_: env.init(key), key, None, True)
-        return batch_of(self).run(self.env, self.transforms, None, call)
+        return self.batch.run(self.env, self.transforms, None, call)
 
     @compiled
     def _step(self, key: jax.Array, state: PipeState, action: PyTree) -> tuple[PipeState, TimeStep]:
@@ -165,31 +177,27 @@ class Pipe(Env[PipeState]):
         return "\n".join(f"{a:{width}}  {b}" for a, b in zip(labels, shapes, strict=True))
 
 
-def batch_of(pipe: Pipe) -> OneEnv:
-    return pipe._batch or OneEnv()  # noqa: SLF001 (no name for users to rely on)
-
-
 def with_transforms(pipe: Pipe, transforms: Sequence[AnyTransform]) -> Pipe:
     """The one way to edit a pipe. It checks the order, and each transform that is new to it."""
     beneath = pipe.env.transforms if isinstance(pipe.env, Pipe) else ()
     check_order((*beneath, *transforms))
     layers, entries, checked = [pipe.layers[0]], [], list(map(id, pipe.transforms))
-    over_lasting = [id(x) for x, layer in each_layer(pipe) if lasts(layer.inner)]
     for i, entry in enumerate(transforms):
         if id(entry) in checked:
             checked.remove(id(entry))
-            entry = entry if id(entry) in over_lasting else keeping_what_lasts(entry, layers[-1])
             # Where nothing beneath has changed, the old layer has its specs and effects at hand.
             old = pipe.layers[i + 1 : i + 2]
             is_same = old and old[0].inner is layers[-1] and pipe.transforms[i] is entry
             layers.append(old[0] if is_same else Layer(layers[-1], entry))
         else:
-            entry = keeping_what_lasts(_fitted(entry, layers[-1], batch_of(pipe)), layers[-1])
+            entry = _fitted(entry, layers[-1], pipe.batch)
             layers.append(Layer(layers[-1], entry))
             _ = layers[-1].observation_spec, layers[-1].action_spec  # A misfit fails now.
             require_same_on_robot(layers[-1], entry)
             if layers[-1].stream:
                 warn_if_views_mix(layers[-1])
+            if layers[-2].lasts:
+                needs_relay(layers[-1])  # It raises for a restart that cannot be followed.
             if isinstance(entry, Lasting):
                 require_restart_fits(layers[-1])
         entries.append(entry)
@@ -199,19 +207,21 @@ def with_transforms(pipe: Pipe, transforms: Sequence[AnyTransform]) -> Pipe:
     return edited
 
 
-def _chosen_params(entry: AnyTransform) -> tuple[bool, ...]:
-    return entry._varies if isinstance(entry, Transform) else ()  # noqa: SLF001 (no name for users)
+def _settings(entry: AnyTransform) -> Sequence[Any]:
+    """For each of the env's parameters, whether this transform sets it."""
+    return entry.sets_params if isinstance(entry, ChoosesLevels) else ()
 
 
 def _require_one_source(pipe: Pipe) -> None:
     """Raises if a parameter has a value for each env, which a transform would replace."""
-    for entry in filter(_chosen_params, pipe.transforms):
-        paths, per_env = jax.tree.leaves_with_path(pipe.params), batch_of(pipe).params
-        for (path, _), is_chosen, own in zip(paths, _chosen_params(entry), per_env, strict=False):
-            if is_chosen and own is not None:
-                raise ValueError(
+    paths = jax.tree.leaves_with_path(pipe.params)
+    for entry in pipe.transforms:
+        for (path, _), is_set, own in zip(paths, _settings(entry), pipe.batch.params, strict=False):
+            if own is not None:
+                checks.raise_if(
+                    is_set,
                     f"{leaf_name('params', path)} has a value for each env, but {entry!r} chooses "
-                    "it too. Vary it in one of the two."
+                    "it too. Vary it in one of the two.",
                 )
 
 
@@ -226,7 +236,7 @@ def _fitted(entry: AnyTransform, env: Layer, batch: OneEnv) -> AnyTransform:
     if not isinstance(entry, Transform):
         return entry
     entry.check(env)
-    entry = entry._fitted(env)  # noqa: SLF001 (no name for users to rely on)
+    entry = entry.fitted(env) if isinstance(entry, Fitted) else entry
     if is_learning(env) and not jit_is_off() and Layer(env, entry).effects.restarts:
         raise ValueError(
             f"{entry!r} restarts the env beneath it, which would clear the running statistics "
@@ -240,10 +250,24 @@ def each_layer(pipe: Pipe) -> list[tuple[AnyTransform, Layer]]:
     return list(zip(pipe.transforms, pipe.layers[1:], strict=True))
 
 
+def reset_depth(pipe: Pipe) -> int:
+    """That of the layer which resets, in a pipe that has one."""
+    return next(layer.depth for layer in pipe.layers if layer.reset_mode)
+
+
 def known_time_limit(pipe: Pipe) -> int | None:
     """`pipe.time_limit`, unless a layer joins episodes without saying how long that makes them."""
     silent = (x for x in pipe.layers[1:] if "time_limit" not in x.transform.attributes(x.inner))
     return None if pipe.time_limit is None or any(map(joins_episodes, silent)) else pipe.time_limit
+
+
+@compiled
+def start_reporting(
+    pipe: Pipe, key: jax.Array, report: Report, counted: jax.Array | bool = True
+) -> tuple[PipeState, TimeStep]:
+    """`pipe.init(key)`, with a state that carries each env's `report` from now on."""
+    call: Call = lambda env, key, _, own: told(env, report=own).init(key), key, report, counted
+    return pipe.batch.run(pipe.env, pipe.transforms, None, call)
 
 
 def step_each(pipe: Pipe, state: PipeState, call: Call) -> tuple[PipeState, TimeStep]:
@@ -261,7 +285,7 @@ def step_each(pipe: Pipe, state: PipeState, call: Call) -> tuple[PipeState, Time
     # Tracing would break the Python branches that people add when they debug without jit.
     fresh, start = (state, None) if jit_is_off() else jax.eval_shape(pipe.init, call[1])
     require_same_shapes(state, fresh)
-    state, timestep = batch_of(pipe).run(pipe.env, pipe.transforms, state, call)
+    state, timestep = pipe.batch.run(pipe.env, pipe.transforms, state, call)
     if start is None or jax.tree.structure(start.reward) != jax.tree.structure(timestep.reward):
         return state, timestep
     # `TimeStep.start` gives the default float type, which a transform's `step` may not keep.

@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from jaxframes.base.trees import PyTree, path_name
 from jaxframes.core.transform import Pair
+from jaxframes.pipe.report import Report, join_report, split_report
 
 
 class PipeState(NamedTuple):
@@ -24,7 +25,7 @@ class PipeState(NamedTuple):
 
 def nest(env_state: PyTree, own_states: Sequence[PyTree]) -> Pair:
     """The state of the outermost layer, from the parts that a `PipeState` keeps."""
-    return functools.reduce(lambda inner, own: (inner, own), own_states, (env_state, None))
+    return functools.reduce(lambda inner, own: (inner, own), own_states, split_report(env_state))
 
 
 def unnest(state: Pair, depth: int) -> tuple[PyTree, tuple[PyTree, ...]]:
@@ -32,7 +33,23 @@ def unnest(state: Pair, depth: int) -> tuple[PyTree, tuple[PyTree, ...]]:
     for _ in range(depth):
         state, own = state
         own_states.append(own)
-    return state[0], tuple(reversed(own_states))
+    return join_report(*state), tuple(reversed(own_states))
+
+
+def bare_state(state: Pair, depth: int) -> PyTree:
+    """The bare env's, within the state of the layer at this depth."""
+    return state[0] if depth == 1 else bare_state(state[0], depth - 1)
+
+
+def report_in(state: Pair, depth: int) -> Any:
+    """The report within the state of the layer at this depth, or None."""
+    return state[1] if depth == 1 else report_in(state[0], depth - 1)
+
+
+def with_report(state: Pair, depth: int, report: Report | None) -> Pair:
+    if depth == 1:
+        return state[0], report
+    return with_report(state[0], depth - 1, report), state[1]
 
 
 def require_same_shapes(state: PipeState, fresh: PipeState) -> None:

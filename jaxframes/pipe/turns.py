@@ -3,24 +3,16 @@
 import warnings
 from typing import Any
 
-import jax
-
 from jaxframes.base.tracing import jit_is_off
 from jaxframes.core.env import Env, env_label
-from jaxframes.core.statistics import take_shared
 from jaxframes.core.timestep import PLAYER, TimeStep, decision_fields, num_players, with_info
-from jaxframes.pipe.layer import Layer, start_shapes
-
-
-def _base(env: Env) -> Env:
-    while isinstance(env, Layer) and isinstance(env.inner, Layer):
-        env = env.inner
-    return env
+from jaxframes.pipe.base_layer import base_of
+from jaxframes.pipe.layer import Layer, layers_in
 
 
 def has_turns(env: Env) -> bool:
     """Whether the bare env has, whatever the layers make of its rewards."""
-    return num_players(start_shapes(_base(env))[1]) > 0
+    return num_players(base_of(env).start_shapes[1]) > 0
 
 
 def decision_of(env: Env, timestep: TimeStep) -> dict[str, Any]:
@@ -47,20 +39,14 @@ def plays_others(layer: Layer) -> bool:
 def warn_if_views_mix(layer: Layer) -> None:
     """For a stream of observations."""
     # Tracing would break the Python branches that people add when they debug without jit.
-    if jit_is_off() or num_players(start_shapes(base := _base(layer))[1]) < 2:
+    if jit_is_off() or num_players((base := base_of(layer)).start_shapes[1]) < 2:
         return
-    env = layer.inner
-    while isinstance(env, Layer) and env is not base:
-        if plays_others(env):
-            return
-        env = env.inner
-    if jax.tree.leaves(take_shared(layer.start_shapes[0][1])[0]) and any(
-        at[1] == "observation" for at in layer.effects.step.reads("own")
-    ):
-        assert isinstance(base, Layer)
+    if any(plays_others(x) for x in layers_in(layer.inner) if x is not base):
+        return
+    if layer.effects.remembers_observations:
         warnings.warn(
             f"{layer.stream!r} keeps earlier observations, but the players of "
-            f"{env_label(base.inner)} take turns, so it mixes their views. Put an Opponent "
+            f"{env_label(base.bare)} take turns, so it mixes their views. Put an Opponent "
             "before it.",
             stacklevel=5,
         )

@@ -6,7 +6,6 @@ from typing import Any, Literal, TypeAlias
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxframes.base import checks
 from jaxframes.base.module import Module, compiled
@@ -15,17 +14,17 @@ from jaxframes.base.trees import Numbers, PyTree, repeated
 from jaxframes.core.env import Env, batch_shape, require_env
 from jaxframes.core.specs import conform, describe, shapes_of
 from jaxframes.core.timestep import TimeStep, map_observations
-from jaxframes.data.play_back import Player
-from jaxframes.pipe.pipe import Pipe, batch_of, known_time_limit, with_transforms
+from jaxframes.data.play_back import InOrder
+from jaxframes.pipe.pipe import Pipe, known_time_limit, with_transforms
 from jaxframes.replay import filling, futures, samplers, sequences, store, transitions
 from jaxframes.replay.columns import INFO, Columns, listed
 from jaxframes.replay.devices import sharded
 from jaxframes.replay.observations import Observations, newest_frames, readable_stacks
-from jaxframes.replay.priorities import Priorities
+from jaxframes.replay.priorities import MAX_PRIORITY, Priorities
 from jaxframes.replay.raw_values import RawValues
 from jaxframes.replay.store import ReplayState, View
 from jaxframes.streams.window import span
-from jaxframes.transforms.auto_reset import with_reset
+from jaxframes.transforms.added_reset import with_reset
 
 
 class Replay(Module):
@@ -107,7 +106,7 @@ class Replay(Module):
         self._redone = RawValues.of(pipe)
         stored = with_transforms(pipe, pipe.transforms[: self._redone.depth])
         self._leaves = readable_stacks(stored)
-        self._batch, self._sharding = batch_shape(env), batch_of(pipe).sharding
+        self._batch, self._sharding = batch_shape(env), pipe.batch.sharding
         self._observation, self._action = shapes_of((stored.observation_spec, env.action_spec))
         self._reach = self._redone.reach + max((span(x.stack) - 1 for x in self._leaves), default=0)
         self._length = -(-self.capacity // num_envs)
@@ -170,7 +169,7 @@ class Replay(Module):
         if self._columns.extras is not None:
             raise ValueError("A recording has no extras, but this Replay stores some. Use add.")
         self._columns.check(pipe)
-        player = Player(pipe)
+        player = InOrder(pipe)
         filling.require_room(player, self.capacity, self._length)
         state, end = filling.filled(
             self, player, checks.key(jax.random.key(0) if key is None else key)
@@ -272,7 +271,7 @@ class Replay(Module):
             The new state.
 
         Raises:
-            ValueError: For a priority that is negative or not finite. Under `jit` it warns, and
+            ValueError: For a priority outside 0 to 1e28. Under `jit` it warns, and
                 that step keeps its old one.
         """
         if self.priority_exponent is None:
@@ -284,8 +283,13 @@ class Replay(Module):
                 "index, and one priority for each draw."
             )
         if not checks.is_traced(priorities):
-            checks.number("priorities", priorities, 0, float(np.finfo(np.float32).max))
+            checks.number("priorities", priorities, 0, MAX_PRIORITY)
         return self._set_priorities(state, index.astype(jnp.int32).ravel(), values.ravel())
+
+    @property
+    def sharding(self) -> jax.sharding.NamedSharding | None:
+        """How the envs' steps are split over devices: as the env is."""
+        return self._sharding
 
     @property
     def _room(self) -> int:
@@ -377,11 +381,12 @@ class Replay(Module):
         values = priorities ** jnp.asarray(self.priority_exponent, jnp.float32)
         # Only a priority of 0 is never drawn, though 0 ** 0 is 1 and a small power may underflow.
         values = jnp.where(priorities == 0, 0, jnp.maximum(values, 1e-30))
-        is_fine = (priorities >= 0) & jnp.isfinite(priorities) & jnp.isfinite(values)
+        is_fine = (priorities >= 0) & jnp.isfinite(priorities) & (values <= MAX_PRIORITY)
         checks.warn_if(
             (~is_fine & (index >= 0)).any(),
-            "priorities has a value that is negative or not finite, so that step keeps its old "
-            "one. Pass the absolute error, and check the loss for NaNs.",
+            "priorities has a value that is negative or not finite, or is above "
+            f"{MAX_PRIORITY:.0e}, so that step keeps its old one. Pass the absolute error, and "
+            "check the loss for NaNs.",
         )
         trees = samplers.with_priorities(View(state), index, values, is_fine)
         return state._replace(priorities=trees)

@@ -10,8 +10,8 @@ from jaxframes.base.module import Module
 from jaxframes.base.trees import PyTree, Tree, as_arrays, select, zero_where, zeros_like
 from jaxframes.core.specs import conform, describe, shapes_of
 from jaxframes.core.timestep import TimeStep
-from jaxframes.pipe.layer import start_shapes
-from jaxframes.pipe.pipe import Pipe, batch_of, each_layer
+from jaxframes.pipe.base_layer import start_shapes
+from jaxframes.pipe.pipe import Pipe, each_layer
 from jaxframes.replay.store import ReplayState
 from jaxframes.transforms.auto_reset import FINAL_MASK
 
@@ -97,7 +97,7 @@ def _require_masks(pipe: Pipe) -> None:
     if pipe.reset_mode != "same_step":
         return
     if FINAL_MASK not in start.info:
-        batch_of(pipe).require_device(
+        pipe.batch.require_device(
             "its same-step resets replace the successor's mask, which action_masks=True stores",
             "Make the vector env with autoreset_mode='NextStep'",
         )

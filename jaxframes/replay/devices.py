@@ -14,12 +14,12 @@ Method = Callable[..., PyTree]
 
 
 def sharded(*, by_env: bool) -> Callable[[Method], Method]:
-    """For a module with a `_sharding`. `by_env` says that the method's results have an env axis."""
+    """For a module with a `sharding`. `by_env` says that the method's results have an env axis."""
 
     def decorate(method: Method) -> Method:
         @functools.wraps(method)
         def call(module: Any, *args: PyTree) -> PyTree:
-            if (sharding := module._sharding) is None:  # noqa: SLF001
+            if (sharding := module.sharding) is None:
                 return method(module, *args)
 
             layout, arrays = split_arrays(module)

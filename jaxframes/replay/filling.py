@@ -8,34 +8,33 @@ import numpy as np
 from jaxframes.base import checks
 from jaxframes.base.module import compiled
 from jaxframes.base.tracing import scan
-from jaxframes.data.play_back import Player
+from jaxframes.data.play_back import InOrder, Place
 from jaxframes.data.recording import first_rows
 from jaxframes.pipe.masked import step_where
-from jaxframes.pipe.state import PipeState
 from jaxframes.replay.store import ReplayState, closed
 
 
 @compiled
-def filled(replay: Any, player: Player, key: jax.Array) -> tuple[ReplayState, PipeState]:
+def filled(replay: Any, player: InOrder, key: jax.Array) -> tuple[ReplayState, Place]:
     pipe, script = player.pipe, player.script()
     start_key, key = jax.random.split(key)
 
     def step(loop: Any, key: jax.Array) -> tuple[Any, None]:
-        buffer, state, timestep = loop
-        action = script(key, timestep, None, state)
+        buffer, state, timestep, progress = loop
+        action, _, progress = script(key, timestep, progress, state)
         if script.goes_on:
             state, timestep = step_where(pipe, key, state, timestep, action, script.goes_on(state))
         else:
             state, timestep = pipe.step(key, state, action)
-        return (replay.add(buffer, action, timestep), state, timestep), None
+        return (replay.add(buffer, action, timestep), state, timestep, progress), None
 
-    state, timestep = player.start(start_key)
+    start = player.start(start_key)
     keys = jax.random.split(key, player.num_steps)
-    (buffer, state, _), _ = scan(step, (replay.init(timestep), state, timestep), keys)
-    return closed(buffer), state
+    (buffer, *_, progress), _ = scan(step, (replay.init(start.timestep), *start), keys)
+    return closed(buffer), progress
 
 
-def require_room(player: Player, capacity: int, length: int) -> None:
+def require_room(player: InOrder, capacity: int, length: int) -> None:
     if player.num_steps < length:
         return
     steps, firsts = player.lengths, np.ravel(player.firsts)
@@ -51,7 +50,7 @@ def require_room(player: Player, capacity: int, length: int) -> None:
     )
 
 
-def require_final_frames(player: Player, state: ReplayState) -> None:
+def require_final_frames(player: InOrder, state: ReplayState) -> None:
     fewest = player.lengths.min()
     message = (
         f"Episode {player.lengths.argmin()} has only {fewest} steps, and the buffer has too little "

@@ -11,6 +11,9 @@ import jax.numpy as jnp
 
 from jaxframes.base.unroll import scan_unrolled_on_gpu, search_sorted
 
+# The sum of 2**31 such priorities still fits float32.
+MAX_PRIORITY = 1e28
+
 
 class Priorities(NamedTuple):
     """Both are already raised to the exponent."""

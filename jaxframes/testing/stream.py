@@ -12,7 +12,7 @@ from jaxframes.core.policy import sample_action
 from jaxframes.core.specs import shapes_of, unbounded_like
 from jaxframes.core.statistics import is_learning, take_shared, with_statistics
 from jaxframes.core.stream import StreamTransform
-from jaxframes.pipe.layer import start_shapes
+from jaxframes.pipe.base_layer import start_shapes
 from jaxframes.pipe.pipe import Pipe
 from jaxframes.streams.window import Window, knows_newest
 from jaxframes.testing.compare import expect, named_leaves, same_form, same_values, within_bounds

@@ -17,7 +17,7 @@ from jaxframes.core.transform import Pair, Transform
 from jaxframes.data.rollout import rollout
 from jaxframes.pipe.containers import on_pytrees
 from jaxframes.pipe.freeze import get_statistics
-from jaxframes.pipe.layer import AnyTransform, afresh
+from jaxframes.pipe.layer import AnyTransform, lasts, told
 from jaxframes.pipe.pipe import Pipe
 from jaxframes.pipe.restarts import joins_episodes
 from jaxframes.testing.compare import same_values
@@ -83,7 +83,7 @@ def check_transform(
 
 class _SameStart(Transform):
     def init(self, env: Env, key: jax.Array) -> tuple[Pair, TimeStep]:
-        return super().init(afresh(env), constant_like(key))
+        return super().init(told(env, left={}) if lasts(env) else env, constant_like(key))
 
 
 def _check_episodes(pipe: Pipe, transform: AnyTransform, key: jax.Array, same_starts: bool) -> None:

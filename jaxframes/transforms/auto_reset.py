@@ -13,16 +13,16 @@ from jaxframes.base.cost import measured, work_of
 from jaxframes.base.keys import rekeyed
 from jaxframes.base.tracing import without_side_effects
 from jaxframes.base.trees import PyTree, map_nodes, select, zeros_like
+from jaxframes.core.capabilities import Fitted
 from jaxframes.core.env import Env, ResetMode, env_label
 from jaxframes.core.specs import neutral
 from jaxframes.core.statistics import Shared
 from jaxframes.core.timestep import TimeStep, with_info
 from jaxframes.core.transform import Pair, Transform
+from jaxframes.pipe.base_layer import start_shapes
 from jaxframes.pipe.fresh_starts import with_fresh_starts
-from jaxframes.pipe.layer import Layer, after, lasts, start_shapes
-from jaxframes.pipe.order import reset_place
-from jaxframes.pipe.pipe import Pipe, each_layer, with_transforms
-from jaxframes.pipe.restarts import lasting_transform
+from jaxframes.pipe.layer import as_layer, lasts, layers_in
+from jaxframes.pipe.report import Report
 from jaxframes.pipe.turns import decision_of, with_decision
 
 FINAL_MASK = "final_action_mask"
@@ -34,7 +34,7 @@ class AutoResetState(NamedTuple):
     steps_left: jax.Array | None  # With `stagger`: until the first episode is cut, and then 0.
 
 
-class AutoReset(Transform):
+class AutoReset(Transform, Fitted):
     """Starts a new episode in each env whose episode ends, while the others go on.
 
     Args:
@@ -65,7 +65,6 @@ class AutoReset(Transform):
 
     stage = "reset"
     keeps_observations = True  # It replaces an observation only with one that starts afresh.
-    _needs_no_watch = True
 
     def __init__(
         self,
@@ -87,8 +86,8 @@ class AutoReset(Transform):
     def check(self, env: Env) -> None:
         if self.strategy == "cached" and lasts(env):
             raise ValueError(
-                f"strategy='cached' replays one start, but {lasting_transform(env)!r} makes each "
-                "start anew. Use 'auto', 'lazy' or 'masked'."
+                f"strategy='cached' replays one start, but {as_layer(env).lasting_transform!r} "
+                "makes each start anew. Use 'auto', 'lazy' or 'masked'."
             )
         if self.strategy == "cached" and env.draws_each_episode:
             raise ValueError(
@@ -104,14 +103,15 @@ class AutoReset(Transform):
         if self.final_mask and start_shapes(env)[1].action_mask is None:
             raise ValueError("final_mask=True, but the env has no action masks. Leave it out.")
 
-    def _fitted(self, env: Env) -> Self:
+    def fitted(self, env: Env) -> Self:
         # Once the pipe is an argument of a jitted function, its limit is traced and unknown.
         knows = self.stagger and env.time_limit
         return self._replace(_limit=np.array(env.time_limit, np.int32)) if knows else self
 
     def init(self, env: Env, key: jax.Array) -> tuple[Pair, TimeStep]:
         inner, timestep = env.init(key)
-        kept = map_nodes(lambda _: None, inner, Shared)  # A frozen normaliser's has no env axis.
+        # A frozen normaliser's statistics have no env axis, and a report goes on.
+        kept = map_nodes(lambda _: None, inner, Shared | Report)
         own = AutoResetState(
             ended=jnp.asarray(False) if self.mode == "next_step" else None,
             start=(kept, decision_of(env, timestep)) if self.strategy == "cached" else None,
@@ -145,11 +145,11 @@ class AutoReset(Transform):
                     lambda now, kept: now if kept is None else kept,
                     current,
                     own.start,
-                    is_leaf=lambda node: isinstance(node, Shared),
+                    is_leaf=lambda node: isinstance(node, Shared | Report),
                 )
                 return select(ended, start, current)
-            start = functools.partial(_start, after(env, current[0]), key)
-            origin = env.key_origin if isinstance(env, Layer) else None
+            start = functools.partial(_start, as_layer(env).following(current[0]), key)
+            origin = as_layer(env).brief.key_origin
             return with_fresh_starts(start, ended, current, self.strategy, step_work, origin)
 
         if self.mode == "same_step":
@@ -175,29 +175,9 @@ class AutoReset(Transform):
         return (inner, own._replace(ended=timestep.done)), timestep
 
 
-def with_reset(pipe: Pipe, mode: ResetMode = "same_step") -> Pipe:
-    """The pipe with a reset: its own, or a new `AutoReset`."""
-    if pipe.reset_mode:
-        return pipe
-    pipe = before_reset(pipe, AutoReset(mode=mode))
-    for entry, layer in each_layer(pipe):
-        if layer.inner.reset_mode and entry.stage != "statistics" and layer.effects.misses_starts:
-            raise ValueError(
-                f"env has no AutoReset, and one would stand before {entry!r}, which only its init "
-                "restarts. Move that before the normalisers, or restart it where timestep.first."
-            )
-    return pipe
-
-
-def before_reset(pipe: Pipe, transform: Transform) -> Pipe:
-    place, own = reset_place(pipe.transforms), pipe.transforms
-    return with_transforms(pipe, (*own[:place], transform, *own[place:]))
-
-
 def _first_to_draw(env: Env) -> str:
-    while isinstance(env, Layer) and env.inner.draws_each_episode:
-        env = env.inner
-    return repr(env.stream or env.transform) if isinstance(env, Layer) else env_label(env)
+    layer = next(x for x in layers_in(env) if x.depth == 1 or not x.inner.draws_each_episode)
+    return repr(layer.stream or layer.transform) if layer.depth > 1 else env_label(layer.inner)
 
 
 def _start(env: Env, key: jax.Array) -> PyTree:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxframes.base import checks
+from jaxframes.base.static import Static
 from jaxframes.base.trees import PyTree, as_array, for_summing, is_key, leaf_name
 from jaxframes.base.unroll import search_sorted
 
@@ -38,6 +39,8 @@ def fitted_table(table: PyTree, params: PyTree) -> tuple[PyTree, tuple[bool, ...
                 "after a leading axis with a row for each."
             )
         if shape != one:
+            if not _is_number(leaf):
+                raise ValueError(f"{name}={leaf!r} has rows, but no numbers. Number the choices.")
             leaf, sizes[name] = _in_kind_of(name, leaf, default), shape[0]
         leaves.append(leaf)
     if len(set(sizes.values())) != 1:
@@ -57,10 +60,25 @@ def _in_kind_of(name: str, rows: Any, default: Any) -> jax.Array:
     return rows if is_wider else checks.fill(name, rows, dtype)
 
 
+def with_static_text(params: PyTree) -> PyTree:
+    """`params`, whose leaves that are no numbers can pass through `jit`."""
+    return jax.tree.map(lambda x: x if _is_number(x) else Static(x), params)
+
+
+def table_leaves(params: PyTree) -> list[Any]:
+    """The leaves that `with_static_text` was given."""
+    leaves = jax.tree.leaves(params, is_leaf=lambda node: isinstance(node, Static))
+    return [x.value if isinstance(x, Static) else x for x in leaves]
+
+
+def _is_number(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) or np.asarray(leaf).dtype.kind in "biufcV"
+
+
 def differs(a: Any, b: Any) -> Any:
     """A Python bool where that can be known, so that the parameter stays a Python number too."""
-    if a is b:
-        return False
+    if a is b or not (_is_number(a) and _is_number(b)):
+        return a is not b and bool(a != b)
     a, b = (jax.random.key_data(x) if is_key(x) else x for x in (a, b))
     if checks.is_traced(a, b):
         with jax.numpy_dtype_promotion("standard"):

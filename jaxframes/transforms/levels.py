@@ -9,13 +9,23 @@ import jax.numpy as jnp
 
 from jaxframes.base import checks
 from jaxframes.base.trees import Numbers, PyTree, new_containers
+from jaxframes.core.capabilities import Fitted
 from jaxframes.core.env import Env
 from jaxframes.core.lasting import Lasting
 from jaxframes.core.specs import Box
 from jaxframes.core.timestep import TimeStep, with_info
 from jaxframes.core.transform import Pair, Transform
-from jaxframes.pipe.layer import Layer, edit_base, start_shapes
-from jaxframes.transforms.level_table import checked_weights, differs, drawn_row, fitted_table
+from jaxframes.pipe.base_layer import start_shapes
+from jaxframes.pipe.brief import ChoosesLevels, Level
+from jaxframes.pipe.layer import Layer, as_layer, layers_in, told
+from jaxframes.transforms.level_table import (
+    checked_weights,
+    differs,
+    drawn_row,
+    fitted_table,
+    table_leaves,
+    with_static_text,
+)
 
 KEY_SALT = 2**31 - 3  # Apart from any split, so the env beneath gets the key that it would have.
 
@@ -25,7 +35,7 @@ class LevelState(NamedTuple):
     upcoming: jax.Array | None  # With `advance`: the next episode's, if this one ended now.
 
 
-class Levels(Lasting, Transform):
+class Levels(Lasting, Transform, Fitted, ChoosesLevels):
     """Runs each episode on one row of a table of parameters, drawn or chosen by a curriculum.
 
     `info["level"]` is the row that the last transition ran on. A parameter that the table leaves
@@ -50,11 +60,10 @@ class Levels(Lasting, Transform):
     [0, 1, 2, 0]
     """
 
-    leaf_fields = ("table", "weights", "_defaults", "_only_row")
+    leaf_fields = ("table", "weights", "_defaults")
     _defaults: PyTree = None  # The env's parameters when the pipe was built.
+    _varies: tuple[bool, ...] = ()  # For each of them: whether the table has rows of it.
     _num_rows = 0
-    _only_row: Any = None  # Set by `evaluate`.
-    _chooses = True  # False beneath a transform that calls `with_params`.
 
     def __init__(
         self,
@@ -72,8 +81,8 @@ class Levels(Lasting, Transform):
         self.weights = None if weights is None else checked_weights(weights)
         self.advance = None if advance is None else checks.function("advance", advance)
 
-    def _fitted(self, env: Env) -> Self:
-        if levels_in(env):
+    def fitted(self, env: Env) -> Self:
+        if any(isinstance(layer.transform, Levels) for layer in layers_in(env)):
             raise ValueError("The pipe has Levels twice. Keep one, with a row for each pair.")
         with jax.ensure_compile_time_eval():
             table, varies, num_rows = fitted_table(self.table, env.params)
@@ -85,34 +94,27 @@ class Levels(Lasting, Transform):
         if self.advance is not None:
             level, key = jnp.zeros((), jnp.int32), jax.random.key(0)
             jax.eval_shape(lambda last: self._advanced(key, level, last), start_shapes(env)[1])
-        return self._replace(table=table, _defaults=env.params, _varies=varies, _num_rows=num_rows)
+        table, defaults = with_static_text(table), with_static_text(env.params)
+        return self._replace(table=table, _defaults=defaults, _varies=varies, _num_rows=num_rows)
 
-    def _for_params(self) -> Self:
-        return self._replace(_chooses=False)
+    @property
+    def sets_params(self) -> list[Any]:
+        columns = zip(self._varies, *map(table_leaves, (self.table, self._defaults)), strict=True)
+        return [varies or differs(x, default) for varies, x, default in columns]
 
-    def _on_params(self, bare: Env, own: LevelState) -> Env:
-        if not self._chooses:
-            return bare
-        (present, structure), row = jax.tree.flatten(bare.params), self._row(own.level)
-        given, defaults = structure.flatten_up_to(self.table), jax.tree.leaves(self._defaults)
-        leaves, fixed = [], []
-        for varies, x, default, now in zip(self._varies, given, defaults, present, strict=True):
-            fixed.append(varies or differs(x, default))
-            if varies:
-                leaves.append(jnp.asarray(x).at[row].get(mode="promise_in_bounds"))
-            elif isinstance(fixed[-1], bool):
-                leaves.append(x if fixed[-1] else now)
-            else:
-                with jax.numpy_dtype_promotion("standard"):  # 9.81 may stand for 10.
-                    leaves.append(jnp.where(fixed[-1], x, now))
-        return bare._on_level(structure.unflatten(leaves), fixed)  # noqa: SLF001
+    def level(self, own: LevelState) -> Level:
+        row = self._row(own.level)
+        values = (
+            jnp.asarray(x).at[row].get(mode="promise_in_bounds") if varies else x
+            for varies, x in zip(self._varies, table_leaves(self.table), strict=True)
+        )
+        return Level(list(zip(self.sets_params, values, strict=True)))
 
     def _row(self, level: jax.Array) -> jax.Array:
         return jnp.clip(level, 0, self._num_rows - 1)
 
     def _on(self, env: Env, level: Any) -> Env:
-        own = LevelState(level, None)
-        return edit_base(env, lambda base: base._replace(inner=self._on_params(base.inner, own)))
+        return told(env, level=self.level(LevelState(level, None)))
 
     def attributes(self, env: Env) -> dict[str, Any]:
         # A limit that the table varies is an array, and so unknown.
@@ -146,8 +148,8 @@ class Levels(Lasting, Transform):
         return self._start(env, key, own.upcoming)
 
     def _start(self, env: Env, key: jax.Array, level: Any) -> tuple[Pair, TimeStep]:
-        if self._only_row is not None:
-            level = self._only_row
+        if (report := as_layer(env).brief.report) and report.episodes:  # A tool plays them in turn.
+            level = report.episodes.number % self._num_rows
         elif self.advance is None:
             level = drawn_row(jax.random.fold_in(key, KEY_SALT), self.weights, self._num_rows)
         inner, timestep = self._on(env, level).init(key)
@@ -163,13 +165,12 @@ class Levels(Lasting, Transform):
             spoil = functools.partial(jnp.where, row == own.level)
             reward = jax.tree.map(lambda x: spoil(x, jnp.nan), timestep.reward)
             return (inner, own), with_info(timestep._replace(reward=reward), level=own.level)
-        if self._only_row is None:
-            checks.warn_if(
-                row != own.level,
-                f"advance gave a level outside the table's {self._num_rows} rows, so the episode "
-                f"runs on the nearest. Clip the level to 0 and {self._num_rows - 1}.",
-            )
-            own = own._replace(upcoming=self._advanced(key, row, timestep))
+        checks.warn_if(
+            row != own.level,
+            f"advance gave a level outside the table's {self._num_rows} rows, so the episode "
+            f"runs on the nearest. Clip the level to 0 and {self._num_rows - 1}.",
+        )
+        own = own._replace(upcoming=self._advanced(key, row, timestep))
         return (inner, own), with_info(timestep, level=row)
 
     def _advanced(self, key: jax.Array, level: jax.Array, timestep: TimeStep) -> jax.Array:
@@ -193,21 +194,6 @@ class Levels(Lasting, Transform):
         return f"{type(self).__name__}({rows}{how})"
 
 
-def _rebuilt(env: Env) -> Env:
+def _rebuilt(env: Any) -> Layer:
     """The same layers, with attributes that follow from the bare env as it now is."""
-    return Layer(_rebuilt(env.inner), env.transform) if isinstance(env, Layer) else env
-
-
-def levels_in(env: Env) -> Levels | None:
-    if not isinstance(env, Layer):
-        return None
-    return env.transform if isinstance(env.transform, Levels) else levels_in(env.inner)
-
-
-def on_row(env: Env, number: jax.Array) -> Env:
-    """`env`, with any `Levels` starting each episode on row `number` modulo its rows."""
-    if not isinstance(env, Layer) or not env.lasts:
-        return env
-    if isinstance(levels := env.transform, Levels):
-        return env._replace(transform=levels._replace(_only_row=number % levels._num_rows))  # noqa: SLF001
-    return env._replace(inner=on_row(env.inner, number))
+    return env if env.depth == 1 else Layer(_rebuilt(env.inner), env.transform)

@@ -4,9 +4,8 @@ import warnings
 
 from jaxframes.core.env import Env
 from jaxframes.core.transform import Transform
-from jaxframes.pipe.layer import Layer, start_shapes
-
-MASKS = ("step", "action_mask"), ("start", "action_mask")
+from jaxframes.pipe.base_layer import start_shapes
+from jaxframes.pipe.layer import Layer
 
 
 def warn_if_masked(env: Env, transform: Transform) -> None:
@@ -24,7 +23,4 @@ def _mask_varies(env: Env) -> bool:
         return False
     if not isinstance(env, Layer):
         return True
-    reads = {at[1] for at in env.effects.step.reads("action_mask")}
-    # A skip or a reset reads the flags, but only to choose among the masks that it is given.
-    chooses = env.effects.step.copies(("action_mask",), *MASKS)
-    return (bool(reads - {"action_mask"}) and not chooses) or _mask_varies(env.inner)
+    return env.effects.makes_masks or _mask_varies(env.inner)

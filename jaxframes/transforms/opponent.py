@@ -8,13 +8,16 @@ import jax.numpy as jnp
 from jaxframes.base import checks
 from jaxframes.base.tracing import steady_carry
 from jaxframes.base.trees import PyTree, select
+from jaxframes.core.capabilities import Fitted, Seated
 from jaxframes.core.env import Env, env_label
 from jaxframes.core.policy import Policy, PolicyOutput, sample_action
 from jaxframes.core.specs import Discrete, conform, describe, neutral
 from jaxframes.core.timestep import FLAGS, PLAYER, TimeStep, num_players, with_info
 from jaxframes.core.transform import Pair, Transform
-from jaxframes.pipe.layer import Layer, edit_base, innermost, start_shapes
+from jaxframes.pipe.base_layer import base_of, start_shapes
+from jaxframes.pipe.layer import as_layer, layers_in, told
 from jaxframes.pipe.restarts import require_no_reset_beneath
+from jaxframes.pipe.state import report_in, with_report
 
 MAX_MOVES = 10_000  # Of the others, between two of the player's.
 
@@ -27,7 +30,7 @@ class OpponentState(NamedTuple):
     truncated: jax.Array
 
 
-class Opponent(Transform):
+class Opponent(Transform, Fitted):
     """Plays all the other players, so that the layers above see a game for one.
 
     A step is the player's move, and then the others' until its turn comes back or the game ends.
@@ -58,7 +61,6 @@ class Opponent(Transform):
     """
 
     stage = "timing"
-    _needs_no_watch = True
     # In a game that alternates and shows its own endings, it needs no loop and no latest view.
     _moves_once = False
 
@@ -68,24 +70,21 @@ class Opponent(Transform):
 
     def check(self, env: Env) -> None:
         require_no_reset_beneath(self, env)
-        state, start = start_shapes(env)
+        start = start_shapes(env)[1]
         if not (players := num_players(start)):
             raise ValueError(
                 f"{self!r} needs an env with turns, whose info['player'] is to move and whose "
-                f"reward has an element for each player. {env_label(innermost(env, state)[0])} has "
+                f"reward has an element for each player. {env_label(base_of(env).bare)} has "
                 f"the entries {list(start.info)} and the reward {describe(start.reward)} here. Put "
                 "it right after a game, as from from_pgx."
             )
         checks.count("player", self.player, low=0, high=players - 1)
         jax.eval_shape(lambda start: self._move(env, jax.random.key(0), start), start)
 
-    def _fitted(self, env: Env) -> Self:
-        layers = []
-        while isinstance(env, Layer):
-            layers.append(env)
-            env = env.inner
-        alternates = env._alternates  # noqa: SLF001 (no name for users to rely on)
-        effects = (layer.effects for layer in layers[:-1] if alternates)
+    def fitted(self, env: Env) -> Self:
+        *layers, base = layers_in(env)
+        alternates = isinstance(base.inner, Seated) and base.inner.alternates
+        effects = (layer.effects for layer in layers if alternates)
         keeps_turns = all(x.in_step and all(map(x.passes, FLAGS)) for x in effects)
         return self._replace(_moves_once=alternates and keeps_turns)
 
@@ -104,11 +103,9 @@ class Opponent(Transform):
             action = action.action
         return conform("the opponent's action", action, env.action_spec)
 
-    def _seated(self, env: Env, state: PyTree) -> Env:
+    def _seated(self, env: Env) -> Env:
         """`env`, which shows its ending to the player if it can."""
-        bare = innermost(env, state)[0]
-        seated = bare._seen_by(self.player)  # noqa: SLF001 (no name for users to rely on)
-        return env if seated is bare else edit_base(env, lambda base: base._replace(inner=seated))
+        return told(env, viewer=self.player) if isinstance(base_of(env).bare, Seated) else env
 
     def _others_move(
         self, env: Env, key: jax.Array, state: PyTree, timestep: TimeStep
@@ -157,7 +154,7 @@ class Opponent(Transform):
 
     def init(self, env: Env, key: jax.Array) -> tuple[Pair, TimeStep]:
         inner, start = env.init(jax.random.fold_in(key, 0))
-        inner, opened = self._others_move(self._seated(env, inner), key, inner, start)
+        inner, opened = self._others_move(self._seated(env), key, inner, start)
         shown = self._shown(opened, neutral(env.observation_spec))
         own = OpponentState(self._view(shown), opened.reward, opened.terminated, opened.truncated)
         start = with_info(start, player=shown.info[PLAYER])
@@ -170,8 +167,11 @@ class Opponent(Transform):
 
     def step(self, env: Env, key: jax.Array, state: Pair, action: PyTree) -> tuple[Pair, TimeStep]:
         inner, own = state
-        env, is_over = self._seated(env, inner), own.terminated | own.truncated
+        env, is_over = self._seated(env), own.terminated | own.truncated
         inner, timestep = env.step(jax.random.fold_in(key, 0), inner, action)
+        depth = as_layer(env).depth  # A step after the end is not the task's.
+        reports = report_in(state[0], depth), report_in(inner, depth)
+        inner = with_report(inner, depth, select(is_over, *reports))
         if not self._moves_once:
             timestep = timestep._replace(
                 observation=select(is_over, own.view, timestep.observation)

@@ -11,7 +11,7 @@ from jaxframes.core.env import Env
 from jaxframes.core.specs import conform
 from jaxframes.core.timestep import TimeStep
 from jaxframes.core.transform import Pair, Transform
-from jaxframes.pipe.layer import start_shapes
+from jaxframes.pipe.base_layer import start_shapes
 
 
 class Perturb(Transform):

@@ -10,7 +10,7 @@ from jaxframes.core.env import Env
 from jaxframes.core.specs import declared_or_inferred, neutral, unbounded_like
 from jaxframes.core.timestep import PLAYER, TimeStep, with_info
 from jaxframes.core.transform import Pair, Transform
-from jaxframes.pipe.layer import innermost, start_shapes
+from jaxframes.pipe.base_layer import start_shapes
 from jaxframes.pipe.turns import has_turns
 
 
@@ -39,7 +39,7 @@ class Rewrite(Transform):
 
     def _rewritten(self, env: Env, state: PyTree, timestep: TimeStep, action: PyTree) -> TimeStep:
         # New containers, since a user's function may well write into the dicts that it is given.
-        env_state = jax.tree.map(lambda leaf: leaf, innermost(env, state)[1])
+        env_state = jax.tree.map(lambda leaf: leaf, env.backend_state(state))
         given = timestep._replace(final_observation=new_containers(timestep.final_observation))
         new = self.fn(new_containers(given), env_state, new_containers(action))
         if not isinstance(new, TimeStep):

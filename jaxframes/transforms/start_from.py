@@ -10,11 +10,13 @@ from jaxframes.base import checks
 from jaxframes.base.calls import call_with
 from jaxframes.base.module import compiled
 from jaxframes.base.trees import PyTree, as_array
+from jaxframes.core.capabilities import Observing
 from jaxframes.core.env import Env, env_label
 from jaxframes.core.specs import conform, describe
 from jaxframes.core.timestep import PLAYER, TimeStep, num_players, with_info
 from jaxframes.core.transform import Pair, Transform
-from jaxframes.pipe.layer import Layer, edit_base, innermost, start_shapes
+from jaxframes.pipe.base_layer import base_of, start_shapes
+from jaxframes.pipe.layer import as_layer, told
 from jaxframes.pipe.restarts import require_no_reset_beneath
 
 KEY_SALT = 2**31 - 4  # Apart from any split, so the bare env gets the key that it would have.
@@ -61,26 +63,28 @@ class StartFrom(Transform):
 
     def check(self, env: Env) -> None:
         require_no_reset_beneath(self, env)
-        bare = innermost(env, start_shapes(env)[0])[0]
-        jax.eval_shape(lambda *x: self._moved(bare, jax.random.key(0), *x), *start_shapes(bare))
-        if self.observe is None and not bare._observes_as_it_starts:  # noqa: SLF001
+        bare: Any = base_of(env).bare
+        jax.eval_shape(lambda *x: self(bare, jax.random.key(0), *x), *start_shapes(bare))
+        if self.observe is None and not bare.observes_as_it_starts:
             self._require_same_view(bare)
 
     def init(self, env: Env, key: jax.Array) -> tuple[Pair, TimeStep]:
-        def moving(base: Layer) -> Layer:
-            return base._replace(transform=_Moves(self, *getattr(base.transform, "moves", ())))
+        return super().init(told(env, moves=(self, *as_layer(env).brief.moves)), key)
 
-        inner, timestep = edit_base(env, moving).init(key)
-        return (inner, None), timestep
-
-    def _moved(
+    def __call__(
         self, bare: Env, key: jax.Array, state: PyTree, start: TimeStep
     ) -> tuple[PyTree, TimeStep]:
+        """Moves one start of the bare env."""
         fresh = jax.tree.map(as_array, bare.backend_state(state))
         view_key = jax.random.fold_in(key, KEY_SALT)
         # New containers, since a user's function may well write into those that it is given.
         chosen = self.fn(key, jax.tree.map(lambda leaf: leaf, fresh))
-        state = bare.with_backend_state(state, conform("the state that fn returns", chosen, fresh))
+        if type(chosen) is type(state) is not type(fresh):  # As recorded, with what was drawn.
+            state = conform("the state that fn returns", chosen, jax.tree.map(as_array, state))
+        else:
+            state = bare.with_backend_state(
+                state, conform("the state that fn returns", chosen, fresh)
+            )
         like = jax.tree.map(as_array, (start.observation, start.action_mask))
         if self.observe is None:
             state, (observation, mask) = self._by_library(bare, view_key, state, like)
@@ -98,8 +102,10 @@ class StartFrom(Transform):
         return state, start._replace(**fields)
 
     def _by_library(self, bare: Env, key: jax.Array, state: PyTree, like: Pair) -> Pair:
+        if not isinstance(bare, Observing):
+            self._refuse(bare, "offers no way to observe a state", like)
         try:
-            state, view = bare._observed(key, state)  # noqa: SLF001
+            state, view = bare.observed_anew(key, state)
             return state, _conformed("its observation and mask", view, like)
         except (NotImplementedError, AttributeError, KeyError, TypeError, ValueError) as error:
             self._refuse(bare, "offers no way to observe a state", like, error)
@@ -143,26 +149,12 @@ def _conformed(name: str, view: PyTree, like: Pair) -> Pair:
 
 
 @compiled
-def _views_agree(bare: Env) -> jax.Array:
+def _views_agree(bare: Any) -> jax.Array:
     def agrees(key: jax.Array) -> jax.Array:
         state, start = bare.init(key)
-        shown, rebuilt = (start.observation, start.action_mask), bare._observed(key, state)[1]  # noqa: SLF001
+        shown, rebuilt = (start.observation, start.action_mask), bare.observed_anew(key, state)[1]
         pairs = zip(jax.tree.leaves(shown), jax.tree.leaves(rebuilt), strict=True)
         close = [jnp.allclose(a.astype(float), b.astype(float), 1e-4, 1e-5, True) for a, b in pairs]
         return jnp.stack(close).all()
 
     return jax.vmap(agrees)(jax.random.split(jax.random.key(0), 4)).all()
-
-
-class _Moves(Transform):
-    """Stands right on the bare env, and applies each `StartFrom`, the innermost first."""
-
-    def __init__(self, *moves: StartFrom) -> None:
-        self.moves = moves
-
-    def init(self, env: Env, key: jax.Array) -> tuple[Pair, TimeStep]:
-        state, timestep = env.init(key)
-        for i, move in enumerate(self.moves):
-            own_key = jax.random.fold_in(key, KEY_SALT - i)
-            state, timestep = move._moved(env, own_key, state, timestep)  # noqa: SLF001
-        return (state, None), timestep

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,10 +23,26 @@ from jaxframes.core.env import Env
 from jaxframes.core.specs import neutral
 from jaxframes.core.timestep import TimeStep, blanked, map_nested, with_info
 from jaxframes.core.transform import Pair, Transform
-from jaxframes.pipe.layer import start_shapes
+from jaxframes.pipe.base_layer import start_shapes
+from jaxframes.pipe.layer import as_layer
+from jaxframes.pipe.state import report_in
 from jaxframes.transforms.pooling import checked_entries, with_pool
 from jaxframes.transforms.substep_scan import Passes
 from jaxframes.transforms.trial import EPISODE_DONE, has_trial
+
+
+class SubstepState(NamedTuple):
+    """No dict, which a transform that rearranges `info` would look into."""
+
+    env_state: PyTree
+    replaced: dict[str, Any]  # The env's own entry of that name, if it has one.
+
+
+def without_state(timestep: TimeStep) -> TimeStep:
+    info = dict(timestep.info)
+    if isinstance(info.get("env_state"), SubstepState):
+        info |= info.pop("env_state").replaced
+    return timestep._replace(info=info)
 
 
 class SubstepLoop(Transform):
@@ -92,10 +108,19 @@ class SubstepLoop(Transform):
         reward = jax.tree.map(rounded, sums["reward"], timestep.reward)
         return timestep._replace(reward=reward, info=info)
 
+    def _with_state(self, env: Env, state: PyTree, timestep: TimeStep) -> TimeStep:
+        """A recorded sub-step has the env's state too, if the rollout records that."""
+        report = self.substeps and report_in(state, as_layer(env).depth)
+        if not (report and report.env_state):
+            return timestep
+        own = {name: x for name, x in timestep.info.items() if name == "env_state"}
+        return with_info(timestep, env_state=SubstepState(report.env_state[0], own))
+
     def init(self, env: Env, key: jax.Array) -> tuple[Pair, TimeStep]:
         """The first timestep has blanks for what `_run` adds to `info`."""
         (inner, timestep), action = env.init(key), neutral(env.action_spec)
-        blanks = {name: timestep if name == "substeps" else action for name in self.records}
+        recorded = self._with_state(env, inner, timestep)
+        blanks = {name: recorded if name == "substeps" else action for name in self.records}
         timestep = self._with_sums(timestep, self._terms(timestep))
         return (inner, None), with_info(timestep, **zeros_like(repeated(blanks, self._longest)))
 
@@ -110,7 +135,8 @@ class SubstepLoop(Transform):
         """Runs `length` sub-steps, or fewer if the episode ends."""
 
         def substep(key: jax.Array, state: PyTree, number: jax.Array) -> tuple[PyTree, TimeStep]:
-            return env.step(jax.random.fold_in(key, number), state, action_at(number))
+            state, timestep = env.step(jax.random.fold_in(key, number), state, action_at(number))
+            return state, self._with_state(env, state, timestep)
 
         num_pooled = min(self.max_pool, self._longest)
         sizes = length, self._longest, num_pooled
@@ -118,7 +144,7 @@ class SubstepLoop(Transform):
             substep, self._terms, self.discount, *sizes, self.substeps, key, self.pool_entries
         )
         ((state, num_run), _, sums), last, recorded = passes.run(state)
-        timestep = self._with_sums(last, sums)
+        timestep = self._with_sums(without_state(last), sums)
         indices = jnp.arange(self._longest, dtype=jnp.int32)
         if self.records:
             actions = jax.vmap(action_at)(jnp.minimum(indices, num_run - 1))

@@ -6,15 +6,17 @@ import jax
 import jax.numpy as jnp
 
 from jaxframes.base import checks
-from jaxframes.base.cost import work_of
+from jaxframes.base.cost import measured
 from jaxframes.base.trees import PyTree, new_containers
 from jaxframes.core.env import Env
 from jaxframes.core.timestep import TimeStep, with_info
 from jaxframes.core.transform import Pair, Transform
+from jaxframes.pipe.base_layer import base_of
 from jaxframes.pipe.fresh_starts import with_fresh_starts
-from jaxframes.pipe.layer import Layer, after, edit_base, innermost
+from jaxframes.pipe.layer import Layer, as_layer, layers_in, told
 from jaxframes.pipe.restarts import require_no_reset_beneath
 from jaxframes.pipe.start_plan import Strategy
+from jaxframes.pipe.state import bare_state
 from jaxframes.pipe.turns import decision_of, with_decision
 
 EPISODE_DONE = "episode_done"
@@ -41,7 +43,6 @@ class Trial(Transform):
 
     stage = "timing"
     leaf_fields = ("n",)
-    _needs_no_watch = True
 
     def __init__(self, n: int, *, strategy: Strategy = "auto") -> None:
         self.strategy = checks.choice("strategy", strategy, get_args(Strategy))
@@ -64,18 +65,17 @@ class Trial(Transform):
             # New containers, since an env may write into those that it is given.
             return env.step(jax.random.split(key)[0], *new_containers((state[0], action)))
 
-        # Traced apart, since `evaluate` must see the real step outside any jit.
-        step_work, (inner, timestep) = work_of(step), step()
+        (inner, timestep), step_work = measured(step)
         num_ended = state[1] + timestep.done.astype(jnp.int32)
         again = timestep.done & (num_ended < jnp.asarray(self.n, jnp.int32))
-        same_task = after(_on_same_draws(env, inner), inner)
+        same_task = _on_same_draws(env, inner).following(inner)
 
         def start() -> Pair:
             fresh, opening = same_task.init(jax.random.split(key)[1])
             return fresh, decision_of(env, opening._replace(first=timestep.first))
 
         current = inner, decision_of(env, timestep)
-        inner, decision = with_fresh_starts(start, again, current, self.strategy, lambda: step_work)
+        inner, decision = with_fresh_starts(start, again, current, self.strategy, step_work)
         timestep = with_decision(timestep, decision)
         return (inner, num_ended), with_info(timestep, episode_done=timestep.done)._replace(
             final_observation=timestep.observation,
@@ -84,14 +84,12 @@ class Trial(Transform):
         )
 
 
-def _on_same_draws(env: Env, state: Pair) -> Env:
-    """Only the bare env is fixed, so that a `Levels` beneath still chooses its own parameters."""
-    bare, bare_state = innermost(env, state)
-    if bare.params is None:
-        return env
-    fixed = bare.with_params(bare.backend_params(bare_state))
-    return edit_base(env, lambda base: base._replace(inner=fixed))
+def _on_same_draws(env: Env, state: Pair) -> Layer:
+    """Only the bare env's are kept, so that a `Levels` beneath still chooses its own."""
+    if (bare := base_of(env).bare).params is None:
+        return as_layer(env)
+    return told(env, drawn=bare.backend_params(bare_state(state, as_layer(env).depth)))
 
 
 def has_trial(env: Env) -> bool:
-    return isinstance(env, Layer) and (isinstance(env.transform, Trial) or has_trial(env.inner))
+    return any(isinstance(layer.transform, Trial) for layer in layers_in(env))

@@ -9,7 +9,7 @@ from typing import Any
 from jaxframes.base.module import Module
 from jaxframes.pipe.batch import Batch
 from jaxframes.pipe.host import HostBatch, HostEnv
-from jaxframes.pipe.pipe import Pipe, batch_of
+from jaxframes.pipe.pipe import Pipe
 from jaxframes.replay.columns import Columns
 from jaxframes.replay.raw_values import RawValues
 from jaxframes.replay.store import ReplayState
@@ -26,7 +26,7 @@ RENAMED = {
     "data.replay.store.View": "replay.store.View",
     "export.onnx.graph.View": "deploy.onnx.graph.View",
     "export.onnx.indexing.Rows": "deploy.onnx.indexing.Rows",
-    "export.playback.Recording": "deploy.playback.Recording",
+    "export.playback.Recording": "deploy.playback.Commands",
 }
 # What each record now is, given the fields that it was pickled with.
 RECORDS: dict[type, Callable[..., Any]] = {
@@ -140,7 +140,7 @@ def _complete(item: object) -> None:
         if name not in vars(item)
     }
     if isinstance(item, Pipe) and isinstance(item.env, HostEnv):
-        batch = batch_of(item)
+        batch = item.batch
         if type(batch) is Batch:
             changes["_batch"] = HostBatch(batch.size, [], None)
     if changes:

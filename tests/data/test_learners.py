@@ -209,11 +209,8 @@ def test_a_restart_that_evaluation_cannot_follow_is_refused():
             return jax.jit(lambda *x: odd.Join.step(self, env, *x))(key, state, action)
 
     for transforms in ([jf.AutoReset(), odd.Join(2)], [Hidden(2)]):
-        with pytest.raises(ValueError, match=r"\(2\), which restarts the env beneath"):
+        with pytest.raises(ValueError, match=r"\(2\)(, which)? restarts the env beneath"):
             jf.evaluate(Clock(2).pipe(transforms), None, KEY, 1)
-    frozen = jf.freeze(jf.Normalize(), (0.0, 1.0))
-    with pytest.raises(ValueError, match=r"one would stand before BlankStart\(\)"):
-        jf.evaluate(Clock(2).pipe(frozen, odd.BlankStart()), None, KEY, 1)
 
 
 def test_chosen_indices_take_a_subclass_but_no_stream_that_starts_apart():

@@ -179,10 +179,9 @@ def test_an_envs_own_entry_may_have_one_of_our_names(name):
     same(jf.flatten_substeps(roll(skipping, 2)[1]).info[name]["a_0"], [1, 2, 3, 4])
 
 
-def test_recording_the_state_through_a_transform_that_drops_info_is_refused():
+def test_the_state_is_recorded_through_a_transform_that_drops_info():
     env = Clock().pipe(jf.Rewrite(lambda timestep, *_: timestep._replace(info={})))
-    with pytest.raises(ValueError, match="a transform replaces all of info"):
-        roll(env, 2, record=["env_state"])
+    same(roll(env, 2, record=["env_state"])[1].env_state, [1, 2])
 
 
 @pytest.mark.parametrize(("unroll", "copies"), [(None, 1), (False, 1), (np.int8(2), 2), (True, 5)])

@@ -57,14 +57,14 @@ RECORDS = [
 @pytest.mark.parametrize(("transform", "expected"), RECORDS, ids=lambda x: type(x).__name__)
 def test_the_record(transform, expected):
     record = Clock().pipe(jf.FrameStack(2), transform).layers[-1].effects
-    edits = record.edits_backend(record.init) or record.edits_backend(record.step)
+    edits = record.changes_backend
     told = record.num_steps, record.restarts, record.draws_at_start, edits, record.keeps()
     assert told == expected
 
 
 def test_steps_that_are_only_tried_take_no_time():
     layers = Clock().pipe(Greedy(), odd.Twice(), Until()).layers
-    assert [layer.effects.num_substeps for layer in layers] == [1, 1, 2, math.inf]
+    assert [layer.effects.num_substeps for layer in layers[1:]] == [1, 2, math.inf]
 
 
 def test_a_layer_is_traced_once_and_only_when_asked():

@@ -264,7 +264,7 @@ def test_the_games_that_need_no_loop_do_alternate(name):
     env = jf.from_pgx(name)
     steps = roll(env.vectorize(2), 70, record=("info", "valid", "terminated", "truncated"))[1]
     goes_on = (steps.valid & ~steps.done)[1:]
-    assert env._alternates and np.diff(steps.info["player"], axis=0)[goes_on].all()
+    assert env.alternates and np.diff(steps.info["player"], axis=0)[goes_on].all()
 
 
 @pytest.mark.integration

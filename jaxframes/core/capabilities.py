@@ -1,0 +1,48 @@
+"""What only some of the library's envs and transforms can do."""
+
+import abc
+from typing import Self
+
+import jax
+
+from jaxframes.base.trees import PyTree
+from jaxframes.core.env import Env
+
+
+class Fitted(abc.ABC):
+    """A transform that must note something of its env when the pipe is built."""
+
+    @abc.abstractmethod
+    def fitted(self, env: Env) -> Self:
+        """The copy that the pipe keeps."""
+
+
+class Observing(abc.ABC):
+    """An env that can give the observation of a state that it did not reach by itself."""
+
+    observes_as_it_starts = False  # Whether `observed_anew` is known to agree with `init`.
+
+    @abc.abstractmethod
+    def observed_anew(self, key: jax.Array, state: PyTree) -> tuple[PyTree, tuple[PyTree, PyTree]]:
+        """The state with any observation in it brought up to date, and `(observation, mask)`."""
+
+
+class Seated(abc.ABC):
+    """A game of turns that can show its last position to any player."""
+
+    @property
+    @abc.abstractmethod
+    def alternates(self) -> bool:
+        """Whether two players strictly take turns."""
+
+    @abc.abstractmethod
+    def seen_by(self, player: int) -> Self:
+        """A copy whose endings are shown to that player."""
+
+
+class Sequential(abc.ABC):
+    """An env whose episodes can be played in order."""
+
+    @abc.abstractmethod
+    def on_episode(self, number: jax.Array) -> Self:
+        """A copy whose `init` starts that episode."""

@@ -1,0 +1,51 @@
+"""Gives a pipe that has no reset the one that a tool needs."""
+
+from jaxframes.core.env import ResetMode
+from jaxframes.core.statistics import is_learning
+from jaxframes.core.transform import Transform
+from jaxframes.pipe.layer import AnyTransform
+from jaxframes.pipe.on_observation import keeps_raw
+from jaxframes.pipe.order import reset_place
+from jaxframes.pipe.pipe import Pipe, each_layer, with_transforms
+from jaxframes.transforms.auto_reset import AutoReset
+
+
+def with_reset(pipe: Pipe, mode: ResetMode = "same_step", *, same_draws: bool = False) -> Pipe:
+    """The pipe with its own reset, or one that gives what an `AutoReset` at its end would.
+
+    Live normalisers need the reset before them, and stacks are faster so. The random transforms
+    after such normalisers then draw with other keys, which `same_draws` refuses.
+    """
+    if pipe.reset_mode:
+        return pipe
+    early = before_reset(pipe, reset := AutoReset(mode=mode))
+    later = [(x, layer.effects) for x, layer in each_layer(early) if layer.inner.reset_mode]
+    misfits = [
+        x for x, effects in later if x.stage != "statistics" and not effects.is_same_after_a_reset
+    ]
+    random = [x for x, effects in later if effects.draws]
+    if (misfits or random) and not any(is_learning(x) or keeps_raw(x) for x, _ in later):
+        return pipe.pipe(reset)
+    for entry in misfits + (random if same_draws else []):
+        raise ValueError(
+            f"env has no AutoReset, and one would stand before the normalisers, where {entry!r} "
+            "would give other values. Move that before them, or add AutoReset yourself."
+        )
+    return early
+
+
+def with_plain_reset(pipe: Pipe) -> Pipe:
+    """The pipe, whose `AutoReset` neither cuts an episode short nor replays a start."""
+
+    def plain(entry: AnyTransform) -> AnyTransform:
+        if not isinstance(entry, AutoReset) or not (entry.stagger or entry.strategy == "cached"):
+            return entry
+        strategy = "auto" if entry.strategy == "cached" else entry.strategy
+        return entry._replace(stagger=False, strategy=strategy)
+
+    return with_transforms(pipe, list(map(plain, pipe.transforms)))
+
+
+def before_reset(pipe: Pipe, transform: Transform) -> Pipe:
+    place, own = reset_place(pipe.transforms), pipe.transforms
+    return with_transforms(pipe, (*own[:place], transform, *own[place:]))
