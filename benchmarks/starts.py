@@ -96,6 +96,16 @@ def levels(weighted: bool) -> Case:
     return _case(ours, _theirs(start, params_of, rows, weights), shares[:2].nbytes, 0.9)
 
 
+def seeds() -> Case:
+    def start(key: jax.Array, seeds: jax.Array) -> PyTree:
+        level = jax.random.randint(key, (), 0, NUM_ROWS)
+        return BACKEND.reset_env(jax.random.key(seeds[level]), PARAMS)[1], level
+
+    chosen = jax.random.randint(KEY, (NUM_ROWS,), 0, 2**31 - 1)
+    ours = _ours(lambda seeds: jf.Levels(seeds=seeds), chosen)
+    return _case(ours, _theirs(start, lambda *_: PARAMS, chosen), chosen.nbytes, 0.95)
+
+
 def _pick(bank: PyTree, key: jax.Array, *_: PyTree) -> PyTree:
     row = jax.random.randint(key, (), 0, NUM_ROWS)
     return jax.tree.map(lambda x: x[row], bank)
@@ -111,5 +121,6 @@ def bank() -> Case:
 CASES = {
     "levels": lambda: levels(weighted=False),
     "levels-weighted": lambda: levels(weighted=True),
+    "levels-seeds": seeds,
     "start-bank": bank,
 }

@@ -152,7 +152,7 @@ class Team(jf.Env):
 
     def step(self, key, t, action):
         t, ends = t + 1, t + 1 >= self.length
-        info = {"agent_done": {a: ends | (t == self.deaths.get(a, -1)) for a in self.agents}}
+        info = {"agent_done": {a: ends | (t >= self.deaths.get(a, 2**30)) for a in self.agents}}
         reward = {agent: action[agent].sum() for agent in self.agents}
         return t, jf.TimeStep.transition(self._observe(t), reward, False, ends, info=info)
 

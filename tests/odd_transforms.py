@@ -50,6 +50,17 @@ class Bias(jf.StepTransform):
         )
 
 
+class Progress(jf.StepTransform):
+    """Pays for a change in the observation, so it is right only before a reset."""
+
+    def start(self, env, timestep, key):
+        return timestep.observation.sum(), timestep
+
+    def on_timestep(self, env, before, timestep, action, key):
+        now = timestep.final_observation.sum()
+        return now, timestep._replace(reward=jnp.where(timestep.valid, now - before, 0))
+
+
 class Join(jf.Transform):
     """Restarts its env, so that `count` episodes are one. `wipes` shows each start's own info."""
 

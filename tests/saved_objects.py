@@ -97,6 +97,10 @@ def used(name, env, value):
         result = value[1].observation[:], value[1].batch_major().observation.take([1, 4])
     else:
         result = saved_states.run(env, value[0], range(3, 8))[1]
+    if name == "agents":  # The env that was saved flagged a death only in its own step.
+        result = [
+            x._replace(info=jax.tree.map(lambda flag, x=x: flag & x.done, x.info)) for x in result
+        ]
     return [np.asarray(leaf) for leaf in jax.tree.leaves(result)]
 
 

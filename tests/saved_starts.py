@@ -70,7 +70,14 @@ def levels():
 
 def trials():
     drawn = jf.Levels(table(Slope()), weights=[1, 2, 3])
-    return running(Slope(), jf.Trial(3), drawn, jf.AutoReset(mode="next_step"), jf.FrameStack(3))
+    above = jf.AutoReset(mode="next_step"), jf.FrameStack(3)
+    env, value, use = running(Slope(), jf.Trial(3), drawn, *above)
+
+    def with_released_entries(value):
+        steps, *rest = use(value)
+        return steps._replace(info={x: steps.info[x] for x in ("episode_done", "level")}), *rest
+
+    return env, value, with_released_entries
 
 
 def lasting():

@@ -159,7 +159,6 @@ def test_random_pipes_agree_on_each_back_ends_path(platform, data):
         check_a_random_pipe(data.draw(st.sampled_from(["same_step", "next_step"])), "lazy", data)
 
 
-@pytest.mark.filterwarnings("ignore:.*follows a Trial")
 @pytest.mark.parametrize(
     ("mode", "strategy"),
     [

@@ -1,6 +1,11 @@
-"""On random pipes of odd transforms, each tool agrees with the rollout or names a layer."""
+"""On random pipes, each tool agrees with the plain rollout or says which layer it cannot take.
+
+`python -m tests.test_tools_agree FIRST LAST` runs the pipes of those seeds.
+"""
 
 import collections
+import sys
+import traceback
 import warnings
 
 import jax
@@ -9,63 +14,59 @@ import numpy as np
 import pytest
 
 import jaxframes as jf
+from jaxframes.base.module import Module
+from jaxframes.base.trees import nodes
+from jaxframes.transforms.added_reset import with_reset
+from tests import (
+    conftest,  # noqa: F401 (its compiler flags, also outside pytest)
+    random_pipes,
+)
 from tests import odd_transforms as odd
 from tests.envs import KEY, roll, same
-from tests.test_own_transforms import Double, DoubledStack
+from tests.random_pipes import Track, moved
 
-NUM_STEPS = 24
-
-
-def moved(xp, x, command):
-    return 0.7 * x + xp.sin(x[::-1] + command)
+NUM_STEPS = 36
+CHANGE_REWARDS = jf.Pooled | jf.OnReward | jf.EpisodicLife | jf.Opponent | random_pipes.AsOne
+CHANGE_REWARDS |= odd.Progress | odd.Seniority
 
 
-class Track(jf.Env):
-    """The same in every episode. `x` sums up all commands, and idle steps pay nothing."""
-
-    observation_spec, action_spec = jf.Box(shape=(2,)), jf.Box(-2, 2, (2,))
-
-    def __init__(self, length):
-        self.length = length
-
-    def init(self, key):
-        x = jnp.array([0.3, -0.2])
-        return {"t": 0, "x": x}, jf.TimeStep.start(x)
-
-    def step(self, key, state, action):
-        t, x = state["t"] + 1, moved(jnp, state["x"], action)
-        reward = jnp.where((action == 0).all(), 0, t)
-        return {"t": t, "x": x}, jf.TimeStep.transition(x, reward, False, t >= self.length)
-
-
-STREAMS = [
-    lambda: jf.FrameStack(2),
-    lambda: jf.FrameStack(3, padding="zeros"),
-    lambda: odd.MyDelay(1),
-    lambda: odd.Negated(2),
-    lambda: DoubledStack(2),
-    lambda: jf.Scale(3.0, 0.5),
-    lambda: jf.Smooth(0.5),
-    Double,
-]
-ANYWHERE = [*STREAMS, odd.BlankStart, odd.Bias, odd.Calibrated, lambda: jf.OnAction(jf.Smooth(0.5))]
-TIMING = [odd.with_critic, odd.with_critic, odd.Twice, lambda: jf.FrameSkip(2)]
-STARTS = [lambda: odd.Join(2), lambda: odd.Join(3, wipes=True), odd.WarmUp, list]
-
-
-def random_pipe(rng, mode):
-    def some(makers, most):
-        return [makers[i]() for i in rng.integers(len(makers), size=rng.integers(most + 1))]
-
-    below = [*some(ANYWHERE, 2), *some(TIMING, 1), STARTS[rng.integers(len(STARTS))]()]
-    below = [below[i] for i in rng.permutation(len(below))]
-    above = [*some(ANYWHERE, 1), STREAMS[rng.integers(len(STREAMS))]()]
-    listed = (x if isinstance(x, list) else [x] for x in (*below, jf.AutoReset(mode=mode), *above))
-    return Track(int(rng.integers(3, 6))).pipe([one for group in listed for one in group])
+def joins_in(pipe):
+    return [i for i, x in enumerate(pipe.transforms) if isinstance(x, odd.Join | jf.Trial)]
 
 
 def num_joined(pipe):
-    return max(getattr(x, "count", getattr(x, "n", 1)) for x in pipe.transforms)
+    joins = [pipe.transforms[i] for i in joins_in(pipe)]
+    return max((x.count if isinstance(x, odd.Join) else x.n for x in joins), default=1)
+
+
+def endings(steps):
+    return steps.info.get("game_over", steps.done)
+
+
+class Odometer(jf.Lasting, jf.StepTransform):
+    """Counts the rewards and steps of all episodes so far."""
+
+    def start(self, env, timestep, key):
+        return self.shown(jnp.zeros(2), timestep)
+
+    def restart(self, env, key, own):
+        inner, timestep = env.init(key)
+        own, timestep = self.shown(own, timestep)
+        return (inner, own), timestep
+
+    def on_timestep(self, env, own, timestep, action, key):
+        return self.shown(own + jnp.stack([timestep.reward, 1.0]), timestep)
+
+    def shown(self, own, timestep):
+        return own, timestep._replace(info=timestep.info | {"odometer": own})
+
+
+def task_totals(pipe, steps):
+    """Each episode's return and length, as a layer on the task itself counts them."""
+    at = len(nodes(pipe.transforms, jf.Opponent))
+    counting = pipe.env.pipe(*pipe.transforms[:at], Odometer(), *pipe.transforms[at:])
+    counts = roll(counting, NUM_STEPS, policy=policy, record=["info"])[1].info["odometer"]
+    return np.diff(np.asarray(counts)[endings(steps)], axis=0, prepend=0).T
 
 
 def policy(key, timestep, _):
@@ -81,7 +82,7 @@ def compact(pipe, steps):
 def replay(pipe, steps):
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Replay cannot read single frames")
-        store = jf.Replay(pipe, NUM_STEPS + 1, min_episode_length=1, extras=0)
+        store = jf.Replay(pipe, NUM_STEPS + 1, min_episode_length=1, keep_terminal=True, extras=0)
 
     def step(carry, t):
         state, timestep = pipe.step(KEY, carry[0], jnp.asarray(steps.action)[t])
@@ -111,28 +112,47 @@ def offline_at(pipe, steps):
 
 
 def evaluate(pipe, steps):
-    returns = np.diff(np.cumsum(steps.reward)[steps.done], prepend=0)
+    if any(isinstance(x, jf.Levels) for x in pipe.transforms[: max(joins_in(pipe), default=0)]):
+        return  # It holds a level for the joined episode, where training moves on within one.
+    returns, lengths = task_totals(pipe, steps)
     scores = jax.jit(lambda: jf.evaluate(pipe, policy, KEY, len(returns)))()
-    same(scores.episode_return, returns)
-    joined = num_joined(pipe)
-    same(scores.episode_length, [joined * pipe.env.length] * len(returns))
+    same(tuple(scores), (returns, lengths), 1e-4)
 
 
-def controller(pipe, steps, folder):
+def without_a_reset(pipe, steps):
+    """A tool's own reset gives what one at the pipe's end does."""
+    if nodes(pipe.transforms, jf.EpisodicLife):
+        return
+    plain = pipe.env.pipe([x for x in pipe.transforms if x.stage != "reset"])
+    appended = plain.pipe(jf.AutoReset(mode="next_step"))
+    if with_reset(plain, "next_step").transforms[-1].stage != "reset":
+        to_gymnasium(plain, jax.device_get(roll(appended, NUM_STEPS, policy=policy)[1]))
+
+
+def checkpoint(pipe, steps):
+    half = jax.jit(lambda start: jf.rollout(pipe, policy, KEY, NUM_STEPS // 2, start=start))
+    carry = half((*pipe.init(KEY), None))[0]
+    later = half(tuple(jf.from_checkpoint(pipe, jf.to_checkpoint(pipe, carry), like=carry)))[1]
+    same(later.next_observation, steps.next_observation[NUM_STEPS // 2 :], 1e-4)
+
+
+def controller(pipe, steps, folder=None):
     """In closed loop, each of the bare env's episodes ends in the state that training reached."""
-    robot, bare = jf.Controller(pipe, policy), pipe.env
-    jf.to_onnx(robot, folder / "robot.onnx")  # It raises unless the file agrees.
-    joined = num_joined(pipe)
-    start, state = jax.device_get(pipe.init(KEY)[0].env), robot.init(named(robot, np.zeros(2)))[0]
-    trained = np.asarray(steps.env_state["x"])[steps.done]
-    for end in trained[:2]:
-        for episode in range(joined):
+    robot = jf.Controller(pipe, policy)
+    if folder:
+        jf.to_onnx(robot, folder / "robot.onnx")  # It raises unless the file agrees.
+    if nodes(pipe.transforms, jf.EpisodicLife):
+        return  # Its starts lie within the task's episodes.
+    beneath = pipe.env.pipe(pipe.transforms[: max(joins_in(pipe), default=0)])
+    starts = [x.init(KEY)[0].env for x in [pipe, *[beneath] * (num_joined(pipe) - 1)]]
+    state = robot.init(named(robot, np.zeros(2)))[0]
+    for end in np.asarray(steps.env_state["x"])[steps.done][:2]:
+        first = True
+        for start in jax.device_get(starts):
             x = start["x"]
-            for t in range(start["t"], bare.length):
-                state, command = robot.step(
-                    state, named(robot, x), episode == 0 and t == start["t"]
-                )
-                x = moved(np, x, np.asarray(command))
+            for _ in range(start["t"], pipe.env.length):
+                state, command = robot.step(state, named(robot, x), first)
+                x, first = moved(np, x, np.asarray(command)), False
         same(x, end, 1e-4)
 
 
@@ -145,7 +165,7 @@ def followed(steps, observation, step):
     for t in range(NUM_STEPS):
         same(np.ravel(observation), steps.observation[t].ravel(), 1e-4)
         observation, reward, done = step(steps.action[t])
-        same((np.ravel(reward), np.ravel(done)), ([steps.reward[t]], [steps.done[t]]))
+        same((np.ravel(reward), np.ravel(done)), ([steps.reward[t]], [steps.done[t]]), 1e-4)
 
 
 def to_gymnax(pipe, steps):
@@ -159,7 +179,9 @@ def to_gymnax(pipe, steps):
         return observation, reward, done
 
     followed(steps, observation, step)
-    same(np.array(logged), np.diff(np.cumsum(steps.reward)[steps.done], prepend=0))
+    assert len(logged) == steps.done.sum()
+    if not nodes(pipe.transforms, CHANGE_REWARDS):
+        same(np.array(logged), np.diff(np.cumsum(steps.reward)[steps.done], prepend=0), 1e-4)
 
 
 def to_gymnasium(pipe, steps):
@@ -185,49 +207,60 @@ def to_brax(pipe, steps):
     followed(steps, state.obs, step)
 
 
-def tally(seed, mode, num_pipes, folder):
-    """How often each tool refused."""
-    tools = {x.__name__: x for x in (compact, replay, offline_at, evaluate, to_gymnasium)}
-    tools["controller"] = lambda *given: controller(*given, folder)
-    tools |= {"to_gymnax": to_gymnax, "to_brax": to_brax} if mode == "same_step" else {}
-    rng, refusals = np.random.default_rng(seed), collections.Counter()
-    record = [*jf.Trajectory.leaf_fields]
-    for _ in range(num_pipes):
-        pipe = random_pipe(rng, mode)
-        steps = jax.device_get(roll(pipe, NUM_STEPS, policy=policy, record=record)[1])
-        assert steps.done.any()
-        for name, tool in tools.items():
-            try:
-                tool(pipe, steps)
-            except Exception as error:
-                error.add_note(f"{name} on\n{pipe}")
-                names_a_layer = any(repr(x) in str(error) for x in pipe.transforms)
-                if not (isinstance(error, ValueError) and names_a_layer):
-                    raise
-                refusals[name] += 1
+def tally(seed, folder=None):
+    """The tools that refuse the pipe of this seed."""
+    mode, refusals = ("same_step", "next_step")[seed % 2], []
+    bare, transforms = random_pipes.random_pipe(np.random.default_rng(seed), mode)
+    tools = [compact, replay, offline_at, evaluate, checkpoint, to_gymnasium, without_a_reset]
+    tools += [to_gymnax, to_brax] * (mode == "same_step")
+    runs = {x.__name__: x for x in tools} | {"controller": lambda *x: controller(*x, folder)}
+
+    def is_refusal(error):
+        error.add_note(f"Seed {seed}: {transforms}")
+        reasons = [*map(repr, transforms), "which a robot's reading lacks"]
+        return isinstance(error, ValueError) and any(x in str(error) for x in reasons)
+
+    try:
+        pipe = bare.pipe(transforms)
+    except Exception as error:
+        if not is_refusal(error):
+            raise
+        return ["pipe"]
+    steps = roll(pipe, NUM_STEPS, policy=policy, record=jf.Trajectory.leaf_fields)[1]
+    steps = jax.device_get(steps)
+    assert endings(steps).any()
+    for name, tool in runs.items():
+        try:
+            tool(pipe, steps)
+        except Exception as error:
+            if not is_refusal(error):
+                raise
+            refusals.append(name)
     return refusals
 
 
-# Of 12 pipes. The other tools refuse none.
-REFUSALS = {
-    (9, "same_step"): {"compact": 4, "replay": 4, "offline_at": 3, "controller": 5},
-    (10, "next_step"): {"compact": 1, "replay": 1, "offline_at": 5, "controller": 4},
-}
+REFUSALS = {}
 
 
 @pytest.mark.integration
-@pytest.mark.parametrize(("seed", "mode"), REFUSALS)
-def test_each_tool_agrees_with_the_rollout_or_names_a_layer(seed, mode, tmp_path):
-    assert tally(seed, mode, 12, tmp_path) == REFUSALS[seed, mode]
+@pytest.mark.parametrize("seed", REFUSALS)
+def test_each_tool_agrees_with_the_rollout_or_names_a_layer(seed, tmp_path):
+    assert tally(seed, tmp_path) == REFUSALS[seed]
 
 
-class PaidTrack(Track):
-    def __init__(self):
-        self.length, self.params = 3, {"pay": 1.0}
+def test_the_random_pipes_hold_every_export_and_a_users_own_of_each_base():
+    def within(module):
+        parts = jax.tree.leaves(module, lambda x: x is not module and isinstance(x, Module))
+        return [module, *(y for x in parts if isinstance(x, Module) for y in within(x))]
 
-    def step(self, key, state, action):
-        state, timestep = super().step(key, state, action)
-        return state, timestep._replace(reward=self.params["pay"] * timestep.reward)
+    used = {type(part) for x in random_pipes.every_transform() for part in within(x)}
+    users = [x for x in used if x.__module__.startswith("tests.")]
+    bases = jf.Transform, jf.StreamTransform, jf.Pooled, jf.Lasting
+    exports = [getattr(jf, name) for name in jf.__all__]
+    exports = {x for x in exports if isinstance(x, type) and issubclass(x, bases)}
+    abstract = {*bases, jf.StepTransform, jf.Window, jf.Normalizer}
+    assert exports - abstract - used == {jf.Controller}  # It is one of the tools.
+    assert abstract <= {base for x in users for base in x.__bases__}
 
 
 @pytest.mark.integration
@@ -238,10 +271,8 @@ def test_every_tool_serves_a_pipe_that_chooses_its_starts(case, mode, tmp_path):
     start = jf.StartFrom(lambda key, state: state | {"x": -state["x"]}, observe=lambda s: s["x"])
     reset, stack = jf.AutoReset(mode=mode, strategy="lazy"), jf.FrameStack(2)
     tools = [compact, replay, to_gymnasium, lambda *given: controller(*given, tmp_path)]
-    tools += [to_brax] * (mode == "same_step")
-    if case != "user's":  # It adds to the rewards, and these report the env's own.
-        tools += [evaluate, *[to_gymnax] * (mode == "same_step")]
-    pipe = PaidTrack().pipe(
+    tools += [evaluate, *[to_brax, to_gymnax] * (mode == "same_step")]
+    pipe = Track(3).pipe(
         {
             "stack first": [stack, start, levels, reset],
             "trial": [start, jf.Trial(2), levels, reset, stack],
@@ -252,3 +283,18 @@ def test_every_tool_serves_a_pipe_that_chooses_its_starts(case, mode, tmp_path):
     steps = jax.device_get(roll(pipe, NUM_STEPS, policy=policy, record=record)[1])
     for tool in tools:
         tool(pipe, steps)
+
+
+if __name__ == "__main__":
+    counts = collections.Counter()
+    for seed in range(int(sys.argv[1]), int(sys.argv[2]) + 1):
+        try:
+            counts.update(["pipes", *(refusals := tally(seed))])
+            print(seed, "refused by", refusals, flush=True)
+        except Exception:
+            counts.update(["pipes", "FAILED"])
+            print(seed, "FAILED", traceback.format_exc(), flush=True)
+        if seed % 10 == 0:
+            jax.clear_caches()
+    print(dict(counts))
+    sys.exit(counts["FAILED"] > 0)

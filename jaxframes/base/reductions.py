@@ -16,7 +16,7 @@ def over_axes(reduce: Callable[..., Any], x: jax.Array, names: tuple[Any, ...]) 
     is_pair = len(x) == 2 and jnp.issubdtype(x.dtype, jnp.floating)
     x = PAIRWISE[reduce](*jnp.unstack(x)) if is_pair else reduce(x, axis=0)
     manual = jax.sharding.get_abstract_mesh().manual_axes
-    if not manual or any(name in manual for name in names):
+    if not manual:
         return COLLECTIVES[reduce](x, names)
 
     # Where shard_map checks its types, JAX's collectives fail on an axis that vmap made.
@@ -31,5 +31,5 @@ def over_axes(reduce: Callable[..., Any], x: jax.Array, names: tuple[Any, ...]) 
         return reduce(x if batched[1] else jax.lax.broadcast(x, (size,)), axis=0), False
 
     for name in names:
-        x = over_axis(jax.lax.axis_index(name), x)
-    return x
+        x = x if name in manual else over_axis(jax.lax.axis_index(name), x)
+    return COLLECTIVES[reduce](x, tuple(name for name in names if name in manual))

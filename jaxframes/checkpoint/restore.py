@@ -13,7 +13,7 @@ from jaxframes.checkpoint.description import describe_run, require_same_run
 from jaxframes.checkpoint.leaves import by_name, is_host_number, name_of
 from jaxframes.checkpoint.read import decoded, is_checkpoint, read_bare_state, read_checkpoint
 from jaxframes.core.env import Env, require_env
-from jaxframes.pipe.pipe import Pipe
+from jaxframes.pipe.pipe import Pipe, outside_user_axes
 from jaxframes.pipe.state import PipeState
 
 
@@ -75,6 +75,7 @@ def from_checkpoint(env: Env, checkpoint: PyTree, like: PyTree = None) -> PyTree
 
 def _fresh_state(env: Env) -> PyTree:
     """The shapes of its state, with the shardings of a batch that is split over devices."""
+    env = outside_user_axes(env) if isinstance(env, Pipe) else env
     state = jax.eval_shape(lambda: env.init(jax.random.key(0))[0])
     by_env = env.batch.sharding if isinstance(env, Pipe) else None
     if by_env is None or jax.sharding.get_abstract_mesh().explicit_axes:  # Then they have theirs.

@@ -1,7 +1,7 @@
 """The env interface."""
 
 import abc
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar
 
 import jax
@@ -110,7 +110,12 @@ class Env(Module, Generic[State]):
         return Pipe(self).pipe(*transforms)
 
     def vectorize(
-        self, num_envs: int, *, params: PyTree = None, sharding: Mesh | NamedSharding | None = None
+        self,
+        num_envs: int,
+        *,
+        params: PyTree = None,
+        sharding: Mesh | NamedSharding | None = None,
+        axis_name: Hashable | Sequence[Hashable] = None,
     ) -> "Pipe":
         """Runs a batch: `jax.vmap` of this env over `jax.random.split(key, num_envs)`.
 
@@ -119,11 +124,15 @@ class Env(Module, Generic[State]):
             params: Shaped like `env.params`. A leaf with an extra leading axis of `num_envs`
                 gives each env its own value; any other is shared.
             sharding: A `NamedSharding` of the env axis, or a `Mesh` to split it over.
+            axis_name: The name, or names, of axes of your own `vmap`, `pmap` or `shard_map`.
+                Running statistics pool over those too, so every replica holds the same.
 
         Returns:
             A `Pipe` whose states, actions and timesteps have a leading env axis.
         """
-        return self.pipe().vectorize(num_envs, params=params, sharding=sharding)
+        return self.pipe().vectorize(
+            num_envs, params=params, sharding=sharding, axis_name=axis_name
+        )
 
     def backend_state(self, state: State) -> PyTree:
         """The state of the innermost env, or of the library's env behind an adapter."""

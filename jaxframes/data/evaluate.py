@@ -17,7 +17,7 @@ from jaxframes.core.stream import StreamTransform
 from jaxframes.core.timestep import TimeStep
 from jaxframes.data.rollout import Carry
 from jaxframes.data.scoring import first_report
-from jaxframes.pipe.pipe import Pipe, start_reporting
+from jaxframes.pipe.pipe import Pipe, outside_user_axes, start_reporting
 from jaxframes.transforms.added_reset import with_plain_reset, with_reset
 from jaxframes.transforms.episode import EpisodeTotals
 
@@ -123,7 +123,7 @@ def _frozen(pipe: Pipe, statistics: PyTree) -> Pipe:
             "values than in training. Pass statistics=jf.get_statistics(state).",
             stacklevel=3,
         )
-    return pipe
+    return pipe if live else outside_user_axes(pipe)
 
 
 def _run(

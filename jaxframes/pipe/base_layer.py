@@ -43,11 +43,16 @@ class Base(Layer):
         return self.brief.resolved(self.bare, lambda _: state[0]).backend_params(state[0])
 
     def _start(self, key: jax.Array, brief: Brief) -> tuple[Pair, TimeStep]:
-        bare = brief.resolved(self.bare, lambda drawing: drawing.init(key)[0])
+        # Not an rbg key, whose draws would depend on the rest of the batch.
+        seed = brief.level.seed
+        start_key = key if seed is None else jax.random.key(seed, impl="threefry2x32")
+        bare = brief.resolved(self.bare, lambda drawing: drawing.init(start_key)[0])
         count = brief.report and brief.report.episodes
         if count and count.last is not None and isinstance(bare, Sequential):
             bare = bare.on_episode(count.number)
-        state, timestep = bare.init(key)
+        state, timestep = bare.init(start_key)
+        if brief.level.move:
+            state, timestep = brief.level.move(bare, start_key, state, timestep)
         for i, move in enumerate(brief.moves):
             state, timestep = move(bare, jax.random.fold_in(key, MOVE_SALT - i), state, timestep)
         return (state, brief.report), timestep

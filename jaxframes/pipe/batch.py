@@ -1,7 +1,7 @@
 """Runs one env's layers: alone, over a batch on one device, or split over a mesh."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -13,7 +13,7 @@ from jaxframes.base.keys import EnvKey
 from jaxframes.base.module import Module, join_arrays, split_arrays
 from jaxframes.base.trees import PyTree, as_arrays, leaf_name, nodes
 from jaxframes.core.env import Env, env_label
-from jaxframes.core.statistics import Pooled, pooling, put_shared, take_shared
+from jaxframes.core.statistics import Pooled, is_learning, pooling, put_shared, take_shared
 from jaxframes.core.timestep import TimeStep
 from jaxframes.core.transform import Pair
 from jaxframes.pipe.base_layer import layers_of
@@ -31,7 +31,8 @@ class OneEnv(Module):
     """No batch, and the base of each kind of batch."""
 
     params: Sequence[jax.Array | None] = ()  # For each leaf of the env's; None where all share it.
-    axis_names: tuple[str, ...] = ()
+    axis_names: tuple[Hashable, ...] = ()  # All that running statistics pool over.
+    user_axes: tuple[Hashable, ...] = ()
     sharding: NamedSharding | None = None
 
     def require_device(self, what: str, fix: str) -> None:
@@ -54,6 +55,8 @@ class OneEnv(Module):
         self, env: Env, transforms: Sequence[AnyTransform], state: PipeState | None, call: Call
     ) -> tuple[PipeState, TimeStep]:
         """`counted` says, for all envs or for each, whether running statistics take its samples."""
+        if is_learning(transforms) or not nodes(transforms, Pooled):  # A frozen pipe runs anywhere.
+            _require_bound(self.user_axes)
         # Passed in, since shard_map cannot close over frozen statistics that lie on a mesh.
         (fn, key, inputs, counted), (layout, arrays) = call, split_arrays(transforms)
 
@@ -91,14 +94,20 @@ class Batch(OneEnv):
     mesh_axes: tuple[str, ...]
 
     def __init__(
-        self, size: int, params: list[jax.Array | None], sharding: Mesh | NamedSharding | None
+        self,
+        size: int,
+        params: list[jax.Array | None],
+        sharding: Mesh | NamedSharding | None,
+        axis_name: Any = None,
     ) -> None:
         self.size, self.params = size, params
+        names = axis_name if isinstance(axis_name, tuple | list) else [axis_name]
+        self.user_axes = tuple(dict.fromkeys(name for name in names if name is not None))
         self.mesh, self.mesh_axes = (None, ()) if sharding is None else _mesh_axes(sharding, size)
 
     @property
-    def axis_names(self) -> tuple[str, ...]:  # type: ignore[override]
-        return ENV_AXIS, *self.mesh_axes
+    def axis_names(self) -> tuple[Hashable, ...]:  # type: ignore[override]
+        return ENV_AXIS, *self.mesh_axes, *self.user_axes
 
     @property
     def sharding(self) -> NamedSharding | None:  # type: ignore[override]
@@ -130,6 +139,17 @@ class Batch(OneEnv):
         # Per shard, or lazy resets would gather ended envs across devices.
         sharded = jax.shard_map(mapped, mesh=mesh, in_specs=specs, out_specs=specs, check_vma=False)
         return sharded(shared, per_env)
+
+
+def _require_bound(names: Sequence[Hashable]) -> None:
+    for name in names:
+        try:
+            jax.lax.axis_size(name)
+        except NameError:
+            raise ValueError(
+                f"axis_name={name!r} is not bound here. Call init and step within your vmap, pmap "
+                "or shard_map of that name, or leave it out of vectorize."
+            ) from None
 
 
 def _but_frozen(new: Sequence[PyTree], old: Sequence[PyTree], transforms: PyTree) -> PyTree:

@@ -22,6 +22,8 @@ class Level(NamedTuple):
 
     # For each leaf of the parameters: whether the level sets it, which may be traced, and to what.
     settings: Sequence[tuple[Any, PyTree]] = ()
+    seed: jax.Array | None = None  # Of the key that the env starts from.
+    move: Move | None = None  # To a stored state, before any other move.
 
     def applied_to(self, params: PyTree) -> PyTree:
         def chosen(setting: tuple[Any, PyTree], own: PyTree) -> PyTree:

@@ -1,7 +1,7 @@
 """The pipe: an env, a tuple of transforms and a batch size."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
@@ -98,7 +98,12 @@ class Pipe(Env[PipeState]):
         return with_transforms(self, self.transforms + transforms) if transforms else self
 
     def vectorize(
-        self, num_envs: int, *, params: PyTree = None, sharding: Mesh | NamedSharding | None = None
+        self,
+        num_envs: int,
+        *,
+        params: PyTree = None,
+        sharding: Mesh | NamedSharding | None = None,
+        axis_name: Hashable | Sequence[Hashable] = None,
     ) -> "Pipe":
         self.batch.require_device(
             f"it cannot take num_envs={num_envs!r}", "Make the vector env that large"
@@ -112,7 +117,8 @@ class Pipe(Env[PipeState]):
         if params is not None:
             shared, per_env = split_params(env.params, params, size)
             env = env._replace(params=shared)
-        batched = self._replace(env=env, _batch=Batch(size, per_env, sharding), num_envs=size)
+        batch = Batch(size, per_env, sharding, axis_name)
+        batched = self._replace(env=env, _batch=batch, num_envs=size)
         _require_one_source(batched)
         return batched
 
@@ -248,6 +254,11 @@ def _fitted(entry: AnyTransform, env: Layer, batch: OneEnv) -> AnyTransform:
 def each_layer(pipe: Pipe) -> list[tuple[AnyTransform, Layer]]:
     """Each transform as it was given, with the layer that it makes."""
     return list(zip(pipe.transforms, pipe.layers[1:], strict=True))
+
+
+def outside_user_axes(pipe: Pipe) -> Pipe:
+    """The pipe without its `axis_name`, for a tool that pools nothing and may run outside them."""
+    return pipe._replace(_batch=pipe.batch._replace(user_axes=())) if pipe.batch.user_axes else pipe
 
 
 def reset_depth(pipe: Pipe) -> int:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxframes.base.trees import PyTree, path_name
+from jaxframes.base.trees import PyTree, map_nodes, path_name
 from jaxframes.core.transform import Pair
 from jaxframes.pipe.report import Report, join_report, split_report
 
@@ -56,7 +56,8 @@ def require_same_shapes(state: PipeState, fresh: PipeState) -> None:
     """Raises if the transforms' part of `state` is not shaped like that of a `fresh` state."""
     given, needed = (
         {path_name(path): jnp.shape(x) for path, x in jax.tree.leaves_with_path(one)}
-        for one in (state._replace(env=None), fresh._replace(env=None))
+        # A transform may keep a copy of its env's state, report and all.
+        for one in (map_nodes(lambda _: None, x._replace(env=None), Report) for x in (state, fresh))
     )
     for name in given | needed:
         if given.get(name) != needed.get(name):

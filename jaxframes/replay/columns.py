@@ -3,19 +3,20 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from jaxframes.base import checks
 from jaxframes.base.module import Module
 from jaxframes.base.trees import PyTree, Tree, as_arrays, select, zero_where, zeros_like
 from jaxframes.core.specs import conform, describe, shapes_of
 from jaxframes.core.timestep import TimeStep
+from jaxframes.multiagent.dead import dead_agents
 from jaxframes.pipe.base_layer import start_shapes
 from jaxframes.pipe.pipe import Pipe, each_layer
 from jaxframes.replay.store import ReplayState
 from jaxframes.transforms.auto_reset import FINAL_MASK
+from jaxframes.transforms.trial import EPISODE_DONE, EPISODE_TERMINATED
 
-INFO = FINAL_MASK, "agent_done"  # The entries that are read.
+INFO = FINAL_MASK, "agent_done", EPISODE_DONE, EPISODE_TERMINATED  # The entries that are read.
 # Of a transition over several steps, these come from the last step.
 AT_THE_END = "next_action_mask", "agent_done", "agent_terminated"
 
@@ -63,10 +64,8 @@ class Columns(Module):
             columns |= {"action_mask": mask, "next_action_mask": final}
         if self.agents:
             flags = zero_where(~timestep.valid, timestep.info["agent_done"])
-            # Envs flag every agent at a time limit, and that is no death.
-            dies = zero_where(timestep.truncated & ~timestep.terminated, flags)
-            dead = _either(dies, zeros_like(dies) if state is None else _dead(state))
-            columns |= {"agent_done": _either(dead, flags), "agent_terminated": dead}
+            dead = dead_agents(timestep, zeros_like(flags) if state is None else _dead(state))
+            columns |= {"agent_done": _as_flags(flags), "agent_terminated": dead}
         return columns
 
     def incomplete(self, timestep: TimeStep) -> jax.Array:
@@ -80,12 +79,12 @@ def listed(names: set[str], has_trees: bool) -> str:
     return "".join(f" with {name}" for name in [*sorted(names), *["priorities"] * has_trees])
 
 
-def _either(a: Tree, b: Tree) -> Tree:
-    return jax.tree.map(jnp.logical_or, a, b)
+def _as_flags(tree: Tree) -> Tree:
+    return jax.tree.map(lambda x: x.astype(bool), tree)
 
 
 def _dead(state: ReplayState) -> Any:
-    """The agents that have left each env's present episode."""
+    """The agents that are out of each env's present episode."""
     columns = state.slots.first, state.columns["agent_terminated"]
     return zero_where(*jax.tree.map(lambda x: x[:, state.cursor - 1], columns))
 

@@ -12,7 +12,7 @@ from jaxframes.core.stream import StreamTransform
 from jaxframes.data.dataset import last_outputs
 from jaxframes.data.stacked_leaves import StackedLeaf, rebuild_all, rings, stacked_leaves
 from jaxframes.pipe.containers import Chain
-from jaxframes.pipe.pipe import Pipe
+from jaxframes.pipe.pipe import Pipe, outside_user_axes
 from jaxframes.replay.store import View
 from jaxframes.replay.undo import undo_of
 from jaxframes.streams.window import knows_newest, span
@@ -22,7 +22,7 @@ Times = Callable[[jax.Array], jax.Array]  # From lags `[samples, n]` to the time
 
 def readable_stacks(pipe: Pipe) -> tuple[StackedLeaf, ...]:
     """The stacks whose newest frame can be read out of the observation. It warns of the rest."""
-    state, start = jax.eval_shape(pipe.init, jax.random.key(0))
+    state, start = jax.eval_shape(outside_user_axes(pipe).init, jax.random.key(0))
     readable, by_path = [], rings(pipe, state)
     for leaf in stacked_leaves(pipe, state):
         ring = by_path[leaf.path]

@@ -6,10 +6,22 @@ import jax
 import jax.numpy as jnp
 
 from jaxframes.base import checks
-from jaxframes.base.trees import PyTree, for_summing, zero_where, zeros_like
+from jaxframes.base.trees import (
+    Entries,
+    Path,
+    PyTree,
+    as_paths,
+    for_summing,
+    get_entry,
+    is_key,
+    zero_where,
+    zeros_like,
+)
 from jaxframes.core.env import Env
 from jaxframes.core.timestep import TimeStep, with_info
 from jaxframes.core.transform import Key, StepTransform
+from jaxframes.pipe.base_layer import start_shapes
+from jaxframes.pipe.layer import layers_in
 
 
 class TimeLimit(StepTransform[jax.Array]):
@@ -50,11 +62,19 @@ class EpisodeTotals(NamedTuple):
     episode_length: jax.Array
 
 
-class EpisodeStats(StepTransform[EpisodeTotals]):
-    """Adds `info["episode_return"]` and `info["episode_length"]`.
+class EpisodeStats(StepTransform):
+    """Adds each episode's return and length: `info["episode_return"]` and `"episode_length"`.
 
     They are the totals so far, and so the finished episode's where `done`. They count the
     rewards and steps at this place in the pipe: put it first for the backend's own.
+
+    Args:
+        sum_info: Entries of `info` to sum too. "success" gives `info["episode_success"]`, and so
+            does the nested `[("metrics", "success")]`.
+        prefix: In place of "episode", as for a second `EpisodeStats` in one pipe.
+
+    Raises:
+        ValueError: When the pipe is built, if an entry is unknown, or a name is taken.
 
     >>> env = jf.from_gymnax("CartPole-v1").pipe(jf.EpisodeStats(), jf.FrameSkip(4))
     >>> state, _ = env.init(key)
@@ -62,18 +82,60 @@ class EpisodeStats(StepTransform[EpisodeTotals]):
     4
     """
 
-    def start(self, env: Env, timestep: TimeStep, key: Key) -> tuple[EpisodeTotals, TimeStep]:
-        returns = zeros_like(jax.tree.map(for_summing, timestep.reward))
-        totals = EpisodeTotals(returns, jnp.zeros((), jnp.int32))
+    def __init__(self, *, sum_info: Entries = (), prefix: str = "episode") -> None:
+        if not isinstance(prefix, str) or not prefix:
+            raise TypeError(f"prefix={prefix!r} is no name. Pass text, such as 'trial'.")
+        self.sum_info, self.prefix = as_paths("sum_info", sum_info), prefix
+
+    @property
+    def names(self) -> list[str]:
+        # The entries that it adds to `info`.
+        ends = "return", "length", *(path[-1] for path in self.sum_info)
+        return [f"{self.prefix}_{end}" for end in ends]
+
+    def check(self, env: Env) -> None:
+        others = [x.transform for x in layers_in(env) if isinstance(x.transform, EpisodeStats)]
+        if any(other.prefix == self.prefix for other in others):
+            raise ValueError(
+                f"The pipe has two EpisodeStats with prefix={self.prefix!r}, and the second would "
+                "overwrite the first. Give one another, as EpisodeStats(prefix='scaled')."
+            )
+        info = start_shapes(env)[1].info if self.sum_info else {}
+        require_summable(info, self.sum_info)
+        if taken := [x for x in self.names[2:] if x in info or self.names.count(x) > 1]:
+            raise ValueError(
+                f"sum_info={self.sum_info!r} would overwrite info[{taken[0]!r}]. Pass another "
+                "prefix, or sum the dict that holds the entry."
+            )
+
+    def start(self, env: Env, timestep: TimeStep, key: Key) -> tuple[PyTree, TimeStep]:
+        totals = zeros_like(self._terms(timestep))
         return totals, self._reported(timestep, totals)
 
     def on_timestep(
-        self, env: Env, state: EpisodeTotals, timestep: TimeStep, action: PyTree, key: Key
-    ) -> tuple[EpisodeTotals, TimeStep]:
-        added = EpisodeTotals(timestep.reward, timestep.valid)
+        self, env: Env, state: PyTree, timestep: TimeStep, action: PyTree, key: Key
+    ) -> tuple[PyTree, TimeStep]:
+        added = self._terms(timestep)
         totals = jax.tree.map(lambda total, x: total + x.astype(total.dtype), state, added)
         kept = totals if env.reset_mode is None else zero_where(timestep.done, totals)
         return kept, self._reported(timestep, totals)
 
-    def _reported(self, timestep: TimeStep, totals: EpisodeTotals) -> TimeStep:
-        return with_info(timestep, **totals._asdict())
+    def _terms(self, timestep: TimeStep) -> PyTree:
+        terms: Any = EpisodeTotals(timestep.reward, timestep.valid)
+        if self.sum_info:
+            entries = [get_entry(timestep.info, path) for path in self.sum_info]
+            terms = *terms, *zero_where(~timestep.valid, entries)
+        return jax.tree.map(for_summing, terms)
+
+    def _reported(self, timestep: TimeStep, totals: PyTree) -> TimeStep:
+        return with_info(timestep, **dict(zip(self.names, totals, strict=True)))
+
+
+def require_summable(info: dict[str, Any], paths: tuple[Path, ...]) -> None:
+    for path in paths:
+        try:
+            entry = get_entry(info, path)
+        except ValueError as error:
+            raise ValueError(f"sum_info names {path}, which info lacks. {error}") from None
+        if any(map(is_key, jax.tree.leaves(entry))):
+            raise ValueError(f"sum_info names {path}, which holds a random key. Leave it out.")

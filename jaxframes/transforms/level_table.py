@@ -20,7 +20,7 @@ def fitted_table(table: PyTree, params: PyTree) -> tuple[PyTree, tuple[bool, ...
     if not paths:
         raise ValueError(
             f"Levels chooses among an env's parameters, but env.params is {params!r}. Give the env "
-            "parameters, or choose among its states with StartFrom."
+            "parameters, or pass seeds= or states= in place of a table."
         )
     try:
         given = structure.flatten_up_to(table)

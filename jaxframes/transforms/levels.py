@@ -1,4 +1,4 @@
-"""Runs each episode on one row of a table of parameters."""
+"""Runs each episode on one level: a row of parameters, a seed or a stored state."""
 
 import functools
 from collections.abc import Callable
@@ -18,6 +18,7 @@ from jaxframes.core.transform import Pair, Transform
 from jaxframes.pipe.base_layer import start_shapes
 from jaxframes.pipe.brief import ChoosesLevels, Level
 from jaxframes.pipe.layer import Layer, as_layer, layers_in, told
+from jaxframes.transforms.level_banks import StoredStart, checked_seeds, checked_states
 from jaxframes.transforms.level_table import (
     checked_weights,
     differs,
@@ -36,21 +37,28 @@ class LevelState(NamedTuple):
 
 
 class Levels(Lasting, Transform, Fitted, ChoosesLevels):
-    """Runs each episode on one row of a table of parameters, drawn or chosen by a curriculum.
+    """Runs each episode on one level, drawn at random or chosen by a curriculum.
 
-    `info["level"]` is the row that the last transition ran on. A parameter that the table leaves
-    as it is in `env.params` stays the env's, so `randomize` and `vectorize(params=...)` reach it.
+    A level is a row of `table`, one of `seeds`, or one of `states`: pass one of the three.
+    `info["level"]` is the number of the level that the last transition ran on.
 
     Args:
-        table: Shaped like `env.params`, with a leading axis on the leaves that differ.
-        weights: Each row's relative chance. By default they are even.
-        advance: `fn(key, level, timestep) -> level`, in place of a draw. Each env starts on row 0.
-            `timestep` is the episode's last, as the layers beneath gave it. A level out of range
-            warns, and runs on the nearest row.
+        table: Shaped like `env.params`, with a leading axis on the leaves that differ. A parameter
+            that it leaves as it is stays the env's, so `randomize` and `vectorize(params=...)`
+            reach it.
+        seeds: A count, or an array of integers. On level i the bare env starts from
+            `jax.random.key(seeds[i])`.
+        states: A bank of the backend's states with a leading axis, started as by `StartFrom`.
+        observe: For `states`, as `StartFrom` takes it.
+        weights: Each level's relative chance. By default they are even. With `advance`, they draw
+            each env's first level.
+        advance: `fn(key, level, timestep) -> level`, in place of a draw. Each env starts on level
+            0, unless there are `weights`. `timestep` is the episode's last, as the layers beneath
+            gave it. A level out of range warns, and runs on the nearest.
 
     Raises:
         ValueError: For weights that are negative or all zero. Traced ones warn, and make the
-            rewards NaN. When the pipe is built, for a table that does not fit `env.params`.
+            rewards NaN. When the pipe is built, for a table or states that do not fit the env.
 
     >>> env = jf.from_gymnax("Pendulum-v1")
     >>> table = env.params.replace(g=jnp.array([5.0, 10.0, 15.0]))
@@ -60,42 +68,61 @@ class Levels(Lasting, Transform, Fitted, ChoosesLevels):
     [0, 1, 2, 0]
     """
 
-    leaf_fields = ("table", "weights", "_defaults")
-    _defaults: PyTree = None  # The env's parameters when the pipe was built.
+    leaf_fields = ("table", "seeds", "states", "weights", "_defaults")
+    _defaults: PyTree = None  # With a table: the env's parameters when the pipe was built.
     _varies: tuple[bool, ...] = ()  # For each of them: whether the table has rows of it.
     _num_rows = 0
 
     def __init__(
         self,
-        table: PyTree,
+        table: PyTree = None,
         *,
+        seeds: int | Numbers | None = None,
+        states: PyTree = None,
+        observe: Callable[..., PyTree] | None = None,
         weights: Numbers | None = None,
         advance: Callable[[jax.Array, jax.Array, TimeStep], Any] | None = None,
     ) -> None:
-        if weights is not None and advance is not None:
-            raise ValueError(
-                f"weights and advance={advance!r} both choose the level. Pass one of them, and "
-                "draw inside advance if it needs chance."
-            )
+        kinds = {"table": table, "seeds": seeds, "states": states}
+        if len(given := [name for name, value in kinds.items() if value is not None]) != 1:
+            raise ValueError(f"Levels was given {given}. Pass exactly one of {list(kinds)}.")
+        if observe is not None and states is None:
+            raise ValueError(f"observe={observe!r} is for states=, which is None. Leave it out.")
         self.table = table
+        self.seeds: Any = None if seeds is None else checked_seeds(seeds)
+        self.states = None if states is None else checked_states(states)
+        self.observe = None if observe is None else checks.function("observe", observe)
         self.weights = None if weights is None else checked_weights(weights)
         self.advance = None if advance is None else checks.function("advance", advance)
+        if isinstance(self.seeds, int):
+            self._num_rows = self.seeds
+        elif table is None:
+            self._num_rows = len(jax.tree.leaves((self.seeds, self.states))[0])
 
-    def fitted(self, env: Env) -> Self:
+    def check(self, env: Env) -> None:
         if any(isinstance(layer.transform, Levels) for layer in layers_in(env)):
-            raise ValueError("The pipe has Levels twice. Keep one, with a row for each pair.")
-        with jax.ensure_compile_time_eval():
-            table, varies, num_rows = fitted_table(self.table, env.params)
-        if self.weights is not None and self.weights.shape != (num_rows,):
-            raise ValueError(
-                f"weights has shape {self.weights.shape}, but table has {num_rows} rows. Pass one "
-                "weight for each."
-            )
+            raise ValueError("The pipe has Levels twice. Keep one, with a level for each pair.")
+        if self.states is not None:
+            StoredStart(self.states, 0, self.observe).check(env)
         if self.advance is not None:
             level, key = jnp.zeros((), jnp.int32), jax.random.key(0)
             jax.eval_shape(lambda last: self._advanced(key, level, last), start_shapes(env)[1])
-        table, defaults = with_static_text(table), with_static_text(env.params)
-        return self._replace(table=table, _defaults=defaults, _varies=varies, _num_rows=num_rows)
+
+    def fitted(self, env: Env) -> Self:
+        fitted, num_rows = self, self._num_rows
+        if self.table is not None:
+            with jax.ensure_compile_time_eval():
+                table, varies, num_rows = fitted_table(self.table, env.params)
+            table, defaults = with_static_text(table), with_static_text(env.params)
+            fitted = self._replace(
+                table=table, _defaults=defaults, _varies=varies, _num_rows=num_rows
+            )
+        if self.weights is not None and self.weights.shape != (num_rows,):
+            raise ValueError(
+                f"weights has shape {self.weights.shape}, but there are {num_rows} levels. Pass "
+                "one weight for each."
+            )
+        return fitted
 
     @property
     def sets_params(self) -> list[Any]:
@@ -104,10 +131,16 @@ class Levels(Lasting, Transform, Fitted, ChoosesLevels):
 
     def level(self, own: LevelState) -> Level:
         row = self._row(own.level)
-        values = (
-            jnp.asarray(x).at[row].get(mode="promise_in_bounds") if varies else x
-            for varies, x in zip(self._varies, table_leaves(self.table), strict=True)
-        )
+
+        def picked(rows: Any) -> jax.Array:
+            return jnp.asarray(rows).at[row].get(mode="promise_in_bounds")
+
+        if self.seeds is not None:
+            return Level(seed=picked(self.seeds) if jnp.ndim(self.seeds) else row)
+        if self.states is not None:
+            return Level(move=StoredStart(self.states, row, self.observe))
+        pairs = zip(self._varies, table_leaves(self.table), strict=True)
+        values = (picked(x) if varies else x for varies, x in pairs)
         return Level(list(zip(self.sets_params, values, strict=True)))
 
     def _row(self, level: jax.Array) -> jax.Array:
@@ -128,6 +161,8 @@ class Levels(Lasting, Transform, Fitted, ChoosesLevels):
 
     def _widest(self, env: Env, name: str) -> PyTree:
         """The spec with bounds that hold on every row."""
+        if self.table is None:
+            return getattr(env, name)
 
         def bounds(level: jax.Array) -> list[Any]:
             specs = jax.tree.leaves(getattr(self._on(env, level), name))
@@ -142,7 +177,8 @@ class Levels(Lasting, Transform, Fitted, ChoosesLevels):
         )
 
     def init(self, env: Env, key: jax.Array) -> tuple[Pair, TimeStep]:
-        return self._start(env, key, jnp.zeros((), jnp.int32))
+        stays = self.advance is not None and self.weights is None
+        return self._start(env, key, jnp.zeros((), jnp.int32) if stays else None)
 
     def restart(self, env: Env, key: jax.Array, own: LevelState) -> tuple[Pair, TimeStep]:
         return self._start(env, key, own.upcoming)
@@ -150,7 +186,7 @@ class Levels(Lasting, Transform, Fitted, ChoosesLevels):
     def _start(self, env: Env, key: jax.Array, level: Any) -> tuple[Pair, TimeStep]:
         if (report := as_layer(env).brief.report) and report.episodes:  # A tool plays them in turn.
             level = report.episodes.number % self._num_rows
-        elif self.advance is None:
+        elif level is None:
             level = drawn_row(jax.random.fold_in(key, KEY_SALT), self.weights, self._num_rows)
         inner, timestep = self._on(env, level).init(key)
         own = LevelState(level, None if self.advance is None else level)
@@ -167,7 +203,7 @@ class Levels(Lasting, Transform, Fitted, ChoosesLevels):
             return (inner, own), with_info(timestep._replace(reward=reward), level=own.level)
         checks.warn_if(
             row != own.level,
-            f"advance gave a level outside the table's {self._num_rows} rows, so the episode "
+            f"advance gave a level outside the {self._num_rows} that there are, so the episode "
             f"runs on the nearest. Clip the level to 0 and {self._num_rows - 1}.",
         )
         own = own._replace(upcoming=self._advanced(key, row, timestep))
@@ -183,14 +219,15 @@ class Levels(Lasting, Transform, Fitted, ChoosesLevels):
                 "integer: this env's next level."
             )
         if new.dtype.itemsize > 4:  # So that narrowing cannot wrap it onto a row.
-            new = jnp.clip(new, max=self._num_rows).astype(int).clip(min=-1)
+            new = jnp.clip(new, max=2**31 - 1).astype(int).clip(min=-1)
         return new.astype(jnp.int32)
 
     def _as_call(self) -> str:
-        rows = f"{self._num_rows} rows" if self._num_rows else "table"
+        kind = "seeds" if self.seeds is not None else "rows" if self.states is None else "states"
+        rows = f"{self._num_rows} {kind}" if self._num_rows else "table"
         how = "" if self.weights is None else ", weights"
         if self.advance is not None:
-            how = f", advance={getattr(self.advance, '__name__', '...')}"
+            how += f", advance={getattr(self.advance, '__name__', '...')}"
         return f"{type(self).__name__}({rows}{how})"
 
 

@@ -1,13 +1,13 @@
 """Makes a game for one out of a game of turns."""
 
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 
 from jaxframes.base import checks
 from jaxframes.base.tracing import steady_carry
-from jaxframes.base.trees import PyTree, select
+from jaxframes.base.trees import PyTree, as_arrays, new_containers, select, zero_where, zeros_like
 from jaxframes.core.capabilities import Fitted, Seated
 from jaxframes.core.env import Env, env_label
 from jaxframes.core.policy import Policy, PolicyOutput, sample_action
@@ -18,6 +18,7 @@ from jaxframes.pipe.base_layer import base_of, start_shapes
 from jaxframes.pipe.layer import as_layer, layers_in, told
 from jaxframes.pipe.restarts import require_no_reset_beneath
 from jaxframes.pipe.state import report_in, with_report
+from jaxframes.transforms.trial import EPISODE_DONE, RETURNS, episode_endings
 
 MAX_MOVES = 10_000  # Of the others, between two of the player's.
 
@@ -28,6 +29,18 @@ class OpponentState(NamedTuple):
     reward: jax.Array
     terminated: jax.Array
     truncated: jax.Array
+    endings: dict[str, jax.Array] | None  # Those of a trial beneath.
+    policy_state: PyTree
+
+
+class Turn(NamedTuple):
+    """The game after the latest move, and what has come of the moves since the player's last."""
+
+    state: PyTree
+    timestep: TimeStep
+    reward: jax.Array
+    endings: dict[str, jax.Array]
+    policy_state: PyTree
 
 
 class Opponent(Transform, Fitted):
@@ -41,10 +54,12 @@ class Opponent(Transform, Fitted):
     whoever would move next, the player's latest view is repeated.
 
     Args:
-        policy: `policy(key, timestep, None)`, as `rollout` takes it, for one env.
+        policy: `policy(key, timestep, policy_state)`, as `rollout` takes it, for one env.
             `timestep.info["player"]` says for whom. None draws legal moves. As a
             `jax.tree_util.Partial` it brings a network's weights as leaves.
         player: The one who is left.
+        policy_state: The opponent's memory at the start of each game. One memory serves all the
+            other players, so index it by `info["player"]` to keep theirs apart.
 
     Raises:
         ValueError: When the pipe is built, if the env has no turns or no such player, or if the
@@ -61,12 +76,17 @@ class Opponent(Transform, Fitted):
     """
 
     stage = "timing"
+    leaf_fields = ("policy_state",)
     # In a game that alternates and shows its own endings, it needs no loop and no latest view.
     _moves_once = False
 
-    def __init__(self, policy: Policy | None, *, player: int = 0) -> None:
+    def __init__(
+        self, policy: Policy | None, *, player: int = 0, policy_state: PyTree = None
+    ) -> None:
         self.policy = None if policy is None else checks.function_on_device("policy", policy)
         self.player = checks.count("player", player, low=0)
+        with jax.ensure_compile_time_eval():
+            self.policy_state = as_arrays(policy_state)
 
     def check(self, env: Env) -> None:
         require_no_reset_beneath(self, env)
@@ -79,7 +99,9 @@ class Opponent(Transform, Fitted):
                 "it right after a game, as from from_pgx."
             )
         checks.count("player", self.player, low=0, high=players - 1)
-        jax.eval_shape(lambda start: self._move(env, jax.random.key(0), start), start)
+        jax.eval_shape(
+            lambda start: self._move(env, jax.random.key(0), start, self.policy_state), start
+        )
 
     def fitted(self, env: Env) -> Self:
         *layers, base = layers_in(env)
@@ -88,59 +110,68 @@ class Opponent(Transform, Fitted):
         keeps_turns = all(x.in_step and all(map(x.passes, FLAGS)) for x in effects)
         return self._replace(_moves_once=alternates and keeps_turns)
 
-    def _move(self, env: Env, key: jax.Array, timestep: TimeStep) -> PyTree:
+    def _move(self, env: Env, key: jax.Array, timestep: TimeStep, memory: PyTree) -> Pair:
+        """The action, and the policy's next state."""
         if self.policy is None:
             if isinstance(spec := env.action_spec, Discrete):  # Without splitting the key again.
-                return spec.sample(key, timestep.action_mask)
-            return sample_action(spec, key, timestep.action_mask)
-        action = self.policy(key, timestep, None)
-        if isinstance(action, PolicyOutput):
-            if action.policy_state is not None:
+                return spec.sample(key, timestep.action_mask), memory
+            return sample_action(spec, key, timestep.action_mask), memory
+        output = self.policy(key, timestep, new_containers(memory))
+        action, _, new = output if isinstance(output, PolicyOutput) else PolicyOutput(output)
+        if new is not None:
+            if memory is None:
                 raise ValueError(
-                    f"policy={self.policy!r} returns a state, which an Opponent does not keep. "
-                    "Pass one that decides from the timestep alone."
+                    f"policy={self.policy!r} returns a state, but policy_state=None. Pass its "
+                    "first one to Opponent."
                 )
-            action = action.action
-        return conform("the opponent's action", action, env.action_spec)
+            memory = conform("the opponent's policy_state", new, memory)
+        return conform("the opponent's action", action, env.action_spec), memory
 
     def _seated(self, env: Env) -> Env:
         """`env`, which shows its ending to the player if it can."""
         return told(env, viewer=self.player) if isinstance(base_of(env).bare, Seated) else env
 
-    def _others_move(
-        self, env: Env, key: jax.Array, state: PyTree, timestep: TimeStep
-    ) -> tuple[PyTree, TimeStep]:
-        """Plays on from `timestep`. The result's reward is the player's sum, from that one on."""
+    def _after_move(self, turn: Turn, state: PyTree, timestep: TimeStep) -> Turn:
+        endings, memory = episode_endings(timestep), turn.policy_state
+        if endings:
+            memory = select(endings[EPISODE_DONE].astype(bool), self.policy_state, memory)
+        endings = jax.tree.map(jnp.add, turn.endings, endings)
+        return Turn(state, timestep, turn.reward + timestep.reward[self.player], endings, memory)
 
-        def waits(timestep: TimeStep) -> jax.Array:
-            return (timestep.info[PLAYER] != self.player) & ~timestep.done
+    def _others_move(self, env: Env, key: jax.Array, turn: Turn) -> Turn:
+        """Plays on until the player is to move, or the game ends."""
 
-        def move(loop: Any) -> Any:
-            count, state, timestep, total = loop
+        def waits(turn: Turn) -> jax.Array:
+            return (turn.timestep.info[PLAYER] != self.player) & ~turn.timestep.done
+
+        def move(loop: tuple[jax.Array, Turn]) -> tuple[jax.Array, Turn]:
+            count, turn = loop
             # Each key is made apart, so that XLA can drop one that nothing uses.
             policy_key, step_key = (jax.random.fold_in(key, 2 * count + i) for i in (1, 2))
-            state, timestep = env.step(step_key, state, self._move(env, policy_key, timestep))
-            return count + 1, state, timestep, total + timestep.reward[self.player]
+            action, memory = self._move(env, policy_key, turn.timestep, turn.policy_state)
+            moved = env.step(step_key, turn.state, action)
+            return count + 1, self._after_move(turn._replace(policy_state=memory), *moved)
 
-        loop = jnp.zeros((), jnp.int32), state, timestep, timestep.reward[self.player]
+        loop = jnp.zeros((), jnp.int32), turn
         if self._moves_once:
-            _, state, timestep, total = select(waits(timestep), move(loop), loop)
-            return state, timestep._replace(reward=total)
-        _, state, timestep, total = jax.lax.while_loop(
-            lambda loop: waits(loop[2]) & (loop[0] < MAX_MOVES), move, steady_carry(move, loop)
+            return select(waits(turn), move(loop)[1], turn)
+        _, turn = jax.lax.while_loop(
+            lambda loop: waits(loop[1]) & (loop[0] < MAX_MOVES), move, steady_carry(move, loop)
         )
-        is_stuck = waits(timestep)
-        reward, truncated = jnp.where(is_stuck, jnp.nan, total), timestep.truncated | is_stuck
+        is_stuck, timestep = waits(turn), turn.timestep
         checks.warn_if(
             is_stuck,
             f"The turn did not come back to player={self.player} within {MAX_MOVES:,} moves, so "
             "the episode is truncated with a reward of NaN. Check the env's info['player'], or put "
             "a TimeLimit before the Opponent.",
         )
-        return state, timestep._replace(reward=reward, truncated=truncated)
+        timestep = timestep._replace(truncated=timestep.truncated | is_stuck)
+        return turn._replace(timestep=timestep, reward=jnp.where(is_stuck, jnp.nan, turn.reward))
 
-    def _shown(self, timestep: TimeStep, latest: PyTree) -> TimeStep:
-        """The timestep without another player's view or mask."""
+    def _shown(self, turn: Turn, latest: PyTree) -> TimeStep:
+        """The timestep without another player's reward, view or mask."""
+        timestep = self._own_returns(with_info(turn.timestep, **turn.endings))
+        timestep = timestep._replace(reward=turn.reward)
         if self._moves_once:
             return timestep
         is_own, mask = timestep.info[PLAYER] == self.player, timestep.action_mask
@@ -149,16 +180,23 @@ class Opponent(Transform, Fitted):
         timestep = with_info(timestep, player=jnp.full_like(timestep.info[PLAYER], self.player))
         return timestep._replace(observation=view, final_observation=view, action_mask=mask)
 
+    def _own_returns(self, timestep: TimeStep) -> TimeStep:
+        if jnp.ndim(returns := timestep.info.get(RETURNS, 0)) != 2:
+            return timestep
+        return with_info(timestep, **{RETURNS: returns[:, self.player]})
+
     def _view(self, timestep: TimeStep) -> PyTree:
         return None if self._moves_once else timestep.observation
 
     def init(self, env: Env, key: jax.Array) -> tuple[Pair, TimeStep]:
         inner, start = env.init(jax.random.fold_in(key, 0))
-        inner, opened = self._others_move(self._seated(env), key, inner, start)
-        shown = self._shown(opened, neutral(env.observation_spec))
-        own = OpponentState(self._view(shown), opened.reward, opened.terminated, opened.truncated)
-        start = with_info(start, player=shown.info[PLAYER])
-        return (inner, own), start._replace(
+        opening = start.reward[self.player], episode_endings(start), self.policy_state
+        turn = self._others_move(self._seated(env), key, Turn(inner, start, *opening))
+        shown = self._shown(turn, neutral(env.observation_spec))
+        brought = shown.reward, shown.terminated, shown.truncated, turn.endings or None
+        own = OpponentState(self._view(shown), *brought, turn.policy_state)
+        start = with_info(self._own_returns(start), player=shown.info[PLAYER])
+        return (turn.state, own), start._replace(
             observation=shown.observation,
             final_observation=shown.observation,
             action_mask=shown.action_mask,
@@ -166,23 +204,24 @@ class Opponent(Transform, Fitted):
         )
 
     def step(self, env: Env, key: jax.Array, state: Pair, action: PyTree) -> tuple[Pair, TimeStep]:
-        inner, own = state
+        (before, own), depth = state, as_layer(env).depth
         env, is_over = self._seated(env), own.terminated | own.truncated
-        inner, timestep = env.step(jax.random.fold_in(key, 0), inner, action)
-        depth = as_layer(env).depth  # A step after the end is not the task's.
-        reports = report_in(state[0], depth), report_in(inner, depth)
+        inner, timestep = env.step(jax.random.fold_in(key, 0), before, action)
+
+        # If the others' opening ended the game, nothing of that move counts.
+        reports = report_in(before, depth), report_in(inner, depth)
         inner = with_report(inner, depth, select(is_over, *reports))
-        if not self._moves_once:
-            timestep = timestep._replace(
-                observation=select(is_over, own.view, timestep.observation)
-            )
-        timestep = timestep._replace(
+        timestep = with_info(timestep, **zero_where(is_over, episode_endings(timestep)))._replace(
             reward=jnp.where(is_over, 0, timestep.reward),
             terminated=jnp.where(is_over, own.terminated, timestep.terminated),
             truncated=jnp.where(is_over, own.truncated, timestep.truncated),
         )
-        inner, timestep = self._others_move(env, key, inner, timestep)
-        timestep = self._shown(timestep._replace(reward=own.reward + timestep.reward), own.view)
-        no = jnp.zeros_like(is_over)
-        own = OpponentState(self._view(timestep), jnp.zeros_like(own.reward), no, no)
-        return (inner, own), timestep
+        if not self._moves_once:
+            view = select(is_over, own.view, timestep.observation)
+            timestep = timestep._replace(observation=view)
+
+        turn = Turn(before, timestep, own.reward, own.endings or {}, own.policy_state)
+        turn = self._others_move(env, key, self._after_move(turn, inner, timestep))
+        timestep = self._shown(turn, own.view)
+        own = zeros_like(own)._replace(view=self._view(timestep), policy_state=turn.policy_state)
+        return (turn.state, own), timestep

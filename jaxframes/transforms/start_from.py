@@ -48,6 +48,7 @@ class StartFrom(Transform):
     """
 
     stage = "timing"
+    _origin = "the state that fn returns"
 
     def __init__(
         self,
@@ -80,11 +81,9 @@ class StartFrom(Transform):
         # New containers, since a user's function may well write into those that it is given.
         chosen = self.fn(key, jax.tree.map(lambda leaf: leaf, fresh))
         if type(chosen) is type(state) is not type(fresh):  # As recorded, with what was drawn.
-            state = conform("the state that fn returns", chosen, jax.tree.map(as_array, state))
+            state = conform(self._origin, chosen, jax.tree.map(as_array, state))
         else:
-            state = bare.with_backend_state(
-                state, conform("the state that fn returns", chosen, fresh)
-            )
+            state = bare.with_backend_state(state, conform(self._origin, chosen, fresh))
         like = jax.tree.map(as_array, (start.observation, start.action_mask))
         if self.observe is None:
             state, (observation, mask) = self._by_library(bare, view_key, state, like)

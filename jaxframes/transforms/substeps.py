@@ -1,6 +1,5 @@
 """What `FrameSkip` and `ActionChunk` share: several steps of an env as one."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -26,9 +25,10 @@ from jaxframes.core.transform import Pair, Transform
 from jaxframes.pipe.base_layer import start_shapes
 from jaxframes.pipe.layer import as_layer
 from jaxframes.pipe.state import report_in
+from jaxframes.transforms.episode import require_summable
 from jaxframes.transforms.pooling import checked_entries, with_pool
 from jaxframes.transforms.substep_scan import Passes
-from jaxframes.transforms.trial import EPISODE_DONE, has_trial
+from jaxframes.transforms.trial import episode_endings
 
 
 class SubstepState(NamedTuple):
@@ -77,15 +77,8 @@ class SubstepLoop(Transform):
 
     def check(self, env: Env) -> None:
         with_pool(self.pool_entries, env.observation_spec, env.observation_spec)
-        for path in self.sum_info:
-            get_entry(start_shapes(env)[1].info, path)
-        if self._longest > 1 and has_trial(env) and (EPISODE_DONE,) not in self.sum_info:
-            warnings.warn(
-                f"{self!r} follows a Trial, so it runs on into the next episode, and "
-                f"info[{EPISODE_DONE!r}] misses those endings. Put it before the Trial, or pass "
-                f"sum_info={EPISODE_DONE!r}.",
-                stacklevel=6,
-            )
+        if self.sum_info:
+            require_summable(start_shapes(env)[1].info, self.sum_info)
 
     def _terms(self, timestep: TimeStep, weight: Numbers = 1.0) -> dict[str, Any]:
         """What one sub-step adds to the sums."""
@@ -95,6 +88,7 @@ class SubstepLoop(Transform):
             "reward": jax.tree.map(lambda r: r * jnp.asarray(weight, r.dtype), reward),
             "count": timestep.info.get("num_substeps", timestep.valid.astype(jnp.int32)),
             "info": info,
+            "endings": jax.tree.map(for_summing, episode_endings(timestep)),
         }
 
     def _with_sums(self, timestep: TimeStep, sums: dict[str, Any]) -> TimeStep:
@@ -102,6 +96,7 @@ class SubstepLoop(Transform):
             return total.astype(term.dtype) if jnp.issubdtype(term.dtype, jnp.floating) else total
 
         info = {**timestep.info, "num_substeps": sums["count"]}
+        info |= {name: total.astype(info[name].dtype) for name, total in sums["endings"].items()}
         for path, total in zip(self.sum_info, sums["info"], strict=True):
             term = get_entry(timestep.info, path)
             info = set_entry(info, path, jax.tree.map(rounded, total, term))

@@ -1,25 +1,35 @@
 """Joins episodes of one task, for agents that learn within a trial."""
 
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
 
 from jaxframes.base import checks
 from jaxframes.base.cost import measured
-from jaxframes.base.trees import PyTree, new_containers
+from jaxframes.base.trees import PyTree, for_summing, new_containers, repeated, select, zeros_like
 from jaxframes.core.env import Env
 from jaxframes.core.timestep import TimeStep, with_info
 from jaxframes.core.transform import Pair, Transform
 from jaxframes.pipe.base_layer import base_of
 from jaxframes.pipe.fresh_starts import with_fresh_starts
-from jaxframes.pipe.layer import Layer, as_layer, layers_in, told
+from jaxframes.pipe.layer import Layer, as_layer, told
 from jaxframes.pipe.restarts import require_no_reset_beneath
 from jaxframes.pipe.start_plan import Strategy
 from jaxframes.pipe.state import bare_state
 from jaxframes.pipe.turns import decision_of, with_decision
 
-EPISODE_DONE = "episode_done"
+EPISODE_DONE, EPISODE_TERMINATED, RETURNS = (
+    "episode_done",
+    "episode_terminated",
+    "returns_by_episode",
+)
+MAX_RETURNS = 1024  # A rollout would record them all at every step.
+
+
+class TrialState(NamedTuple):
+    num_ended: jax.Array
+    returns: PyTree
 
 
 class Trial(Transform):
@@ -27,11 +37,15 @@ class Trial(Transform):
 
     They all run on the parameters that `randomize` drew for the first. A `Levels` after it holds
     for the whole trial, and one before it moves on with each episode. The trial ends as its last
-    episode does. `info["episode_done"]` marks each episode's last step. Where another follows, that
-    step's observation is the next start, and `first` is false.
+    episode does. Where another episode follows, an ending's observation is the next start, and
+    `first` is false.
+
+    `info["episode_done"]` marks each episode's last step, and `info["episode_terminated"]` a true
+    end. `info["returns_by_episode"]` has each episode's return so far, and 0 for those to come.
 
     Args:
-        n: How many episodes. It is a leaf, so `vmap` can sweep it.
+        n: How many episodes. It is a leaf, so `vmap` can sweep it. There is no
+            "returns_by_episode" if it is traced here, or above 1,024.
         strategy: How the starts within a trial are computed, as for `AutoReset`: "auto", "masked"
             or "lazy". All give the same results.
 
@@ -47,6 +61,7 @@ class Trial(Transform):
     def __init__(self, n: int, *, strategy: Strategy = "auto") -> None:
         self.strategy = checks.choice("strategy", strategy, get_args(Strategy))
         self.n = (checks.scalar if checks.is_traced(n) else checks.count)("n", n)
+        self._num_returns = self.n if isinstance(self.n, int) and self.n <= MAX_RETURNS else 0
 
     def attributes(self, env: Env) -> dict[str, Any]:
         if not (isinstance(self.n, int) and env.time_limit):
@@ -58,7 +73,9 @@ class Trial(Transform):
 
     def init(self, env: Env, key: jax.Array) -> tuple[Pair, TimeStep]:
         inner, timestep = env.init(key)
-        return (inner, jnp.zeros((), jnp.int32)), with_info(timestep, episode_done=timestep.done)
+        zeros = zeros_like(jax.tree.map(for_summing, timestep.reward))
+        returns = repeated(zeros, self._num_returns) if self._num_returns else None
+        return (inner, TrialState(jnp.zeros((), jnp.int32), returns)), _reported(timestep, returns)
 
     def step(self, env: Env, key: jax.Array, state: Pair, action: PyTree) -> tuple[Pair, TimeStep]:
         def step() -> tuple[PyTree, TimeStep]:
@@ -66,7 +83,12 @@ class Trial(Transform):
             return env.step(jax.random.split(key)[0], *new_containers((state[0], action)))
 
         (inner, timestep), step_work = measured(step)
-        num_ended = state[1] + timestep.done.astype(jnp.int32)
+        num_ended, returns = state[1]
+        if self._num_returns:
+            is_present = jnp.arange(self._num_returns, dtype=jnp.int32) == num_ended
+            added = jax.tree.map(lambda x, r: x + r.astype(x.dtype)[None], returns, timestep.reward)
+            returns = select(is_present, added, returns)
+        num_ended += timestep.done.astype(jnp.int32)
         again = timestep.done & (num_ended < jnp.asarray(self.n, jnp.int32))
         same_task = _on_same_draws(env, inner).following(inner)
 
@@ -77,11 +99,16 @@ class Trial(Transform):
         current = inner, decision_of(env, timestep)
         inner, decision = with_fresh_starts(start, again, current, self.strategy, step_work)
         timestep = with_decision(timestep, decision)
-        return (inner, num_ended), with_info(timestep, episode_done=timestep.done)._replace(
+        return (inner, TrialState(num_ended, returns)), _reported(timestep, returns)._replace(
             final_observation=timestep.observation,
             terminated=timestep.terminated & ~again,
             truncated=timestep.truncated & ~again,
         )
+
+
+def _reported(timestep: TimeStep, returns: PyTree) -> TimeStep:
+    entries = {EPISODE_DONE: timestep.done, EPISODE_TERMINATED: timestep.terminated}
+    return with_info(timestep, **entries, **({} if returns is None else {RETURNS: returns}))
 
 
 def _on_same_draws(env: Env, state: Pair) -> Layer:
@@ -91,5 +118,7 @@ def _on_same_draws(env: Env, state: Pair) -> Layer:
     return told(env, drawn=bare.backend_params(bare_state(state, as_layer(env).depth)))
 
 
-def has_trial(env: Env) -> bool:
-    return any(isinstance(layer.transform, Trial) for layer in layers_in(env))
+def episode_endings(timestep: TimeStep) -> dict[str, jax.Array]:
+    """The two flags of a `Trial` beneath, or nothing. A layer of several steps must gather them."""
+    names = EPISODE_DONE, EPISODE_TERMINATED
+    return {x: timestep.info[x] for x in names} if all(x in timestep.info for x in names) else {}

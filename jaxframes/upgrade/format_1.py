@@ -7,7 +7,7 @@ Its header has `layers`: the env's class, then each transform's class and argume
 import inspect
 import json
 import zlib
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
@@ -18,6 +18,7 @@ from jaxframes.base.module import Module
 from jaxframes.multiagent.group import default_group_map
 from jaxframes.pipe.pipe import Pipe
 from jaxframes.upgrade.rings import with_queues
+from jaxframes.upgrade.trials import with_trial_entries
 
 Header = dict[str, Any]
 Leaves = dict[str, Any]
@@ -56,13 +57,13 @@ def _checksum(header: Header, leaves: Leaves) -> str:
     return f"{total:08x}"
 
 
-def migrate_leaves(leaves: Leaves, expected: Collection[str]) -> Leaves:
-    """Format 2's leaves, whose names are `expected`. Leaves that are already those stay."""
-    return with_queues(leaves, expected)
+def migrate_leaves(leaves: Leaves, expected: Leaves) -> Leaves:
+    """Format 2's leaves, named and shaped as those `expected`. Any that already are stay."""
+    return with_trial_entries(with_queues(leaves, expected), expected)
 
 
 def migrate(
-    header: Header, leaves: Leaves, pipe: Pipe, present: Header, expected: Collection[str]
+    header: Header, leaves: Leaves, pipe: Pipe, present: Header, expected: Leaves
 ) -> tuple[Header, Leaves]:
     """Format 2's header and leaves.
 

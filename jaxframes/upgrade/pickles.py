@@ -15,6 +15,8 @@ from jaxframes.replay.raw_values import RawValues
 from jaxframes.replay.store import ReplayState
 from jaxframes.streams.ring import Ring
 from jaxframes.transforms.auto_reset import AutoResetState
+from jaxframes.transforms.opponent import OpponentState
+from jaxframes.transforms.trial import Trial
 from jaxframes.upgrade.rings import ring_or_queue
 
 # A name is looked up wherever it now lives. These have a new name or a namesake, or load late.
@@ -32,6 +34,7 @@ RENAMED = {
 RECORDS: dict[type, Callable[..., Any]] = {
     AutoResetState: lambda *fields: AutoResetState._make((*fields, None)[:3]),
     ReplayState: lambda *fields: ReplayState._make((*fields, {}, None)[:8]),
+    OpponentState: lambda *fields: OpponentState._make((*fields, None, None)[:6]),
     Ring: ring_or_queue,
 }
 NO_RAW_VALUES: dict[str, Any] = {
@@ -45,15 +48,19 @@ NO_RAW_VALUES |= {"num_normalizers": 0, "places": ()}
 # The attributes that a pickle of each class may lack, with the values that it then ran on.
 GAINED: dict[str, dict[str, Any]] = {
     "AutoReset": {"stagger": False, "final_mask": False, "_limit": None},
+    "Batch": {"user_axes": ()},
     "Delay": {"resample": "episode", "capacity": None},
     "Discrete": {"chunk_axes": ()},
+    "EpisodeStats": {"sum_info": (), "prefix": "episode"},
     "FrameStack": {"keep_raw": False},
     "GymnaxEnv": {"terminated": None},
     "GymnaxExport": {"_keeps_final": True, "_logs": False},
     "JaxMarlEnv": {"terminated": None},
+    "Levels": {"seeds": None, "states": None, "observe": None},
     "NavixEnv": {"_has_categories": False},
     "Noise": {"resample": "step"},
     "NoopReset": {"max_pool": 1, "pool_entries": None},
+    "Opponent": {"policy_state": None},
     "PhysicsEnv": {"action_repeat": 1},
     "RawValues": NO_RAW_VALUES,
     "Replay": {
@@ -66,7 +73,6 @@ GAINED: dict[str, dict[str, Any]] = {
     "StackedLeaf": {"undo": None},
     "SubstepLoop": {"pool_entries": None},
     "Trajectory": {"partial": ()},
-    "Trial": {"strategy": "auto"},
     "VectorDriver": {"_game_starts": None, "_masks_are_entries": False},
 }
 
@@ -139,6 +145,8 @@ def _complete(item: object) -> None:
         for name, value in GAINED.get(base.__name__, {}).items()
         if name not in vars(item)
     }
+    if isinstance(item, Trial) and "strategy" not in vars(item):
+        changes |= Trial(int(item.n)).__getstate__()
     if isinstance(item, Pipe) and isinstance(item.env, HostEnv):
         batch = item.batch
         if type(batch) is Batch:

@@ -9,6 +9,7 @@ import supersuit
 from gymnasium import spaces
 
 import jaxframes as jf
+from tests import odd_transforms as odd
 from tests.envs import KEY, Clock, Team, play, roll, same
 
 MIXED = ["red_0", "blue_0", "red_1"]
@@ -243,3 +244,35 @@ def test_actors(order, values, flags):
     same(jf.from_actors(world, 3, order=order, per_env=True), x)
     with pytest.raises(ValueError, match="per_env=True"):
         jf.to_actors(x, 2)
+
+
+def out_for_a_while(timestep, t, action):
+    flags = {"a_0": (t == 2) | (t == 3) | timestep.done, "a_1": timestep.done}
+    return timestep._replace(info={"agent_done": flags})
+
+
+def paid(key, timestep, _):
+    return {"a_0": 1.0, "a_1": 1.0}
+
+
+def test_an_agent_may_come_back():
+    env = Team(["a_0", "a_1"], length=5).pipe(jf.Rewrite(out_for_a_while), jf.ZeroDeadAgents())
+    steps = roll(env.pipe(jf.AutoReset()), 5, policy=paid)[1]
+    same(steps.next_observation["a_0"][:, 0], [1, 0, 0, 4, 5])
+    same(steps.reward["a_0"], [1, 1, 0, 1, 1])
+
+
+@pytest.mark.parametrize("length", [1, 3])
+def test_the_dead_are_silent_alike_before_and_after_a_trial(length):
+    team, zero = Team(["a_0", "a_1"], length=length, deaths={"a_0": 2}), jf.ZeroDeadAgents()
+    before, after = (
+        roll(team.pipe(*order, jf.AutoReset()), 8, policy=paid)[1]
+        for order in ([zero, jf.Trial(2)], [jf.Trial(2), zero])
+    )
+    same(after._replace(info=None), before._replace(info=None))
+
+
+@pytest.mark.parametrize("beneath", [[odd.Join(2)], [jf.Trial(2), jf.FrameSkip(2)]], ids=repr)
+def test_the_dead_cannot_be_told_where_a_start_is_hidden(beneath):
+    with pytest.raises(ValueError, match=r"cannot see where .*\(2\) starts an episode"):
+        Team(["a_0", "a_1"]).pipe(*beneath, jf.ZeroDeadAgents())

@@ -173,3 +173,90 @@ def test_fixed_parameters_hold_from_the_start():
     state, start = fixed.init(KEY)
     same((start.observation, fixed.step(KEY, state, 0)[1].observation), (5, 5))
     same((fixed.backend_params(state), env.backend_params(state.env)), ({"x": 5},) * 2)
+
+
+class Counter(jf.StepTransform):
+    """Shows a count, which `update(count, timestep)` moves on."""
+
+    def __init__(self, update):
+        self.update = update
+
+    def start(self, env, timestep, key):
+        return jnp.zeros(2), timestep
+
+    def on_timestep(self, env, count, timestep, action, key):
+        count = self.update(count, timestep)
+        return count, odd.showing(timestep, timestep.observation + count.sum())
+
+
+@pytest.mark.parametrize(
+    ("update", "misses"),
+    [
+        (lambda n, x: jnp.where(x.first, 0, n + 1), False),
+        (lambda n, x: jnp.where(x.done, 0, n + 1), False),
+        (lambda n, x: (n + 1) * (1 - x.first.astype(float)), False),
+        (lambda n, x: jax.lax.cond(x.first, jnp.zeros_like, lambda n: n + 1, n), False),
+        (lambda n, x: n + x.valid.astype(float), True),
+        (lambda n, x: n + x.first.astype(float), True),
+        (lambda n, x: jnp.where(x.truncated, 0, n + 1), True),
+        (lambda n, x: jnp.where(x.valid, n + 1, 0), True),
+        (lambda n, x: jnp.stack([jnp.where(x.first, 0, n[0] + 1), n[1] + 1]), True),
+    ],
+)
+def test_only_a_choice_by_the_start_counts_as_a_restart(update, misses):
+    assert Clock().pipe(jf.AutoReset(), Counter(update)).layers[-1].effects.misses_starts == misses
+
+
+@pytest.mark.parametrize("mode", ["same_step", "next_step"])
+@pytest.mark.every_jax
+def test_the_built_in_layers_with_memory_are_seen_to_restart(mode):
+    streams = [jf.FrameStack(2), jf.FrameStack(40), jf.Delay(40), jf.Smooth(0.5), jf.Hold(2)]
+    others = [jf.EpisodeStats(), jf.PreviousAction(), jf.BlendChunks(2), jf.LastFinite()]
+    others += [jf.OnAction(jf.Delay(40), jf.Smooth(0.5)), jf.OnReward(jf.Delay(1))]
+    for transform in streams + others:
+        layer = Clock().pipe(jf.AutoReset(mode=mode), transform).layers[-1]
+        assert layer.effects.is_same_after_a_reset, transform
+
+
+@pytest.mark.parametrize(("later", "carries"), [(0.25, False), (1.0, True)])
+def test_a_restart_is_compared_with_init(later, carries):
+    class Gain(jf.Lasting, jf.StepTransform):
+        def start(self, env, timestep, key):
+            return {"gain": jnp.ones(()) / 4, "zero": timestep.observation, "count": 0}, timestep
+
+        def restart(self, env, key, own):
+            inner, timestep = env.init(key)
+            own = {"gain": later, "zero": timestep.observation, "count": own["count"] + 1}
+            return (inner, own), timestep
+
+        def on_action(self, env, own, action, key):
+            return own, own["gain"] * action - own["zero"].astype(float)
+
+    assert Clock().pipe(Gain()).layers[-1].effects.carries_over([("step", "action")]) == carries
+
+
+def through_a_ref(x):
+    ref = jax.new_ref(jnp.zeros_like(x))
+    ref[...] = x
+    return ref[...]
+
+
+@pytest.mark.every_jax
+def test_what_cannot_be_followed_is_not_vouched_for():
+    class Hidden(jf.StepTransform):
+        def start(self, env, timestep, key):
+            return timestep.observation, timestep
+
+        def on_timestep(self, env, before, timestep, action, key):
+            return timestep.observation, odd.showing(timestep, through_a_ref(before))
+
+    class Unscanned(jf.StepTransform):
+        def on_timestep(self, env, state, timestep, action, key):
+            x = timestep.observation
+            shifted = jax.lax.scan(lambda *_: (x, None), x + 1, length=0)[0]
+            return state, odd.showing(timestep, shifted)
+
+    assert Clock().pipe(jf.AutoReset(), Hidden()).layers[-1].effects.misses_starts
+    assert not Clock().pipe(Unscanned()).layers[-1].effects.passes("observation")
+    with pytest.raises(ValueError, match=r"Hidden\(\), which passes values through a jax.Ref"):
+        jf.Controller(Clock().pipe(Hidden()), lambda key, timestep, _: timestep.observation)

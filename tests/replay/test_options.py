@@ -112,9 +112,11 @@ def deaths(before, after):
     """Which agents are dead after each step, in a plain loop."""
     rows, dead = [], jax.tree.map(lambda x: np.zeros_like(x[0]), after.info["agent_done"])
     for t in range(NUM_STEPS):
-        counts = after.valid[t] & (after.terminated[t] | ~after.truncated[t])
+        counts = after.terminated[t] | ~after.truncated[t]
         dead = jax.tree.map(
-            lambda was, now, t=t, counts=counts: (was.T & ~before.first[t] | now[t].T & counts).T,
+            lambda was, now, t=t, counts=counts: (
+                (now[t].T & after.valid[t] & (counts | was.T & ~before.first[t])).T
+            ),
             dead,
             after.info["agent_done"],
         )

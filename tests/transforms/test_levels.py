@@ -187,7 +187,7 @@ def test_a_level_out_of_range_warns_and_reports_the_row_that_ran(asked, row):
     env = Slope(1).pipe(
         jf.Levels(Slope(1).params | {"slope": TABLE["slope"]}, advance=lambda *_: asked)
     )
-    with pytest.warns(UserWarning, match="outside the table's 3 rows"):
+    with pytest.warns(UserWarning, match="outside the 3 that there are"):
         steps = run(env.pipe(jf.AutoReset()).vectorize(2), 2)
         jax.effects_barrier()
     same((steps.info["level"][1], steps.reward[1]), ([row] * 2, [10 * row + 10] * 2))
@@ -243,8 +243,7 @@ def test_it_keeps_the_contract(options):
         (lambda: Slope().pipe(jf.Levels(TABLE | {"wind": [1, 2]})), "these numbers of rows"),
         (lambda: Slope().pipe(jf.Levels(TABLE | {"wind": np.ones((3, 2))})), r"\['wind'\] has sh"),
         (lambda: Slope().pipe(jf.Levels(TABLE | {"slope": []})), r"has shape \(0,\)"),
-        (lambda: Slope().pipe(jf.Levels(TABLE, weights=[1, 2])), "table has 3 rows"),
-        (lambda: jf.Levels(TABLE, weights=[1, 1, 1], advance=in_turn), "both choose"),
+        (lambda: Slope().pipe(jf.Levels(TABLE, weights=[1, 2])), "there are 3 levels"),
         (lambda: Slope().pipe(jf.Levels(TABLE, advance=lambda *_: 1.0)), "Return one integer"),
         (lambda: Slope()._replace(params=None).pipe(jf.Levels(TABLE)), "env.params is None"),
         (lambda: Slope().pipe(jf.Levels(TABLE), jf.Levels(TABLE)), "twice"),

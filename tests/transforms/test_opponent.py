@@ -306,3 +306,63 @@ def test_pgx_games_equal_a_python_loop(name):
             same((timestep.reward, timestep.terminated), (owed + reward, theirs.terminated))
             owed = 0
         same(timestep.final_observation, observe(theirs, me))
+
+
+def counting(key, timestep, num_moves):
+    return jf.PolicyOutput(num_moves % 2, policy_state=num_moves + 1)
+
+
+class Counting(ForOne):
+    def let_the_others_move(self):
+        while self.player != self.me and self.total < self.goal:
+            self.move(self.num_moves % 2)
+            self.num_moves += 1
+        if self.player == self.me:
+            self.view = 10 * self.total + self.me
+        return self.view
+
+    def reset(self, _=0):
+        self.num_moves = 0
+        return super().reset()
+
+
+@pytest.mark.parametrize("mode", ["same_step", pytest.param("next_step", marks=pytest.mark.slow)])
+def test_its_memory_restarts_with_each_game(mode):
+    env = Race(14).pipe(jf.Opponent(counting, policy_state=0), jf.AutoReset(mode=mode))
+    steps = roll(env, 12, policy=lambda *_: 1)[1]
+    expected = reference.run(Counting(14, 1, 0), [1] * 12, mode)
+    assert steps.done.sum() > 1
+    same({name: getattr(steps, name) for name in expected}, expected)
+
+
+@pytest.mark.parametrize("goal", [1, 5, 14])
+def test_a_trial_beneath_it_reports_each_game(goal):
+    opponent = jf.Opponent(counting, policy_state=0)
+    one = jf.evaluate(Race(goal).pipe(opponent), lambda *_: 1, KEY, 1).episode_return[0]
+    env = Race(goal).pipe(jf.Trial(3), opponent)
+    steps = jax.device_get(roll(env, 16, policy=lambda *_: 1)[1])
+    info = jax.tree.map(lambda x: x[steps.valid], steps.info)
+    # With a goal of 1, all three games end before the player's first move.
+    assert info["episode_done"].sum() == info["episode_terminated"].sum() == (3 if goal > 1 else 1)
+    same((info["returns_by_episode"][-1], steps.reward.sum()), ([one] * 3, 3 * one))
+
+
+@pytest.mark.parametrize("goal", [1, 9])
+def test_evaluation_gives_the_games_own_rewards(goal):
+    opponent = jf.Opponent(Partial(choose, 1), player=2)
+    steps = roll(Race(goal).pipe(opponent), 9, policy=lambda *_: 1)[1]
+    scaled = Race(goal).pipe(jf.OnReward(jf.Scale(100.0)), opponent)
+    scores = jf.evaluate(scaled, lambda *_: 1, KEY, 1)
+    same(tuple(scores), (steps.reward.sum()[None], steps.valid.sum()[None]))
+
+
+def test_evaluation_refuses_scaled_rewards_beneath_a_users_opponent():
+    class Own(jf.Transform):
+        def init(self, env, key):
+            return jf.Opponent(None).init(env, key)
+
+        def step(self, env, key, state, action):
+            return jf.Opponent(None).step(env, key, state, action)
+
+    with pytest.raises(ValueError, match=r"OnReward.*the task's own are unknown"):
+        jf.evaluate(Race().pipe(jf.OnReward(jf.Scale(100.0)), Own()), None, KEY, 1)

@@ -56,11 +56,30 @@ def test_the_time_limit_is_the_whole_trials():
     assert export.step(KEY, state, 0.0, params)[-1]["episode_done"]
 
 
-def test_a_skip_after_it_warns_unless_it_counts_the_endings():
-    with pytest.warns(UserWarning, match="follows a Trial"):
-        Slope().pipe(jf.Trial(2), jf.FrameSkip(3))
-    env = Slope().pipe(jf.Trial(2), jf.FrameSkip(3, sum_info="episode_done"))
-    assert run(env, 2).info["episode_done"].tolist() == [1, 1]
+def test_a_skip_after_it_reports_the_endings_that_it_ran_past():
+    info = run(Slope(4).pipe(jf.Trial(2), jf.FrameSkip(3)), 3).info
+    assert (
+        info["episode_done"].tolist() == info["episode_terminated"].tolist() == [False, True, True]
+    )
+    env = Slope(1).pipe(jf.Trial(5), jf.FrameSkip(3, sum_info="episode_done"))
+    assert run(env, 2).info["episode_done"].tolist() == [3, 2]
+
+
+@pytest.mark.parametrize("mode", ["same_step", "next_step"])
+def test_it_reports_each_episodes_return_and_how_it_ended(mode):
+    table = Slope().params | {"slope": [10, 20, 30], "length": [1, 9, 2]}
+    levels = jf.Levels(table, advance=lambda key, level, _: (level + 1) % 3)
+    steps = run(Slope().pipe(levels, jf.TimeLimit(2), jf.Trial(3), jf.AutoReset(mode=mode)), 7)
+    info = jax.tree.map(lambda x: x[steps.valid][:6], steps.info)
+    assert info["episode_terminated"].tolist() == [True, False, False, False, True, True]
+    so_far = [[10, 0, 0], [10, 20, 0], [10, 40, 0], [10, 40, 30], [10, 40, 60], [10, 0, 0]]
+    same(info["returns_by_episode"], so_far)
+
+
+def test_a_nan_reward_spoils_only_its_own_episodes_return():
+    levels = jf.Levels(Slope(1).params | {"slope": [np.nan, np.inf, 3]}, advance=LEVELS.advance)
+    returns = run(Slope(1).pipe(levels, jf.Trial(3)), 3).info["returns_by_episode"]
+    same(returns[-1], [np.nan, np.inf, 3], equal_nan=True)
 
 
 @pytest.mark.slow

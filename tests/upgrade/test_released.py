@@ -113,11 +113,20 @@ def test_every_state_that_the_third_release_added_gives_its_results(name, tmp_pa
     opened, *others = (jf.from_checkpoint(env, form, like=blank) for form in forms)
     same_results(saved_starts.results(use, opened), saved["results"])
     saved_again = jf.from_checkpoint(env, jf.to_checkpoint(env, opened), like=blank)
-    for value in (*others, forms[-1], saved_again):
-        same(value, opened)
+    # A pickle does not say which count is a trial's, so only `from_checkpoint` can complete that.
+    for value in (*others, *forms[-1:] * (name != "trials"), saved_again):
+        same(value, opened, equal_nan=name == "trials")
     if name in saved_starts.PICKLED_ENVS:
         envs = unpickle(saved["pickled env"]), env
-        same(*(saved_starts.going_on(one, opened["carry"]) for one in envs))
+        same(*(saved_starts.going_on(one, opened["carry"]) for one in envs), 0, name == "trials")
+
+
+def test_a_released_trials_returns_are_unknown_until_its_next_episode():
+    env, like, _ = saved_starts.trials()
+    carry = jf.from_checkpoint(env, third_release("trials")["checkpoint"], like=like)["carry"]
+    num_ended, returns = carry.state.transforms[0]
+    same(returns, np.where(np.arange(3) <= np.asarray(num_ended)[:, None], np.nan, 0), 0, True)
+    assert np.isfinite(saved_starts.going_on(env, carry)[0].state.transforms[0].returns).all()
 
 
 @pytest.mark.third_party
