@@ -60,13 +60,15 @@ batching.fancy_primitive_batchers[_opaque] = lambda _, inputs, __, **params: (
 )
 
 
-def opaque(name: str, inputs: PyTree, like: Tree) -> Tree:
-    """A call that a `Dataflow` counts, and does not look into. Its result is shaped `like`."""
+def opaque(name: str, inputs: PyTree, like: Tree, kind: str | None = None) -> Tree:
+    """A call that a `Dataflow` counts by its name and its kind. Its result is shaped `like`."""
     given = by_path(jax.lax.stop_gradient(inputs), name)
     results = tuple(
         (place, jax.core.ShapedArray(x.shape, x.dtype)) for place, x in by_path(like, name).items()
     )
-    leaves = _opaque.bind(*given.values(), name=name, places=tuple(given), results=results, times=1)
+    leaves = _opaque.bind(
+        *given.values(), name=name, kind=kind or name, places=tuple(given), results=results, times=1
+    )
     return jax.tree.structure(like).unflatten(leaves)
 
 
@@ -142,7 +144,9 @@ class Dataflow:
             for place, flow in zip(params["places"], inputs, strict=True):
                 self.flows[place] = _either(flow, self.flows.get(place, flow))
             self.sources.update(places := [place for place, _ in params["results"]])
-            return list(map(_source, places)), Counter({params["name"]: params["times"]})
+            return list(map(_source, places)), Counter(
+                dict.fromkeys((params["name"], params["kind"]), params["times"])
+            )
         choosers = _computed(inputs[GATES[name]] if name in GATES else ()).reads
         cuts = [x for x in self._controls if x <= choosers]
         if cuts and name != "cond":

@@ -47,7 +47,7 @@ class Effects(Traces):
     @property
     def restarts_blindly(self) -> bool:
         """Whether it may do so without telling that env which state the start follows."""
-        return self.restarts and self._step.calls["start"] > self._step.calls["follow"]
+        return self.restarts and self._step.calls["blind start"] > 0
 
     @property
     def puts_back_a_state(self) -> bool:
@@ -184,7 +184,8 @@ class Effects(Traces):
         """Whether all that it does is to move the simulator to another start."""
         shown = ("observation",)
         picks = pools_frames or self._init.copies(shown, ("start", *shown), ("step", *shown))
-        moves = self.changes_backend_at_start or (picks and self._init.calls != {"start": 1})
+        runs_env = self.steps_at_start or self._init.calls["start"] != 1
+        moves = self.changes_backend_at_start or (picks and runs_env)
         steps = self.num_steps == 1 and self.passes_action and not self._changes_backend(self._step)
         return moves and steps and self.passes("observation")
 

@@ -201,7 +201,7 @@ class Layer(Env[Pair]):
 
 
 class _StandIn(Layer):
-    """Its calls are "start" and "step", "edit" where it is told anything, and "follow"."""
+    """Its calls are "step", "edit", "start", and "blind start" where it follows no state."""
 
     def __init__(self, inner: Env, answer: Answer, left: dict[int, PyTree]) -> None:
         super().__init__(inner, Transform())
@@ -212,9 +212,7 @@ class _StandIn(Layer):
         return self.inner.brief._replace(left=self.left)
 
     def init(self, key: jax.Array) -> tuple[Pair, TimeStep]:
-        if self.follows:
-            self.answer("follow", ())
-        inner, timestep = self.answer("start", ())
+        inner, timestep = self.answer("start" if self.follows else "blind start", ())
         return (inner, None), timestep
 
     def step(self, key: jax.Array, state: Pair, action: PyTree) -> tuple[Pair, TimeStep]:

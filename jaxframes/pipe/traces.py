@@ -83,10 +83,11 @@ class Traces:
         state, start = self.layer.inner_shapes
 
         def call(name: str, inputs: PyTree) -> tuple[PyTree, TimeStep]:
-            if name not in ("start", "step"):
+            kind, name = name, name.removeprefix("blind ")
+            if name == "edit":
                 opaque(name, [x for x in jax.tree.leaves(inputs) if isinstance(x, jax.Array)], ())
                 return state, start
-            fields = opaque(name, inputs, start._asdict() | {"state": state})
+            fields = opaque(name, inputs, start._asdict() | {"state": state}, kind)
             fields["final_observation"] = fields[self._final if name == "step" else "observation"]
             return fields.pop("state"), TimeStep(**fields)
 
