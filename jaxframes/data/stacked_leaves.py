@@ -99,6 +99,8 @@ def stacked_leaves(pipe: Pipe, state: PipeState) -> tuple[StackedLeaf, ...]:
                 if covers and (part.stream is None or part.ring is not None):
                     del found[path]  # It is overwritten, or is now the next window's frame.
                     spoiled.pop(path, None)
+                elif path in spoiled:  # The entry may no longer exist.
+                    continue
                 elif covers and (after := part.on_leaf(path[len(part.path) :])) is not None:
                     found[path] = leaf._replace(after=(*leaf.after, after))
                 else:
