@@ -134,6 +134,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             _check_picture(args.picture)
         if not -(2**63) <= args.seed < 2**63:
             raise ValueError(f"--seed {args.seed} does not fit 64 bits. Pass a smaller one.")
+        checks.count("--num-envs", args.num_envs, high=checks.MAX_COUNT)
         key, env = jax.random.key(args.seed), _pipe(args).vectorize(args.num_envs)
         started = time.perf_counter()
         run = _compiled(args, env, key)

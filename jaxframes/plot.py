@@ -46,12 +46,16 @@ def _array(values: PyTree, entry: Entry) -> np.ndarray:
     values = values if entry is None else get_entry(values, as_path("entry", entry))
     if not hasattr(values, "shape"):
         raise ValueError(f"entry={entry!r} is not one array. Name one of {list(values)}.")
-    return np.asarray(values, float)
+    is_rgb_bytes = values.dtype == np.uint8 and 3 in values.shape[2:] and values.ndim > 3
+    return np.asarray(values, np.uint8 if is_rgb_bytes else float)
 
 
 def _images(frames: np.ndarray) -> np.ndarray:
     """Frames along axis 0 as RGB. Channels come last; each has a colour unless there are three."""
     low, high = frames.min(), frames.max()
+    is_bytes = frames.dtype == np.uint8
+    if frames.ndim == 4 and frames.shape[-1] == 3 and (is_bytes or 0 <= low <= high <= 1):
+        return frames / (255 if is_bytes else 1)  # Colours keep their shades.
     frames = (frames - low) / ((high - low) or 1)
     if frames.ndim > 4:
         raise ValueError(

@@ -1,8 +1,11 @@
 """Tiny envs whose every value can be worked out by hand, and ways to drive them."""
 
+import contextlib
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import jaxframes as jf
 
@@ -172,6 +175,17 @@ def play(env, actions, key=KEY):
 
 def roll(env, num_steps, key=KEY, policy=None, **options):
     return jax.jit(lambda key: jf.rollout(env, policy, key, num_steps, **options))(key)
+
+
+@contextlib.contextmanager
+def fails_when_run(message):
+    """For a check under `jit`, whose error comes within JAX's own."""
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=message):
+        try:
+            yield
+            jax.effects_barrier()
+        finally:  # A failed call's token would fail the next test's barrier.
+            jax._src.dispatch.runtime_tokens.clear()
 
 
 def same(actual, expected, tolerance=0.0, equal_nan=False):

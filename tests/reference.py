@@ -119,7 +119,8 @@ class RewardDelay(Wrapper):
     def step(self, action):
         observation, reward, *flags = self.env.step(action)
         self.seen.append(reward)
-        return observation, self.seen[max(0, len(self.seen) - 1 - self.num_steps)], *flags
+        due = self.seen.pop(0) if len(self.seen) > self.num_steps else 0
+        return observation, due + sum(self.seen) * any(flags), *flags
 
 
 class Perturb(Wrapper):

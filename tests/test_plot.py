@@ -64,3 +64,10 @@ def test_an_ending_from_above_the_skip_is_drawn():
     env = Clock().pipe(jf.FrameSkip(2, substeps=True), jf.TimeLimit(2), jf.AutoReset())
     (image,) = plot.episodes(roll(env, 3)[1]).axes[0].images
     assert image.get_array().tolist() == [[0, 0, 0, 2, 0, 0]]
+
+
+def test_colours_keep_their_shades():
+    env = Clock(view=lambda t: jnp.full((2, 2, 3), 20 + 50 * t, jnp.uint8))
+    film = jf.plot.animation(roll(env, 2)[1])
+    film.to_jshtml()
+    assert film._fig.axes[0].images[0].get_array().max() * 255 == pytest.approx(120)

@@ -115,8 +115,8 @@ def evaluate(pipe, steps):
     if any(isinstance(x, jf.Levels) for x in pipe.transforms[: max(joins_in(pipe), default=0)]):
         return  # It holds a level for the joined episode, where training moves on within one.
     returns, lengths = task_totals(pipe, steps)
-    scores = jax.jit(lambda: jf.evaluate(pipe, policy, KEY, len(returns)))()
-    same(tuple(scores), (returns, lengths), 1e-4)
+    scores = jax.jit(lambda: jf.evaluate(pipe, policy, KEY, -(-len(returns) // 3) * 3))()
+    same(tuple(x[: len(returns)] for x in scores), (returns, lengths), 1e-4)
 
 
 def without_a_reset(pipe, steps):

@@ -2,7 +2,6 @@
 
 import abc
 import functools
-import warnings
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, Self
 
@@ -86,12 +85,10 @@ class Adapter(Env, Observing):
 
     def player_to_move(self, state: PyTree) -> jax.Array:
         """For a game of turns: who is to move in this state of the backend."""
-        warnings.warn(
-            f"{self._name} has turns, but does not say who moves first, so info['player'] is 0 at "
-            "each start. Give it player_to_move(state).",
-            stacklevel=2,
+        raise ValueError(
+            f"{self._name} has turns, but does not say who moves first. Give it a method "
+            "player_to_move(state)."
         )
-        return jnp.zeros((), jnp.int32)
 
     @property
     def backend(self) -> Any:
@@ -136,7 +133,7 @@ class Adapter(Env, Observing):
         state, timestep = self.step_backend(key, state, neutral(self.action_spec), params)
         return {
             "state": tuple(jax.tree.leaves(state)),
-            "observation": jax.tree.map(as_array, observation),
+            "observation": jax.tree.map(_widened, observation, timestep.observation),
             "reward": timestep.reward,
             "info": timestep.info,
         }
@@ -176,6 +173,7 @@ class Adapter(Env, Observing):
             fixed = {path_name(path): x for path, x in jax.tree.leaves_with_path(params)}
             drawn = {name: jnp.full_like(x, fixed[name]) for name, x in drawn.items()}
         state, observation, mask = self.reset_backend(key, params)
+        observation = jax.tree.map(_cast, observation, self._shapes["observation"])
         blank = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), self._shapes)
         timestep = TimeStep.start(
             observation, reward=blank["reward"], action_mask=mask, info=blank["info"]
@@ -199,6 +197,15 @@ class Adapter(Env, Observing):
             info=jax.tree.map(_cast, timestep.info, shapes["info"]),
         )
         return self.with_backend_state(state, self._steady(new)), timestep
+
+
+def _widened(first: Any, later: jax.Array) -> jax.Array:
+    """A start of whole numbers must not round the fractions of later steps, or wrap them."""
+    first = as_array(first)
+    if jnp.issubdtype(first.dtype, jnp.floating) and not jnp.issubdtype(later.dtype, jnp.floating):
+        return first
+    with jax.numpy_dtype_promotion("standard"):
+        return first.astype(jnp.promote_types(first.dtype, later.dtype))
 
 
 def _cast(leaf: Any, like: jax.ShapeDtypeStruct) -> jax.Array:

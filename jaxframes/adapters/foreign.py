@@ -2,17 +2,19 @@
 
 import functools
 import types
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxframes.base.trees import PyTree
+from jaxframes.base.dataflow import Dataflow
+from jaxframes.base.trees import PyTree, by_path
 from jaxframes.core.specs import Box, Discrete
 
 NO_LIMIT = 2**31 - 1
+CLOCKS = [("time",), ("timestep",), ("step",), ("steps",), ("step_count",)]
 
 
 def as_flag(value: object) -> jax.Array:
@@ -43,6 +45,18 @@ def refuse_wrappers(backend: Any) -> None:
                 "without it, and use vectorize or AutoReset."
             )
         backend = vars(backend).get("_env")
+
+
+def ends_by_a_counter(step: Callable[[PyTree], tuple[PyTree, Any]], given: PyTree) -> bool:
+    """Whether the flag of `step((state, ...)) -> ((state,), done)` reads a count of the steps."""
+    flow, leaves = Dataflow(step, given), by_path(given[:1])
+    return any(
+        ("given", *at) in flow.reads(1)
+        and np.ndim(leaf) == 0
+        and not flow.copies((0, *at), ("given", *at))
+        and (at[-1:] in CLOCKS or flow.reads(0, *at) == {("given", *at)})
+        for at, leaf in leaves.items()
+    )
 
 
 def copied(backend: Any, **changes: Any) -> Any:

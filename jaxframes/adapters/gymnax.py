@@ -15,13 +15,14 @@ from jaxframes.adapters.gymnax_endings import (
     Terminated,
     end_flags,
     find_limit,
-    warn_if_unknown,
+    require_known_endings,
 )
 from jaxframes.base import checks
 from jaxframes.base.calls import call_with
 from jaxframes.base.optional import require
 from jaxframes.base.static import fingerprint
 from jaxframes.base.trees import PyTree
+from jaxframes.core.capabilities import DrawsTask
 from jaxframes.core.env import Env
 from jaxframes.core.specs import neutral
 from jaxframes.core.timestep import TimeStep
@@ -32,6 +33,13 @@ CRAFTAX_NAMES = [
 # These leave the bounds that they declare, as Craftax's symbolic views do. BernoulliBandit's fail
 # for an integer time limit.
 UNBOUNDED = {"MemoryChain", "MetaMaze", "GaussianBandit", "UmbrellaChain", "BernoulliBandit"}
+# The meta-learning envs draw their task into the state, where no first observation shows it.
+TASK_FIELDS = {
+    "BernoulliBandit": ("reward_probs", "exp_reward_best"),
+    "GaussianBandit": ("mu",),
+    "MetaMaze": ("goal",),
+    "PointRobot": ("goal",),
+}
 
 
 def from_gymnax(
@@ -45,8 +53,8 @@ def from_gymnax(
     """Adapts a gymnax (1.x or 0.0.9) or Craftax env, without its auto-reset.
 
     A step is the backend's `step_env` with the same key. Its time limit is a truncation. For a
-    third party's env, flags in its `info` are believed. If it has none, and its `done` may hide a
-    limit, this warns.
+    third party's env, flags in its `info` are believed. If it has none, and its `done` reads a step
+    count with no limit to lift, this asks for `terminated`.
 
     Args:
         name_or_env: A registered name, an unwrapped env, or the pair that `gymnax.make` returns.
@@ -86,7 +94,7 @@ def from_gymnax(
     terminated = terminated and checks.function("terminated", terminated)
     env = GymnaxEnv(name, backend, params, randomize, terminated)
     if terminated is None:
-        warn_if_unknown(backend, params, neutral(env.action_spec))
+        require_known_endings(backend, params, neutral(env.action_spec))
     return env
 
 
@@ -113,7 +121,7 @@ def _refuse_wrapped(backend: Any) -> None:
         refuse_override(backend, method, LIBRARIES)
 
 
-class GymnaxEnv(Adapter):
+class GymnaxEnv(Adapter, DrawsTask):
     def __init__(
         self, name: str, backend: Any, params: PyTree, randomize: Any, terminated: Terminated | None
     ) -> None:
@@ -145,6 +153,13 @@ class GymnaxEnv(Adapter):
     def time_limit(self) -> int | None:  # type: ignore[override]
         limit = find_limit(self.backend, self.params).steps
         return int(limit) if isinstance(limit, int | float) and not self.randomize else None
+
+    @property
+    def task_fields(self) -> tuple[str, ...]:
+        kinds = (
+            x.__name__ for x in type(self.backend).__mro__ if x.__module__.startswith("gymnax")
+        )
+        return next((TASK_FIELDS[kind] for kind in kinds if kind in TASK_FIELDS), ())
 
     def reset_backend(self, key: jax.Array, params: PyTree) -> tuple[PyTree, PyTree, None]:
         observation, state = self.backend.reset_env(key, params)

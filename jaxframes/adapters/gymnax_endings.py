@@ -1,13 +1,12 @@
 """Tells a termination from a time limit in a gymnax env, whose step gives one flag."""
 
 import functools
-import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 
-from jaxframes.adapters.foreign import NO_LIMIT, as_flag, copied, defined_in
+from jaxframes.adapters.foreign import NO_LIMIT, as_flag, copied, defined_in, ends_by_a_counter
 from jaxframes.base.tracing import depends_on
 from jaxframes.base.trees import PyTree
 
@@ -122,20 +121,23 @@ def end_flags(step: Step, is_terminated: Terminated | None) -> tuple[jax.Array, 
     return done & (~truncated | step.ends_without_limit()), truncated
 
 
-def warn_if_unknown(env: Any, params: PyTree, action: PyTree) -> None:
-    answers = []
-
-    def look(key: jax.Array) -> None:
+def require_known_endings(env: Any, params: PyTree, action: PyTree) -> None:
+    def look(key: jax.Array, action: PyTree) -> None:
         _, state = env.reset_env(key, params)
         _, new, _, done, info = env.step_env(key, state, action, params)
-        answers.append(Step(env, params, (key, state, action), new, done, info).may_hide_limit)
+
+        def step(given: PyTree) -> PyTree:
+            _, new, _, done, _ = env.step_env(given[1], given[0], given[2], params)
+            return (new,), done
+
+        if Step(env, params, (key, state, action), new, done, info).may_hide_limit and (
+            ends_by_a_counter(step, (state, key, action))
+        ):
+            raise ValueError(
+                f"{type(env).__name__} gives one flag, which reads a count of its steps, and has "
+                "no limit that can be lifted. To tell a true end from a time limit, pass "
+                "terminated=fn(state, params)."
+            )
 
     if _is_third_party(env):
-        jax.eval_shape(look, jax.random.key(0))
-    if any(answers):
-        warnings.warn(
-            f"{type(env).__name__} gives one flag, which may hide a time limit. An ending at the "
-            "limit in its parameters counts as a truncation, and any other as a termination. To "
-            "say which is which, pass terminated=fn(state, params).",
-            stacklevel=3,
-        )
+        jax.eval_shape(look, jax.random.key(0), action)

@@ -1,6 +1,5 @@
 """JaxMARL envs in."""
 
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -14,6 +13,7 @@ from jaxframes.adapters.foreign import (
     as_flag,
     copied,
     defined_in,
+    ends_by_a_counter,
     refuse_override,
     spec_of_space,
 )
@@ -21,7 +21,7 @@ from jaxframes.base import checks
 from jaxframes.base.optional import require
 from jaxframes.base.trees import PyTree
 from jaxframes.core.env import Env
-from jaxframes.core.specs import Discrete
+from jaxframes.core.specs import Discrete, neutral
 from jaxframes.core.timestep import TimeStep
 
 
@@ -37,7 +37,7 @@ def from_jaxmarl(
     Args:
         name_or_env: A registered name, or an unwrapped env.
         terminated: `fn(state)`: whether an episode's last state is a true end. Any other
-            ending is a truncation. Without this, a third party's env warns if it lacks `max_steps`.
+            ending is a truncation. A third party's env with a limit but no `max_steps` needs it.
         **kwargs: For `jaxmarl.make`.
 
     Returns:
@@ -64,12 +64,17 @@ def from_jaxmarl(
     refuse_override(name_or_env, "step", ("jaxmarl",))
     env = JaxMarlEnv(type(name_or_env).__name__, name_or_env, terminated)
     if not terminated and defined_in(name_or_env, "step_env") != "jaxmarl":
-        state = jax.eval_shape(name_or_env.reset, jax.random.key(0))[1]
-        if _clock(state) is None or "max_steps" not in vars(name_or_env):
-            warnings.warn(
-                f"{type(name_or_env).__name__} gives one flag, which may hide a time limit, and "
-                "each ending counts as a termination. Pass terminated=fn(state) to say which is.",
-                stacklevel=2,
+        key, state = jax.eval_shape(lambda key: (key, name_or_env.reset(key)[1]), jax.random.key(0))
+
+        def step(given: PyTree) -> PyTree:
+            new, timestep = env.step_backend(given[1], given[0], given[2], None)
+            return (new,), timestep.done
+
+        has_no_limit = _clock(state) is None or "max_steps" not in vars(name_or_env)
+        if has_no_limit and ends_by_a_counter(step, (state, key, neutral(env.action_spec))):
+            raise ValueError(
+                f"{type(name_or_env).__name__} gives one flag, which reads a count of its steps, "
+                "and has no max_steps to lift. Pass terminated=fn(state), to tell a true end."
             )
     return env
 

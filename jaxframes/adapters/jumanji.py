@@ -19,6 +19,7 @@ from jaxframes.core.timestep import TimeStep
 
 # These leave the bounds that they declare.
 UNBOUNDED = {"TSP"}
+MASKS_WHOLE_ACTIONS = {"BinPack", "FlatPack", "Minesweeper", "Sudoku", "Tetris"}
 
 
 def from_jumanji(name_or_env: Any, **kwargs: object) -> Env:
@@ -99,7 +100,7 @@ class JumanjiEnv(Adapter):
         self.time_limit = vars(backend.unwrapped).get("time_limit")
         declared, spec = _spec(backend.observation_spec), _spec(backend.action_spec)
         mask = declared.get("action_mask") if isinstance(declared, dict) else None
-        self.action_spec, self._joint = _action_spec(spec, mask)
+        self.action_spec, self._joint = _action_spec(spec, mask, type(backend.unwrapped))
         super().__init__(name, backend)
         if isinstance(declared, dict):
             declared.pop("step_count", None)  # Some declare one less than it reaches.
@@ -153,13 +154,15 @@ class JumanjiEnv(Adapter):
         )
 
 
-def _action_spec(spec: Spec, mask: Spec | None) -> tuple[Spec, tuple[int, ...]]:
+def _action_spec(spec: Spec, mask: Spec | None, kind: type) -> tuple[Spec, tuple[int, ...]]:
     """Our spec, and the counts of the parts if they are joined into one index."""
     if mask is None:
         return spec, ()
     if not isinstance(spec, Discrete):  # MultiCVRP declares a range, one beyond its mask.
         return Discrete(mask.shape[-1], spec.shape, spec.dtype), ()
-    if mask.shape == spec.choices.shape:
+    # On a board of two rows, a mask over its cells has the shape of one for each part.
+    is_whole = any(x.__name__ in MASKS_WHOLE_ACTIONS for x in kind.__mro__)
+    if mask.shape == spec.choices.shape and not is_whole:
         return spec, ()
     if mask.shape != tuple(np.broadcast_to(spec.n, spec.shape).ravel()):
         raise ValueError(

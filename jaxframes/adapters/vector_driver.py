@@ -106,9 +106,9 @@ class VectorDriver:
         first, valid, final = done, np.ones_like(done), shown
         if self.reset_mode == "next_step":
             first, valid, self._ended = self._ended, ~self._ended, done
-            self._follow_games(info, first)
         elif done.any():
             final = self._final(shown, info, done)
+        self._follow_games(info, first)
         entries = of_transitions(info, self.result_shapes.info, done)
         return self._result(
             (first, valid, terminated, truncated), reward, shown, final, info, entries

@@ -15,7 +15,9 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxframes.base.trees import as_array, for_summing, is_key, is_number_list
 
 MAX_WINDOW = 65_536
-WARNING_SCOPE = "jaxframes warning"  # Tells our own calls to the host from an env's.
+MAX_COUNT = 2**24  # Of envs, of episodes to evaluate, and of a table's rows.
+MAX_BYTES = 2**40
+CHECK_SCOPE = "jaxframes check"  # Tells our own calls to the host from an env's.
 
 
 def is_traced(*values: Any) -> bool:
@@ -46,6 +48,16 @@ def count(name: str, value: object, *, low: int = 1, high: int = 2**31 - 1) -> i
     if not low <= whole <= high:
         raise ValueError(f"{name}={whole} is out of range. Pass an integer from {low} to {high:,}.")
     return whole
+
+
+def fits_memory(name: str, value: int, each: Any) -> None:
+    """Raises unless `value` copies of the arrays or specs in `each` could fit any machine."""
+    size = value * sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(each))
+    if size > MAX_BYTES:
+        raise ValueError(
+            f"{name}={value} would take {size / 2**40:,.1f} TiB, and the limit is 1 TiB. Pass at "
+            f"most {value * MAX_BYTES // size:,}."
+        )
 
 
 def count_or_range(name: str, value: object, *, low: int) -> int | tuple[int, int]:
@@ -229,28 +241,28 @@ def flag(name: str, value: object) -> bool:
     raise ValueError(f"{name}={value!r} is not a flag. Pass True or False.")
 
 
-def raise_if(is_bad: jax.Array, message: str) -> None:
-    """Raises, or in a compiled program, which cannot, warns."""
-    if is_traced(is_bad):
-        warn_if(is_bad, message)
-    elif is_bad:
+def raise_if(is_bad: Any, message: str) -> None:
+    """Raises a ValueError. From a compiled program, that comes within JAX's runtime error."""
+
+    def fail() -> None:
         raise ValueError(message)
+
+    _call_if(is_bad, fail)
 
 
 def warn_if(is_bad: jax.Array, message: str) -> None:
-    """Warns, also from inside a compiled program, which cannot raise.
+    _call_if(is_bad, lambda: warnings.warn(message, stacklevel=1))
 
-    Before jax 0.12, its callback keeps the program out of the persistent cache.
-    """
+
+def _call_if(is_bad: jax.Array, fn: Callable[[], None]) -> None:
+    """Before jax 0.12, its callback keeps a program out of the persistent cache."""
     if is_at_hand(is_bad):
-        if is_bad:
-            warnings.warn(message, stacklevel=4)
-        return
+        return fn() if is_bad else None
 
-    def warn(_: jax.Array) -> jax.Array:
-        jax.debug.callback(lambda: warnings.warn(message, stacklevel=1))
+    def call(_: jax.Array) -> jax.Array:
+        jax.debug.callback(fn)
         return jnp.zeros_like(is_bad)
 
     # Not `cond`, which under vmap would call the host at every step.
-    with jax.named_scope(WARNING_SCOPE):
-        jax.lax.while_loop(lambda is_bad: is_bad, warn, is_bad)
+    with jax.named_scope(CHECK_SCOPE):
+        jax.lax.while_loop(lambda is_bad: is_bad, call, is_bad)

@@ -25,6 +25,11 @@ def constant_like(key: jax.Array) -> jax.Array:
     return jax.random.key(0, impl=jax.random.key_impl(key))
 
 
+def key_for_final(key: jax.Array | None) -> jax.Array | None:
+    """For an episode's last observation, which must not share draws with the next one's first."""
+    return None if key is None else jax.random.fold_in(key, 2**31 - 7)
+
+
 def draws_repeat(tree: PyTree) -> bool:
     """Whether each key in `tree` gives the same numbers in any batch.
 

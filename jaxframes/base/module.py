@@ -3,14 +3,15 @@
 import abc
 import functools
 import inspect
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, ClassVar, Self, TypeVar, cast
 
 import jax
 import numpy as np
 
+from jaxframes.base.closures import outside_reads
 from jaxframes.base.static import Static
-from jaxframes.base.trees import is_key
+from jaxframes.base.trees import is_key, nodes
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -41,7 +42,10 @@ def _sealed(module: Any) -> Any:
 
 class _SealAfterInit(abc.ABCMeta):
     def __call__(cls, *args: Any, **kwargs: object) -> Any:
-        return _sealed(super().__call__(*args, **kwargs))
+        module = super().__call__(*args, **kwargs)
+        if reads := outside_reads([module]):
+            vars(module)["_reads"] = reads
+        return _sealed(module)
 
 
 class Module(metaclass=_SealAfterInit):
@@ -55,6 +59,7 @@ class Module(metaclass=_SealAfterInit):
     static_fields: ClassVar[tuple[str, ...]] = ()
     _layout: tuple[tuple[str, ...], Static]
     _sim_only = False
+    _reads: str | None = None  # What its functions read from outside, when it was made.
 
     def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
@@ -109,6 +114,13 @@ class Module(metaclass=_SealAfterInit):
             elif _brief(value) != _brief(parameter.default):
                 shown.append(f"{name}={_brief(value)}")
         return f"{type(self).__name__}({', '.join(shown)})"
+
+
+def modules_in(tree: Any) -> Iterator[Module]:
+    """Every module in `tree`, those within others too."""
+    for module in nodes(tree, Module):
+        yield module
+        yield from modules_in([getattr(module, name) for name in vars(module)["_layout"][0]])
 
 
 def honour_overrides(

@@ -5,6 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from jaxframes.base.trees import Tree
+
 Matrix = np.ndarray | jax.Array
 UNIT = 2**15  # Sums of products with weights in such units stay exact.
 
@@ -52,3 +54,17 @@ def integer_means(x: jax.Array, weights: dict[int, Matrix]) -> jax.Array:
     # Weights that add up to a little over 1 can pass the dtype's end.
     has_wrapped = abs(as_float(whole) - rough) > 2.0 ** (8 * x.dtype.itemsize - 2)
     return jnp.where(has_wrapped, rough.astype(x.dtype), whole)
+
+
+def compensated_add(total: Tree, dropped: Tree, change: Tree) -> tuple[Tree, Tree]:
+    """The new total, and what rounding has dropped from it, by Knuth's two-sum."""
+
+    def add(total: jax.Array, dropped: jax.Array, change: jax.Array) -> tuple[jax.Array, jax.Array]:
+        change = change.astype(total.dtype) + dropped
+        new = total + change
+        taken = new - total
+        # An infinite total must stay so, and not become NaN.
+        return new, jnp.where(jnp.isfinite(new), (total - (new - taken)) + (change - taken), 0)
+
+    pairs, outer = jax.tree.map(add, total, dropped, change), jax.tree.structure(total)
+    return jax.tree.transpose(outer, jax.tree.structure((0, 0)), pairs)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import hashlib
 import types
 from collections import deque
 from collections.abc import Hashable, Mapping
@@ -15,11 +16,11 @@ MAX_DEPTH = 16
 OPAQUE = type, types.ModuleType, types.FunctionType, jax.core.Tracer
 
 
-def fingerprint(value: Any) -> Hashable:
+def fingerprint(value: Any, depth: int = 0) -> Hashable:
     """A hashable snapshot of `value`, equal for values that would trace to the same program.
 
-    It takes in the attributes of mutable objects, so that changing one gives a new program. As
-    elsewhere in JAX, functions and classes count as pure, and compare by identity.
+    It takes in the attributes of mutable objects, so that changing one gives a new program.
+    Functions and classes compare by identity.
     """
     visited: dict[int, tuple[int, Any]] = {}  # Holds each object, so that no id is reused.
 
@@ -38,7 +39,7 @@ def fingerprint(value: Any) -> Hashable:
         if isinstance(value, np.ndarray | jax.Array) and not isinstance(value, jax.core.Tracer):
             if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
                 value = jax.random.key_data(value)
-            return value.dtype, value.shape, np.asarray(value).tobytes()
+            return value.dtype, value.shape, hashlib.sha1(np.asarray(value).tobytes()).digest()
 
         hashable, is_record = _is_hashable(value), dataclasses.is_dataclass(value)
         identity = value if hashable else id(value)
@@ -49,10 +50,15 @@ def fingerprint(value: Any) -> Hashable:
         if id(value) in visited:
             return "visited", visited[id(value)][0]
         visited[id(value)] = len(visited), value
-        attributes = snapshot(object.__getstate__(value), depth + 1)
-        return type(value), None if is_record else identity, attributes
+        # Without what one of our modules has cached.
+        state = (
+            value.__getstate__()
+            if hasattr(type(value), "leaf_fields")
+            else object.__getstate__(value)
+        )
+        return type(value), None if is_record else identity, snapshot(state, depth + 1)
 
-    return snapshot(value, 0)
+    return snapshot(value, depth)
 
 
 def _is_hashable(value: Any) -> bool:

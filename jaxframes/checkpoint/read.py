@@ -113,7 +113,8 @@ def read_bare_state(saved: PyTree, expected: Leaves) -> tuple[Header, Leaves]:
             is_host = isinstance(leaf, int | float) and not is_host_number(expected.get(name))
             entries[name] = {"host": is_host}
             leaves[name] = leaf if isinstance(leaf, jax.Array) else np.asarray(leaf)
-    if leaves.keys() != expected.keys():  # With no header, only its fields tell its format.
+    # With no header, only its fields and their dtypes tell its format.
+    if leaves.keys() != expected.keys() or any(x.dtype.itemsize == 2 for x in leaves.values()):
         from jaxframes.upgrade import format_1
 
         leaves = format_1.migrate_leaves(leaves, expected)

@@ -46,3 +46,21 @@ class Sequential(abc.ABC):
     @abc.abstractmethod
     def on_episode(self, number: jax.Array) -> Self:
         """A copy whose `init` starts that episode."""
+
+
+class DrawsTask(abc.ABC):
+    """An env that draws its task into its state, which is a record with a `replace` method."""
+
+    @property
+    @abc.abstractmethod
+    def task_fields(self) -> tuple[str, ...]:
+        """The fields of the backend's state that are the task."""
+
+
+class OnImages(abc.ABC):
+    """A stream that blends or cuts along some axes of each array."""
+
+    @property
+    @abc.abstractmethod
+    def image_axes(self) -> tuple[int, ...]:
+        """Those axes, which may count from the end."""

@@ -9,9 +9,19 @@ import jax.numpy as jnp
 from jax.tree_util import KeyPath
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxframes.base.keys import key_for_final
 from jaxframes.base.module import Module
 from jaxframes.base.reductions import over_axes
-from jaxframes.base.trees import PyTree, Tree, align, as_arrays, map_nodes, new_buffers, nodes
+from jaxframes.base.trees import (
+    PyTree,
+    Tree,
+    align,
+    as_arrays,
+    map_nodes,
+    new_buffers,
+    nodes,
+    select,
+)
 from jaxframes.core.specs import describe
 
 
@@ -95,13 +105,17 @@ class Pooled(Module):
         given = self._saved if self.statistics is None else self.statistics
         if given is None:
             return Shared(new_buffers(empty))
-        given = as_arrays(given)
-        if jax.tree.map(jnp.shape, given) != jax.tree.map(jnp.shape, empty):
+        fitted = self.fitted_statistics(given := as_arrays(given), empty)
+        if jax.tree.map(jnp.shape, fitted) != jax.tree.map(jnp.shape, empty):
             raise ValueError(
                 f"statistics are {describe(given)}, but {self!r} is given {describe(x)}. "
                 "Pass the statistics of the same transforms."
             )
-        return Shared(new_buffers(given))
+        return Shared(new_buffers(fitted if self.statistics is None else given))
+
+    def fitted_statistics(self, given: PyTree, empty: PyTree) -> PyTree:
+        """`given` in the shapes of `empty`, for a subclass whose statistics can broadcast."""
+        return given
 
     def add_samples(self, state: Shared, values: Sequence[PyTree], real: Sequence[Any]) -> Shared:
         """The state after each of `values` whose flag in `real` is true. Frozen, it is kept."""
@@ -148,9 +162,6 @@ class Pooled(Module):
     def _going_on_from(self, statistics: PyTree) -> Self:
         return self._replace(_saved=self.frozen(statistics).statistics)
 
-    def _warn_of_statistics(self) -> None:
-        """Called when a user freezes it."""
-
     def _as_call(self) -> str:
         return super()._as_call() if self.statistics is None else f"frozen {super()._as_call()}"
 
@@ -195,12 +206,15 @@ def step_counting_final(
 ) -> tuple[PyTree, PyTree, PyTree]:
     """`step_with_final` from `step` alone. Each real value counts once, before either output."""
 
+    final_key = key_for_final(key)
+
     def step_final(state: PyTree, counted: ArrayLike) -> tuple[PyTree, PyTree]:
         counting = map_nodes(lambda x: x.counting_where(counted), stream, Pooled)
-        return counting.step(state, final_x, jnp.asarray(False), key=key)
+        return counting.step(state, final_x, jnp.asarray(False), key=final_key)
 
     def with_statistics_of(other: PyTree) -> PyTree:
         return put_shared(state, take_shared(other)[1])
 
     new, y = stream.step(with_statistics_of(step_final(state, first)[0]), x, first, key=key)
-    return new, y, step_final(with_statistics_of(new), False)[1]
+    final_y = step_final(with_statistics_of(new), False)[1]
+    return new, y, final_y if key is None else select(first, final_y, y)

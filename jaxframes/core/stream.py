@@ -10,10 +10,11 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxframes.base import checks
+from jaxframes.base.keys import key_for_final
 from jaxframes.base.module import Module, compiled, honour_overrides
 from jaxframes.base.static import Static
 from jaxframes.base.tracing import depends_on
-from jaxframes.base.trees import Numbers, Path, PyTree, as_arrays, leaf_name, new_containers
+from jaxframes.base.trees import Numbers, Path, PyTree, as_arrays, leaf_name, new_containers, select
 from jaxframes.base.unroll import scan_unrolled_on_gpu
 from jaxframes.core.env import State
 from jaxframes.core.specs import conform, shapes_of, unbounded_like
@@ -32,6 +33,8 @@ class Part(NamedTuple):
             the same to that array alone, or None if there is no such stream.
         members: The size of a leading axis that it is mapped over, or 0.
         reach: If it has memory, how many steps back that goes, where this is bounded.
+        spec: That of the value which it is given, if it has no memory.
+        time_axis: If it lays frames out along an axis, that axis.
     """
 
     stream: "StreamTransform | None"
@@ -40,6 +43,8 @@ class Part(NamedTuple):
     on_leaf: "Callable[[Path], StreamTransform | None]" = lambda path: None
     members: int = 0
     reach: int | None = None
+    spec: PyTree = None
+    time_axis: int | None = None
 
 
 class StreamTransform(Module, Generic[State]):
@@ -151,8 +156,11 @@ class StreamTransform(Module, Generic[State]):
         """`step`, and also the output had the episode gone on to `final_x`."""
         if is_learning(self):
             return step_counting_final(self, state, x, final_x, first, key)
-        _, final_y = self.step(new_containers(state), final_x, jnp.asarray(False), key=key)
-        return *self.step(state, x, first, key=key), final_y
+        _, final_y = self.step(
+            new_containers(state), final_x, jnp.asarray(False), key=key_for_final(key)
+        )
+        state, y = self.step(state, x, first, key=key)
+        return state, y, final_y if key is None else select(first, final_y, y)
 
     def run_offline(self, xs: PyTree, first: jax.Array, next_xs: PyTree, time_axis: int) -> PyTree:
         """`offline`, or `offline_next` if `next_xs` is given, on checked input."""

@@ -41,6 +41,9 @@ class CompactObservations(Module):
         self.frames = frames  # A stacked leaf's begin with those from before the rollout.
         self.age = age
         self.time = time  # When each observation was new: earlier than its step for a held env.
+        # For each number of earlier rows: where each row was recorded. These follow a shuffle.
+        earlier = {span(leaf.stack) - 1 for leaf in leaves} - {0}
+        self.order = {str(n): row_numbers(n, age.shape) for n in earlier}
         self._swapped = False
 
     @property
@@ -80,12 +83,11 @@ class CompactObservations(Module):
             frames.shape[: self.age.ndim] == (num_steps + earlier.get(at, 0), *others)
             for at, frames in by_path(self.frames).items()
         )
-        if fits and any(earlier.values()) and is_at_hand(self.time):
-            time = np.asarray(self.time)
-            fits = not time[0].any() and bool(np.isin(np.diff(time, axis=0), (0, 1)).all())
+        for order in filter(is_at_hand, self.order.values() if fits else ()):
+            fits &= int(np.max(order)) == len(order) - 1
         if not fits:
             raise ValueError(
-                "These compact observations were cut or reordered along time, or have another axis "
+                "These compact observations were cut or indexed along time, or have another axis "
                 "before it, so their earlier frames are lost. Index them whole, and jax.vmap that "
                 "over any other axis, such as seeds."
             )
@@ -99,37 +101,54 @@ class CompactObservations(Module):
         num_steps, num_envs = len(self.age), math.prod(self.age.shape[1:])
         flat, num_earlier = chosen.ravel(), self._require_whole()
         # Only a look back must pass over the steps in which an env was held.
-        time = (self.time - self.time[:1]).ravel()
-        rows = time[flat] * num_envs + flat % num_envs if num_earlier else flat
+        times, envs = self.time.ravel()[flat] if num_earlier else flat // num_envs, flat % num_envs
 
-        def read(frames: jax.Array, rows: jax.Array) -> jax.Array:
-            earlier = (len(frames) - num_steps) * num_envs
-            flat = jax.lax.collapse(frames, 0, self.age.ndim)
-            return flat.at[rows + earlier].get(**slots.IN_BOUNDS)
+        def places(frames: jax.Array) -> tuple[jax.Array, jax.Array]:
+            """Where the rows now lie, the oldest first, and the samples' times among those."""
+            order = self.order[str(len(frames) - num_steps)].reshape(len(frames), -1)[:, 0]
+            since = jnp.maximum(times - order.min().astype(jnp.int32), 0)
+            return jnp.argsort(order).astype(jnp.int32), since
+
+        def take(frames: jax.Array, rows: jax.Array) -> jax.Array:
+            return jax.lax.collapse(frames, 0, self.age.ndim).at[rows].get(**slots.IN_BOUNDS)
+
+        def read(frames: jax.Array, lags: jax.Array) -> jax.Array:
+            """`lags` is `[samples, slots]`."""
+            if len(frames) == num_steps:  # These move with the steps themselves.
+                return take(frames, flat[:, None] + 0 * lags)
+            rows, since = places(frames)
+            chosen = rows.at[since[:, None] + (len(frames) - num_steps) - lags]
+            return take(frames, chosen.get(**slots.IN_BOUNDS) * num_envs + envs[:, None])
 
         def back(leaf: StackedLeaf, lags: jax.Array) -> jax.Array:
             frames = get_entry(self.frames, leaf.path)
             size = len(frames) - num_steps + 1
 
-            def by_frame() -> jax.Array:
-                return read(frames, rows[:, None] - lags * num_envs)
-
             def on_tpu() -> jax.Array:
-                if size * math.prod(frames.shape[self.age.ndim :]) > TPU_LANES:
+                if size == 1 or size * math.prod(frames.shape[self.age.ndim :]) > TPU_LANES:
                     # Or XLA widens bytes to floats first, in a pass of its own.
-                    return jax.lax.optimization_barrier(by_frame())
+                    return jax.lax.optimization_barrier(read(frames, lags))
                 # Narrow frames would each be padded to more than all their windows take.
-                windows = [frames[size - 1 - lag :][:num_steps] for lag in range(size)]
-                return jax.vmap(slots.read)(read(jnp.stack(windows, self.age.ndim), rows), lags)
+                rows, since = places(frames)
+                ordered = frames[rows]
+                windows = [ordered[size - 1 - lag :][:num_steps] for lag in range(size)]
+                chosen = take(jnp.stack(windows, self.age.ndim), since * num_envs + envs)
+                return jax.vmap(slots.read)(chosen, lags)
 
-            return tpu_or(on_tpu, by_frame)
+            return tpu_or(on_tpu, lambda: read(frames, lags))
 
-        newest = jax.tree.map(lambda frames: read(frames, rows), self.frames)
+        newest = jax.tree.map(lambda frames: read(frames, 0 * flat[:, None])[:, 0], self.frames)
         observations = rebuild_all(self.leaves, newest, back, self.age.ravel()[flat])
         return jax.tree.map(lambda x: x.reshape(chosen.shape + x.shape[1:]), observations)
 
     def __repr__(self) -> str:
         return f"CompactObservations(shape={self.shape})"
+
+
+def row_numbers(num_earlier: int, shape: tuple[int, ...]) -> jax.Array:
+    num_rows, batch = num_earlier + shape[0], shape[1:]
+    rows = jnp.arange(num_rows, dtype=np.min_scalar_type(num_rows))
+    return jnp.broadcast_to(rows.reshape(-1, *(1,) * len(batch)), (num_rows, *batch))
 
 
 def _back(ring: History, lags: Any) -> jax.Array:

@@ -130,13 +130,16 @@ def _opened(
 
 
 def _read(xp: ModuleType, xs: PyTree, places: Sequence[Any]) -> PyTree:
-    def read(x: Any) -> Any:
-        if xp is jnp or isinstance(x, np.ndarray | jax.Array):
-            return (x if xp is np else xp.asarray(x))[*places]
-        rows, inverse = np.unique(places[0], return_inverse=True)  # h5py takes one sorted list.
-        return x[rows][inverse.reshape(places[0].shape), *places[1:]]
+    if xp is jnp:
+        return jax.tree.map(lambda x: jnp.asarray(x)[*places], xs)
+    return as_arrays(jax.tree.map(lambda x: _read_on_host(x, places), xs))
 
-    return as_arrays(jax.tree.map(read, xs))
+
+def _read_on_host(x: Any, places: Sequence[Any]) -> Any:
+    if isinstance(x, np.ndarray | jax.Array):
+        return x[*places]
+    rows, inverse = np.unique(places[0], return_inverse=True)  # h5py takes one sorted list.
+    return x[rows][inverse.reshape(places[0].shape), *places[1:]]
 
 
 def fit_statistics(normalizer: Normalizer, xs: PyTree, valid: Numbers | None = None) -> PyTree:
@@ -174,11 +177,26 @@ def fit_statistics(normalizer: Normalizer, xs: PyTree, valid: Numbers | None = N
         statistics = as_arrays(normalizer.empty(shape, jax.dtypes.canonicalize_dtype(x.dtype)))
         for start in range(0, len(real), size):
             rows = np.arange(start, start + size)  # All of one size, so that it compiles once.
-            samples = _read(np, x, np.unravel_index(real.take(rows, mode="clip"), valid.shape))
+            places = np.unravel_index(real.take(rows, mode="clip"), valid.shape)
+            _require_resolved(samples := _read_on_host(x, places))
+            samples = as_arrays(samples)
             statistics = _updated(normalizer, statistics, samples, rows < len(real))
         return statistics
 
     return jax.tree.map(fit, _stored("xs", xs, valid.shape, "valid"))
+
+
+def _require_resolved(samples: Any) -> None:
+    """Raises for 64-bit floats whose spread is lost in the 32 bits that JAX gives them."""
+    if samples.dtype != np.float64 or jax.dtypes.canonicalize_dtype(float) == np.float64:
+        return
+    with np.errstate(all="ignore"):
+        lost, spread = ((samples - samples.astype("f")).std(0), samples.std(0))
+        if (is_lost := (lost > 0.1 * spread) & (spread > 1e-4)).any():
+            raise ValueError(
+                f"xs has float64 values near {samples[0][is_lost].ravel()[0]:.3g}, whose spread "
+                "float32 would round away. Subtract an offset first, or turn on jax_enable_x64."
+            )
 
 
 @compiled

@@ -1,6 +1,5 @@
 """Scores a policy on whole episodes."""
 
-import warnings
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -9,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxframes.base import checks
 from jaxframes.base.tracing import steady_carry
-from jaxframes.base.trees import PyTree, Tree, repeated, zeros_like
+from jaxframes.base.trees import PyTree, Tree, align, repeated, zeros_like
 from jaxframes.core.env import Env, batch_shape, require_env
 from jaxframes.core.policy import Policy, checked_output, random_policy
 from jaxframes.core.statistics import is_learning, with_statistics
@@ -53,9 +52,12 @@ def evaluate(
     The envs take equal shares, so short episodes are not over-represented. Rewards and steps are
     the bare env's, whatever the pipe skips, scales or shapes, and a game of several lives is one
     episode. So is a `Trial`, or the episodes that any transform joins by restarting its env. No
-    episode is staggered or replays a cached start. `Levels` are played in turn, whatever their
-    weights or curriculum: episode i on row i modulo their number. Over an `Opponent`, rewards and
-    steps are those of the player who is left.
+    episode is staggered or replays a cached start. Over an `Opponent`, rewards and steps are those
+    of the player who is left.
+
+    `Levels` are played in turn, whatever their weights or curriculum: episode i on level i modulo
+    their number. Episodes beyond the last whole round get levels drawn without repeats. Envs that
+    have their own parameters take turns in the same way.
 
     Args:
         env: The training pipe as it is, with or without `AutoReset`.
@@ -63,7 +65,8 @@ def evaluate(
         key: A random key.
         num_episodes: How many episodes, over all envs.
         statistics: What `get_statistics` gave, unless the pipe is frozen. They are not updated.
-        policy_state: A recurrent policy's first state.
+        policy_state: A recurrent policy's state at each episode's start. In a batch, each leaf
+            that has an env axis restarts with its env.
         max_steps: The most steps of the pipe that one episode may take. By default 100,000, or the
             time limit if that is longer.
         same_starts: Episode i starts from a key made of `key` and i alone, whatever the policy and
@@ -77,25 +80,21 @@ def evaluate(
         With `record` it also has those five fields, and the ones not asked for are None.
 
     Raises:
-        ValueError: If an episode outlasts `max_steps`. Under `jit` it warns, and the episodes that
-            did not finish have a NaN return and a length of 0.
-
-    Warns:
-        UserWarning: If a normaliser of observations has no statistics.
+        ValueError: If an episode outlasts `max_steps`, or a normaliser of observations has no
+            statistics.
 
     >>> env = jf.from_gymnax("Pendulum-v1").pipe(jf.FrameSkip(4), jf.AutoReset()).vectorize(2)
     >>> jf.evaluate(env, None, key, 3).episode_length.tolist()
     [200, 200, 200]
     """
     require_env(env)
-    num_episodes = checks.count("num_episodes", num_episodes)
+    num_episodes = checks.count("num_episodes", num_episodes, high=checks.MAX_COUNT)
     listed = [record] if isinstance(record, str) else record
     names = [checks.choice("record", name, EpisodeRecords._fields[2:]) for name in listed]
     init_key, key = jax.random.split(checks.key(key))
     same_starts = checks.flag("same_starts", same_starts)
-    shared_key = jax.random.fold_in(init_key, 2**31 - 5) if same_starts else None
     pipe = with_plain_reset(with_reset(_frozen(env.pipe(), statistics), same_draws=same_starts))
-    report, player = first_report(pipe, shared_key)
+    report, player = first_report(pipe, init_key, num_episodes, same_starts)
     if max_steps is None:
         max_steps = min(max(MAX_STEPS, (pipe.time_limit or 0) + 1), 2**31 - 1)
     max_steps = checks.count("max_steps", max_steps)
@@ -118,12 +117,22 @@ def _frozen(pipe: Pipe, statistics: PyTree) -> Pipe:
     if statistics is not None:
         pipe = with_statistics(pipe, statistics)
     if live := [x for x in pipe.transforms if isinstance(x, StreamTransform) and is_learning(x)]:
-        warnings.warn(
-            f"statistics=None, so {live[0]!r} starts from nothing, and the policy sees other "
-            "values than in training. Pass statistics=jf.get_statistics(state).",
-            stacklevel=3,
+        raise ValueError(
+            f"statistics=None, so {live[0]!r} would start from nothing, and the policy would see "
+            "other values than in training. Pass statistics=jf.get_statistics(state)."
         )
-    return pipe if live else outside_user_axes(pipe)
+    return outside_user_axes(pipe)
+
+
+def _restarted(first: jax.Array, initial: PyTree, policy_state: PyTree) -> PyTree:
+    def restart(start: Any, now: Any) -> Any:
+        if start is now or (first.ndim and len(first) not in jnp.shape(now)):
+            return now
+        axis = jnp.shape(now).index(len(first)) if first.ndim else 0
+        flags = align(first.reshape((1,) * axis + first.shape), now)
+        return jnp.where(flags, start, now)
+
+    return jax.tree.map(restart, initial, policy_state)
 
 
 def _run(
@@ -136,12 +145,13 @@ def _run(
     names: list[str],
 ) -> tuple[EpisodeTotals, dict[str, PyTree]]:
     """Of `n` envs, env `i` runs the episodes `i`, `i + n` and so on."""
-    num_envs = pipe.num_envs or 1
 
     def by_env(tree: Tree) -> Tree:
         if jax.sharding.get_abstract_mesh().explicit_axes:  # Then nothing is gathered for us.
             tree = jax.sharding.reshard(tree, jax.sharding.PartitionSpec())
         return tree if pipe.num_envs else repeated(tree, 1)
+
+    count = by_env(start.state.env.report.episodes)
 
     def kept(state: PyTree, timestep: TimeStep) -> tuple[EpisodeTotals, dict[str, PyTree]]:
         totals = EpisodeTotals(*state.env.report.score.latest)
@@ -157,7 +167,8 @@ def _run(
         place = jnp.where(ended, episode, num_episodes)
         totals = jax.tree.map(lambda all_, x: all_.at[place].set(x, mode="drop"), totals, so_far)
         policy_state = policy_state if output.policy_state is None else output.policy_state
-        episode = jnp.where(ended, jnp.minimum(episode + num_envs, num_episodes), episode)
+        policy_state = _restarted(timestep.first, start.policy_state, policy_state)
+        episode = jnp.where(ended, jnp.minimum(count.following(episode), num_episodes), episode)
         steps = jnp.where(ended, 0, steps + by_env(timestep.valid).astype(jnp.int32))
         return key, Carry(state, timestep, policy_state), episode, steps, totals
 
@@ -168,6 +179,6 @@ def _run(
     one, fields = jax.tree.map(lambda x: x[0], by_env(kept(*start[:2])))
     no_totals = EpisodeTotals(jax.tree.map(lambda x: x + jnp.nan, one[0]), one[1] * 0)
     unknown = no_totals, zeros_like(fields)
-    episode = jnp.arange(num_envs, dtype=jnp.int32)
+    episode = count.number
     loop = key, start, episode, zeros_like(episode), repeated(unknown, num_episodes)
     return jax.lax.while_loop(goes_on, step, steady_carry(step, loop))[-1]

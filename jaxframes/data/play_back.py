@@ -143,7 +143,7 @@ class InOrder(Module):
         row = progress.first_misfit.min()
         fix = "Cut the episodes yourself, and leave out the TimeLimit or the Rewrite that does so."
         if checks.is_traced(row):
-            checks.warn_if(row != NO_ROW, f"The pipe changes where a recorded episode ends. {fix}")
+            checks.raise_if(row != NO_ROW, f"The pipe changes where a recorded episode ends. {fix}")
         elif row != NO_ROW:
             starts = first_rows(self.lengths)
             i = np.searchsorted(starts, row, "right") - 1

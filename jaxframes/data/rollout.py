@@ -76,7 +76,8 @@ def rollout(
         num_steps: How many steps.
         start: The `(state, timestep, policy_state)` that an earlier rollout returned, or the
             pair from `env.init`.
-        policy_state: The policy's first state. It replaces the one in `start`.
+        policy_state: The policy's first state. It replaces the one in `start`. A recurrent policy
+            restarts its own state where `timestep.first` is true.
         record: The `Trajectory` fields to keep; the rest are None and cost nothing. By default,
             all but "action_mask" and "env_state".
         compact: Keep one frame a step instead of each stack. `observation` is then rebuilt by

@@ -78,7 +78,7 @@ class _Played(Layer):
         self.trained, self.show, self.label = trained, show, label
         self.ending = {name: getattr(unseen, name) for name in FLAGS[1:]}
         self.reset_mode, self.time_limit = None, trained.time_limit
-        self.draws_each_episode = False
+        self.draws_each_episode = self.lasts = False
 
     @property
     def observation_spec(self) -> PyTree:

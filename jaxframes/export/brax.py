@@ -1,6 +1,5 @@
 """Pipes out, as brax envs."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -142,10 +141,9 @@ class BraxExport:
 
     def step(self, state: Any, action: jax.Array) -> Any:
         if "first_obs" in state.info or "AutoResetWrapper_first_obs" in state.info:
-            warnings.warn(
+            raise ValueError(
                 "This export is inside brax's own wrappers, which replay one start and take the "
-                "pipe's truncations for terminations. Pass wrap_env_fn=env.wrap_env_fn.",
-                stacklevel=2,
+                "pipe's truncations for terminations. Pass wrap_env_fn=env.wrap_env_fn."
             )
         key, rng = jax.random.split(checks.key(state.info["jaxframes_key"]))
         action = action.reshape(self._pipe.action_spec.shape)

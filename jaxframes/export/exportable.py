@@ -1,7 +1,6 @@
 """What handing a pipe to another library's trainer needs."""
 
 import math
-import warnings
 
 from jaxframes.adapters.foreign import NO_LIMIT
 from jaxframes.base.trees import PyTree
@@ -24,10 +23,10 @@ def exportable(env: Env) -> Pipe:
             "Use AutoReset()."
         )
     if is_learning(env) and env.num_envs is None:
-        warnings.warn(
-            "Under a trainer's own vmap each env keeps separate running statistics, and an "
-            "evaluation starts new ones. Freeze them, or use the trainer's normalisation.",
-            stacklevel=3,
+        raise ValueError(
+            "env is a single env with a live normaliser. Under a trainer's own vmap each copy "
+            "would keep its own statistics, and each evaluation start new ones. Freeze them with "
+            "jf.freeze, use the trainer's normalisation, or give to_gymnax a vectorised pipe."
         )
     return env.pipe()
 

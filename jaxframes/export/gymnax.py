@@ -13,7 +13,7 @@ from jaxframes.base import checks
 from jaxframes.base.trees import PyTree, is_key
 from jaxframes.core.env import Env, batch_shape, env_label
 from jaxframes.core.specs import Discrete, Spec, numpy_for
-from jaxframes.export.episode_log import EpisodeLog, finished_episode
+from jaxframes.export.episode_log import EpisodeLog, counted_ending, finished_episode
 from jaxframes.export.exportable import exportable, most_substeps, with_base_params
 from jaxframes.pipe.base_layer import start_shapes
 from jaxframes.pipe.pipe import Pipe, known_time_limit, with_transforms
@@ -101,7 +101,7 @@ class GymnaxExport:
         # Left as it was, it must not cut short an env whose own limit was raised.
         limit = TimeLimit(numpy_for(asked).where(asked == usual, NO_LIMIT, asked))
         pipe = with_reset(before_reset(pipe, limit))
-        return pipe.pipe(EpisodeLog()) if self._logs else pipe
+        return pipe.pipe(EpisodeLog(counted_ending(pipe))) if self._logs else pipe
 
     def _one_key(self, key: Any) -> jax.Array:
         batch = np.shape(key) if is_key(key) else np.shape(key)[:-1]
@@ -131,7 +131,7 @@ class GymnaxExport:
         names += ["action_mask"] * (timestep.action_mask is not None)
         info = timestep.info | {name: getattr(timestep, name) for name in names}
         if {"episode_return", "episode_length"} <= set(info):
-            info = finished_episode(timestep) | info
+            info = finished_episode(timestep, counted_ending(self._pipe)) | info
         six = self._step_values == 6
         flags = (timestep.terminated, timestep.truncated) if six else (timestep.done,)
         return timestep.observation, state, timestep.reward, *flags, info

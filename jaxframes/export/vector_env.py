@@ -41,7 +41,10 @@ class PipeVectorEnv(VectorEnv):
         self._key = jax.random.key(self.np_random.integers(2**31))
 
     def reset(self, *, seed: Any = None, options: Any = None) -> tuple[PyTree, dict[str, Any]]:
-        """Restarts all envs, or those in `options["reset_mask"]`. What is `Lasting` goes on."""
+        """Restarts all envs, or those in `options["reset_mask"]`.
+
+        Curricula and running statistics go on, but a seed for all envs starts everything afresh.
+        """
         if unknown := sorted(set(options or {}) - {"reset_mask"}):
             raise ValueError(f"options has {unknown}, which a pipe cannot take. Remove them.")
         own_keys = self._seeded(seed)
@@ -50,7 +53,8 @@ class PipeVectorEnv(VectorEnv):
             last, mask = (self._started(), self._timestep), options["reset_mask"]
             self.state, self._timestep = reset_by_keys(self.pipe, key, *last, mask, own_keys)
         else:
-            self.state, self._timestep = restarted(self.pipe, key, self.state, own_keys)
+            kept = self.state if seed is None else None
+            self.state, self._timestep = restarted(self.pipe, key, kept, own_keys)
         return self._observation(self._timestep.observation), _mask(self._timestep)
 
     def _seeded(self, seed: Any) -> jax.Array | None:

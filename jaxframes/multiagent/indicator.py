@@ -1,6 +1,5 @@
 """Tells a shared policy which agent it is."""
 
-import warnings
 from types import ModuleType
 from typing import Any, Literal
 
@@ -65,14 +64,6 @@ class AgentIndicator(EachTimestep):
 
     def check(self, env: Env) -> None:
         agents_of(env, self)
-        for highs in self._upper_bounds(env).values() if self.value is None else ():
-            if not checks.is_traced(highs) and len(np.unique(highs[np.isfinite(highs)])) > 1:
-                warnings.warn(
-                    f"The observations' upper bounds differ, so AgentIndicator's value is "
-                    f"{_default_value(highs)}. Pass value= to choose it.",
-                    stacklevel=6,
-                )
-                return
 
     def _marked(self, env: Env, observation: PyTree) -> PyTree:
         """Works alike on values and on specs."""

@@ -51,6 +51,8 @@ class Base(Layer):
         if count and count.last is not None and isinstance(bare, Sequential):
             bare = bare.on_episode(count.number)
         state, timestep = bare.init(start_key)
+        if brief.task and seed is None:
+            state = bare.with_backend_state(state, bare.backend_state(state).replace(**brief.task))
         if brief.level.move:
             state, timestep = brief.level.move(bare, start_key, state, timestep)
         for i, move in enumerate(brief.moves):

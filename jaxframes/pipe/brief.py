@@ -62,6 +62,7 @@ class Brief(NamedTuple):
 
     Attributes:
         drawn: The parameters of an earlier episode, in place of a new draw by `randomize`.
+        task: The fields of an earlier episode's state that hold for this one too.
         level: What `Levels` chose.
         params: What a transform gave to `with_params`.
         moves: The chosen starts, the innermost first.
@@ -73,6 +74,7 @@ class Brief(NamedTuple):
     """
 
     drawn: PyTree = None
+    task: Mapping[str, PyTree] = {}
     level: Level = Level()
     params: PyTree = None
     moves: tuple[Move, ...] = ()

@@ -6,11 +6,12 @@ through a `jax.Ref` or the host is unknown: it counts as changed, and as dependi
 
 from collections.abc import Iterable
 
-from jaxframes.base.dataflow import Dataflow, Flow, within
+from jaxframes.base.dataflow import UNKNOWN, Dataflow, Flow, within
 from jaxframes.base.trees import Path, by_path, zeros_like
 from jaxframes.core.lasting import Lasting
 from jaxframes.core.statistics import take_shared, with_statistics
 from jaxframes.core.stream import reach_of
+from jaxframes.core.timestep import FLAGS
 from jaxframes.core.transform import StepTransform, Transform
 from jaxframes.pipe.traces import Traces
 
@@ -222,12 +223,54 @@ class Effects(Traces):
         """Whether it gives all the same values after a reset as before one, but for its draws."""
         if not self.in_step or not all(map(self.passes, ("terminated", "truncated"))):
             return False
-        if self.passes("observation") != self.passes("final_observation"):
-            return False
-        keeps_zero = self.passes("reward") or ("step", "valid") in self._step.reads("reward")
-        if self.layer.reset_mode == "next_step" and not keeps_zero:
+        if self.forgets_final_observation:
             return False
         return not (self._leaks_into(DECISION + OUTCOME) or self._starts_apart())
+
+    @property
+    def carries_on_after_a_reset(self) -> bool:
+        """Whether an earlier episode is seen to reach what the agent is shown, paid or does."""
+        has_memory = not all(map(self._is_constant, self._own))
+        return (has_memory and self._leaks_into([*DECISION, ("reward",)])) or self._starts_apart()
+
+    @property
+    def decides_timing(self) -> bool:
+        """Whether it does what only a layer before the reset can. One that shows starts may end."""
+        flags = self._step.reads("terminated") | self._step.reads("truncated")
+        ends = self.passes("first") and any(at[1] not in FLAGS for at in flags)
+        return ends or self.restarts or self.num_substeps > 1 or self.steps_at_start
+
+    @property
+    def forgets_final_observation(self) -> bool:
+        """Whether it always changes an entry of the observation, and never the final one's."""
+        return any(
+            flow.copies == {None} and self.passes("final_observation", *at)
+            for at, flow in self._step.at("observation").items()
+        )
+
+    @property
+    def forgets_final_mask(self) -> bool:
+        has_final = "final_action_mask" in self.layer.inner_shapes[1].info
+        return (
+            has_final
+            and not self.passes("action_mask")
+            and self.passes("info", "final_action_mask")
+        )
+
+    @property
+    def changes_observation_only_in_steps(self) -> bool:
+        """Whether it maps each step's observation by itself, and shows the first as it is."""
+        return self.in_step and any(
+            flow.copies == {None}
+            and flow.reads == {("step", "observation", *at)}
+            and self._init.copies(("observation", *at), ("start", "observation", *at))
+            for at, flow in self._step.at("observation").items()
+        )
+
+    @property
+    def entries_missing_at_start(self) -> list[str | int]:
+        first, later = ({at[0] for at in run.at("info")} for run in (self._init, self._step))
+        return sorted(later - first, key=str)
 
     @property
     def _own(self) -> list[Path]:
@@ -262,6 +305,8 @@ class Effects(Traces):
             return False
 
         def making(flow: Flow) -> tuple[bool, set[Path]]:
+            if UNKNOWN in flow.reads:
+                return True, set()
             reads = {at[1:] for at in flow.reads if at[1] != "own" or not self._is_constant(at[1:])}
             return None in flow.copies, reads
 

@@ -42,10 +42,6 @@ def freeze(env: Freezable, statistics: PyTree) -> Freezable:
     Raises:
         ValueError: If the statistics do not fit its normalisers.
 
-    Warns:
-        UserWarning: If an element of the observation never varied, so that any offset in it would
-            be magnified.
-
     >>> pipe = jf.from_gymnax("CartPole-v1").pipe(jf.AutoReset(), jf.Normalize())
     >>> state, _ = pipe.vectorize(8).init(key)
     >>> evaluation = jf.freeze(pipe, jf.get_statistics(state))
@@ -56,8 +52,6 @@ def freeze(env: Freezable, statistics: PyTree) -> Freezable:
     frozen = with_statistics(env, new_buffers(statistics))
     if isinstance(frozen, Env):
         start_shapes(frozen.pipe().layers[-1])  # So that statistics of another shape fail now.
-    for pooled in nodes(frozen, Pooled):
-        pooled._warn_of_statistics()  # noqa: SLF001 (no name for users to rely on)
     return frozen
 
 

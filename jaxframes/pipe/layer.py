@@ -8,7 +8,7 @@ import jax
 
 from jaxframes.base import checks
 from jaxframes.base.tracing import exit_with
-from jaxframes.base.trees import PyTree, as_arrays, new_containers
+from jaxframes.base.trees import PyTree, as_arrays, new_containers, zero_where
 from jaxframes.core.env import Env
 from jaxframes.core.lasting import Lasting
 from jaxframes.core.statistics import Pooled, with_sample_axes
@@ -168,7 +168,10 @@ class Layer(Env[Pair]):
         if brief.report and brief.report.env_state:  # A start's own steps do not replace it.
             report = report_in(state, self.depth)._replace(env_state=brief.report.env_state)
             state = with_report(state, self.depth, report)
-        return state, canonical(timestep)
+        timestep = canonical(timestep)
+        if self.depth > 1:
+            timestep = timestep._replace(final_observation=timestep.observation)
+        return state, timestep
 
     def step(self, key: jax.Array, state: Pair, action: PyTree) -> tuple[Pair, TimeStep]:
         relay: Any = self.brief.relay
@@ -178,13 +181,21 @@ class Layer(Env[Pair]):
         if (report := report_in(state, self.depth)) and report.counts_at(self.depth):
             key = report.episodes.key_for(report.episodes.steps + 1, key)
         state, timestep = self._step(key, state, action, report)
-        state, timestep = jax.tree.map(as_arrays, state), canonical(timestep)
+        state, timestep = jax.tree.map(as_arrays, state), self._completed(canonical(timestep))
         if report:
             report, timestep = report_in(state, self.depth).after_step(self.depth, timestep)
             state = with_report(state, self.depth, report)
         if is_relayed:
             exit_with((state, timestep))
         return state, timestep
+
+    def _completed(self, timestep: TimeStep) -> TimeStep:
+        """Does for a transform what follows from its place in the pipe."""
+        if self.depth > 1 and self.reset_mode != "same_step":
+            timestep = timestep._replace(final_observation=timestep.observation)
+        if self.inner.reset_mode == "next_step":
+            timestep = timestep._replace(reward=zero_where(~timestep.valid, timestep.reward))
+        return timestep
 
     def _start(self, key: jax.Array, brief: Brief) -> tuple[Pair, TimeStep]:
         env = self.inner if brief is self.brief else self.inner.with_brief(brief)

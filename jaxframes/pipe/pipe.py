@@ -1,5 +1,6 @@
 """The pipe: an env, a tuple of transforms and a batch size."""
 
+import contextlib
 import functools
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -8,7 +9,8 @@ import jax
 from jax.sharding import Mesh, NamedSharding
 
 from jaxframes.base import checks
-from jaxframes.base.module import compiled
+from jaxframes.base.closures import outside_reads
+from jaxframes.base.module import compiled, modules_in
 from jaxframes.base.tracing import jit_is_off
 from jaxframes.base.trees import PyTree, as_arrays, leaf_name, nodes
 from jaxframes.core.capabilities import Fitted
@@ -21,6 +23,7 @@ from jaxframes.core.transform import Transform
 from jaxframes.pipe.base_layer import layers_of
 from jaxframes.pipe.batch import Batch, Call, OneEnv, split_params, with_own_params
 from jaxframes.pipe.brief import Brief, ChoosesLevels, Level
+from jaxframes.pipe.duties import require_duties_done, require_image_axes
 from jaxframes.pipe.layer import AnyTransform, Layer, told
 from jaxframes.pipe.order import check_order
 from jaxframes.pipe.relay import needs_relay
@@ -28,7 +31,7 @@ from jaxframes.pipe.report import Report
 from jaxframes.pipe.restarts import joins_episodes, require_restart_fits
 from jaxframes.pipe.sim_only import require_same_on_robot
 from jaxframes.pipe.state import PipeState, require_same_shapes
-from jaxframes.pipe.turns import warn_if_views_mix
+from jaxframes.pipe.turns import require_own_views
 
 
 def _outermost(name: str) -> Any:
@@ -95,7 +98,11 @@ class Pipe(Env[PipeState]):
     def pipe(self, *transforms: AnyTransform) -> "Pipe":
         if len(transforms) == 1 and isinstance(transforms[0], list | tuple):
             transforms = tuple(transforms[0])
-        return with_transforms(self, self.transforms + transforms) if transforms else self
+        if not transforms:
+            return self
+        pipe = with_transforms(self, self.transforms + transforms)
+        # What its functions read may have changed since the transforms were made.
+        return with_layers(pipe._replace(_reads=outside_reads(modules_in(pipe))), pipe.layers)
 
     def vectorize(
         self,
@@ -113,7 +120,9 @@ class Pipe(Env[PipeState]):
                 f"num_envs={num_envs!r}, but this env is already vectorised over {self.num_envs}. "
                 "Vectorise once, and use jax.vmap for further axes."
             )
-        size, env, per_env = checks.count("num_envs", num_envs), self.env, list[jax.Array | None]()
+        size = checks.count("num_envs", num_envs, high=checks.MAX_COUNT)
+        checks.fits_memory("num_envs", size, self.observation_spec)
+        env, per_env = self.env, list[jax.Array | None]()
         if params is not None:
             shared, per_env = split_params(env.params, params, size)
             env = env._replace(params=shared)
@@ -199,18 +208,28 @@ def with_transforms(pipe: Pipe, transforms: Sequence[AnyTransform]) -> Pipe:
             entry = _fitted(entry, layers[-1], pipe.batch)
             layers.append(Layer(layers[-1], entry))
             _ = layers[-1].observation_spec, layers[-1].action_spec  # A misfit fails now.
-            require_same_on_robot(layers[-1], entry)
-            if layers[-1].stream:
-                warn_if_views_mix(layers[-1])
-            if layers[-2].lasts:
-                needs_relay(layers[-1])  # It raises for a restart that cannot be followed.
             if isinstance(entry, Lasting):
                 require_restart_fits(layers[-1])
+            require_same_on_robot(layers[-1], entry)
+            # Tracing would break the Python branches that people add when they debug without jit.
+            if not jit_is_off():
+                with contextlib.suppress(NameError):  # It may use an axis that is bound later.
+                    require_duties_done(entry, layers[-1])
+                require_image_axes(entry, layers[-1])
+            if layers[-1].stream:
+                require_own_views(layers[-1])
+            if layers[-2].lasts:
+                needs_relay(layers[-1])  # It raises for a restart that cannot be followed.
         entries.append(entry)
-    edited = pipe._replace(transforms=tuple(entries))
-    vars(edited)["layers"] = tuple(layers)
+    edited = with_layers(pipe._replace(transforms=tuple(entries)), layers)
     _require_one_source(edited)
     return edited
+
+
+def with_layers(pipe: Pipe, layers: Sequence[Layer]) -> Pipe:
+    """These have their specs and their effects at hand."""
+    vars(pipe)["layers"] = tuple(layers)
+    return pipe
 
 
 def _settings(entry: AnyTransform) -> Sequence[Any]:

@@ -10,8 +10,17 @@ import jax
 import jax.numpy as jnp
 
 from jaxframes.base.module import Module
+from jaxframes.base.precision import compensated_add
 from jaxframes.base.trees import PyTree, select, zero_where, zeros_like
 from jaxframes.core.timestep import TimeStep
+
+
+class Rounds(NamedTuple):
+    """How an evaluation plays each env and each level once in a round, but for the last round."""
+
+    num_episodes: jax.Array
+    env_shift: jax.Array  # From this env's place in a whole round to that in the last.
+    level_offset: jax.Array
 
 
 class Count(Module):
@@ -22,16 +31,18 @@ class Count(Module):
         number: The present episode's. Each start adds `stride`.
         last: The number of an episode that no start may follow, if there is one.
         key: If given, an episode's keys are made of this and its number alone.
+        rounds: In an evaluation.
         steps: How many the layer beneath the reset has taken in this episode.
         ended: Whether the latest step ended one.
     """
 
-    leaf_fields = ("number", "last", "key", "steps", "ended", "hidden")
+    leaf_fields = ("number", "last", "key", "rounds", "steps", "ended", "hidden")
 
     def __init__(
         self, reset_depth: int, first: Any, stride: int, *, last: Any = None, key: Any = None
     ) -> None:
         self.reset_depth, self.stride, self.last, self.key = reset_depth, stride, last, key
+        self.rounds: Rounds | None = None
         self.number = jnp.asarray(first, jnp.int32) - stride
         self.steps, self.ended = jnp.zeros_like(self.number), jnp.zeros_like(self.number, bool)
         self.hidden = None if last is None else (self.ended, self.ended)
@@ -40,6 +51,26 @@ class Count(Module):
     def depth(self) -> int:
         """That of the layer whose episodes these are. A bare env may reset itself."""
         return max(self.reset_depth - 1, 1)
+
+    def following(self, number: jax.Array) -> jax.Array:
+        """The number of this env's episode after that one."""
+        number += self.stride
+        if self.rounds is None:
+            return number
+        is_last_round = number // self.stride == self.rounds.num_episodes // self.stride
+        return number + jnp.where(is_last_round, self.rounds.env_shift, 0)
+
+    def level_among(self, num_levels: int) -> jax.Array:
+        """The last round takes evenly spaced levels, from a random one on."""
+        assert self.rounds is not None
+        place, total = self.number % num_levels, self.rounds.num_episodes
+        stride, spare = jnp.divmod(num_levels, rest := jnp.maximum(total % num_levels, 1))
+        extra = place.astype(float) * spare.astype(float) / rest.astype(float)
+        spaced = jnp.minimum(place, rest - 1) * stride + jnp.minimum(
+            extra.astype(spare.dtype), spare
+        )
+        drawn = (spaced - self.rounds.level_offset % num_levels) % num_levels
+        return jnp.where(self.number < total - total % num_levels, place, drawn)
 
     def key_for(self, step: int | jax.Array, given: jax.Array) -> jax.Array:
         if self.key is None:
@@ -64,26 +95,25 @@ class Score(Module):
     """Sums the rewards of one layer, and counts the steps of another.
 
     Attributes:
-        running: The return and the length since the episode's start.
-        latest: The same after the episode's latest step. The next start leaves it.
+        running: The return since the episode's start, what rounding has dropped, and the length.
+        latest: The return and the length after the episode's latest step. A start leaves them.
     """
 
     leaf_fields = ("running", "latest")
 
-    def __init__(
-        self, zeros: tuple[PyTree, jax.Array], reward_depth: int, length_depth: int
-    ) -> None:
-        self.running = self.latest = zeros
+    def __init__(self, no_reward: PyTree, reward_depth: int, length_depth: int) -> None:
+        self.latest = no_reward, jnp.zeros((), jnp.int32)
+        self.running = no_reward, *self.latest
         self.reward_depth, self.length_depth = reward_depth, length_depth
 
     def after_step(self, depth: int, timestep: TimeStep, shows: bool) -> Self:
-        total, length = self.running
+        total, rounding, length = self.running
         if depth == self.reward_depth:
-            total = jax.tree.map(lambda a, b: a + b.astype(a.dtype), total, timestep.reward)
+            total, rounding = compensated_add(total, rounding, timestep.reward)
         if depth == self.length_depth:
             length += timestep.valid.astype(length.dtype)
-        running = total, length
-        return self._replace(running=running, latest=running if shows else self.latest)
+        latest = (total, length) if shows else self.latest
+        return self._replace(running=(total, rounding, length), latest=latest)
 
 
 class Report(NamedTuple):
@@ -108,7 +138,7 @@ class Report(NamedTuple):
         count, score = self.episodes, self.score
         return self._replace(
             episodes=count._replace(
-                number=count.number + count.stride, steps=zeros_like(count.steps)
+                number=count.following(count.number), steps=zeros_like(count.steps)
             ),
             score=score and score._replace(running=zeros_like(score.running)),
         )

@@ -93,6 +93,8 @@ class Traces:
 
         def named(given: dict[str, PyTree]) -> dict[str, PyTree]:
             ((state, _), own), timestep = run(self.layer.stand_in(call), given)
+            if self.layer.reset_mode != "same_step":  # As the layer completes it.
+                timestep = timestep._replace(final_observation=timestep.observation)
             return timestep._asdict() | {"state": state, "own": own}
 
         return named

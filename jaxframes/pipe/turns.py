@@ -1,6 +1,5 @@
 """Envs whose players take turns: `info["player"]` is to move, and each player has a reward."""
 
-import warnings
 from typing import Any
 
 from jaxframes.base.tracing import jit_is_off
@@ -27,6 +26,11 @@ def with_decision(timestep: TimeStep, decision: dict[str, Any]) -> TimeStep:
     return timestep._replace(**fields)
 
 
+def still_has_turns(env: Env) -> bool:
+    """Whether the bare env has, and no layer plays the others."""
+    return has_turns(env) and not any(plays_others(x) for x in layers_in(env) if x.depth > 1)
+
+
 def plays_others(layer: Layer) -> bool:
     """Whether it makes a game for one out of one for several, as `Opponent` does."""
     return (
@@ -36,17 +40,14 @@ def plays_others(layer: Layer) -> bool:
     )
 
 
-def warn_if_views_mix(layer: Layer) -> None:
+def require_own_views(layer: Layer) -> None:
     """For a stream of observations."""
     # Tracing would break the Python branches that people add when they debug without jit.
     if jit_is_off() or num_players((base := base_of(layer)).start_shapes[1]) < 2:
         return
-    if any(plays_others(x) for x in layers_in(layer.inner) if x is not base):
-        return
-    if layer.effects.remembers_observations:
-        warnings.warn(
+    if still_has_turns(layer.inner) and layer.effects.remembers_observations:
+        raise ValueError(
             f"{layer.stream!r} keeps earlier observations, but the players of "
-            f"{env_label(base.bare)} take turns, so it mixes their views. Put an Opponent "
-            "before it.",
-            stacklevel=5,
+            f"{env_label(base.bare)} take turns, so it would show each the others' views. Put an "
+            "Opponent before it."
         )

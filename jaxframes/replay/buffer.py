@@ -108,6 +108,10 @@ class Replay(Module):
         self._leaves = readable_stacks(stored)
         self._batch, self._sharding = batch_shape(env), pipe.batch.sharding
         self._observation, self._action = shapes_of((stored.observation_spec, env.action_spec))
+        frames = jax.eval_shape(
+            lambda x: newest_frames(self._leaves, repeated(x, 1)), self._observation
+        )
+        checks.fits_memory("capacity", self.capacity, (frames, self._action, self._columns.extras))
         self._reach = self._redone.reach + max((span(x.stack) - 1 for x in self._leaves), default=0)
         self._length = -(-self.capacity // num_envs)
         self._require_room("one transition", self.n_step)
@@ -271,8 +275,7 @@ class Replay(Module):
             The new state.
 
         Raises:
-            ValueError: For a priority outside 0 to 1e28. Under `jit` it warns, and
-                that step keeps its old one.
+            ValueError: For a priority outside 0 to 1e28.
         """
         if self.priority_exponent is None:
             raise ValueError("priority_exponent=None, so draws are uniform. Pass one to Replay.")
@@ -381,12 +384,11 @@ class Replay(Module):
         values = priorities ** jnp.asarray(self.priority_exponent, jnp.float32)
         # Only a priority of 0 is never drawn, though 0 ** 0 is 1 and a small power may underflow.
         values = jnp.where(priorities == 0, 0, jnp.maximum(values, 1e-30))
-        is_fine = (priorities >= 0) & jnp.isfinite(priorities) & (values <= MAX_PRIORITY)
-        checks.warn_if(
+        is_fine = (priorities >= 0) & (jnp.maximum(priorities, values) <= MAX_PRIORITY)
+        checks.raise_if(
             (~is_fine & (index >= 0)).any(),
             "priorities has a value that is negative or not finite, or is above "
-            f"{MAX_PRIORITY:.0e}, so that step keeps its old one. Pass the absolute error, and "
-            "check the loss for NaNs.",
+            f"{MAX_PRIORITY:.0e}. Pass the absolute error, and check the loss for NaNs.",
         )
         trees = samplers.with_priorities(View(state), index, values, is_fine)
         return state._replace(priorities=trees)

@@ -11,7 +11,7 @@ from jaxframes.core.specs import conform, describe, shapes_of
 from jaxframes.core.timestep import TimeStep
 from jaxframes.multiagent.dead import dead_agents
 from jaxframes.pipe.base_layer import start_shapes
-from jaxframes.pipe.pipe import Pipe, each_layer
+from jaxframes.pipe.pipe import Pipe
 from jaxframes.replay.store import ReplayState
 from jaxframes.transforms.auto_reset import FINAL_MASK
 from jaxframes.transforms.trial import EPISODE_DONE, EPISODE_TERMINATED
@@ -104,13 +104,3 @@ def _require_masks(pipe: Pipe) -> None:
             "action_masks=True, but a same-step reset replaces the successor's mask. Use "
             "AutoReset(final_mask=True), after the transforms that make the masks."
         )
-    for entry, layer in each_layer(pipe):
-        if (
-            layer.inner.reset_mode
-            and not layer.effects.passes("action_mask")
-            and layer.effects.passes("info", FINAL_MASK)
-        ):
-            raise ValueError(
-                f"action_masks=True, but {entry!r} changes the mask and not info[{FINAL_MASK!r}]. "
-                "Move it before AutoReset."
-            )

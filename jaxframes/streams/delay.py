@@ -35,7 +35,7 @@ class Delay(Window):
             traced, so a curriculum compiles once.
 
     Raises:
-        ValueError: If `num_steps` is beyond `capacity`. A traced one is clipped, with a warning.
+        ValueError: If `num_steps` is beyond `capacity`.
 
     >>> jf.Delay(2, padding=0).offline([1, 2, 3, 4, 7], first=[1, 0, 0, 0, 1]).tolist()
     [0, 0, 1, 2, 0]
@@ -130,9 +130,9 @@ def _within(num_steps: Any, capacity: int) -> np.ndarray | jax.Array:
     bounds = bounds.astype(jnp.int32)
     clipped = jnp.clip(bounds, 0, capacity)
     clipped = jnp.minimum(clipped, clipped.ravel()[-1])
-    checks.warn_if(
+    checks.raise_if(
         (clipped != bounds).any(),
-        f"A traced num_steps does not fit capacity={capacity}, and is clipped. Pass (shortest, "
-        "longest) from 0 to the capacity, or raise that.",
+        f"A traced num_steps does not fit capacity={capacity}. Pass (shortest, longest) "
+        "from 0 to the capacity, or raise that.",
     )
     return clipped

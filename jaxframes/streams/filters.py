@@ -85,11 +85,19 @@ class Smooth(_FromPrevious):
         self.max_change = None if max_change is None else checks.number("max_change", max_change, 0)
         self.initial = initial
 
+    def init(self, x: PyTree, *, key: Key = None) -> tuple[PyTree, PyTree]:
+        for leaf in jax.tree.leaves(x := as_arrays(x)):
+            checks.floating(self, leaf.dtype)
+        return self.step(jax.tree.map(as_float, x), x, True)  # In 16 bits, small changes are lost.
+
     def step(
         self, state: PyTree, x: PyTree, first: ArrayLike = False, *, key: Key = None
     ) -> tuple[PyTree, PyTree]:
+        def shown(y: jax.Array, given: jax.Array) -> jax.Array:
+            is_narrow = jnp.issubdtype(given.dtype, jnp.floating) and given.dtype.itemsize < 4
+            return y.astype(given.dtype) if is_narrow else y
+
         def follow(previous: jax.Array, target: jax.Array) -> jax.Array:
-            checks.floating(self, target.dtype)
             start, end = as_float(previous), as_float(target)
             weight = broadcast_like("weight", self.weight, end)
             y = jnp.where(weight == 1, end, part_way(start, end, weight))
@@ -98,9 +106,9 @@ class Smooth(_FromPrevious):
                 y = jnp.clip(y, start - limit, start + limit)
             return y.astype(target.dtype)
 
-        x = same_form(x, state)
-        y = jax.tree.map(follow, self._previous(state, x, first, "initial", self.initial), x)
-        return new_buffers(y), y
+        wide = same_form(x, state)
+        y = jax.tree.map(follow, self._previous(state, wide, first, "initial", self.initial), wide)
+        return new_buffers(y), jax.tree.map(shown, y, as_arrays(x))
 
     def output_spec(self, spec: PyTree) -> PyTree:
         super().output_spec(spec)  # Raises now for what `step` would refuse.

@@ -9,7 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxframes.base import checks
-from jaxframes.base.precision import float_parts, is_wide_integer
+from jaxframes.base.precision import compensated_add, float_parts, is_wide_integer
 from jaxframes.base.trees import PyTree, as_arrays, is_number_list, nodes
 from jaxframes.core.statistics import Pool, Pooled
 from jaxframes.streams.stateless import float_dtype
@@ -21,15 +21,17 @@ class Statistics(NamedTuple):
     Attributes:
         mean: Over all samples so far, with the shape of one.
         variance: Likewise.
-        count: The number of samples, as a float.
-        rounding: What rounding has dropped from the mean, the variance and the count. Without it
-            a float32 mean stops moving after about 2**24 samples.
+        count: The number of samples, as a float. Statistics need one to go on learning.
+        rounding: What rounding has dropped from the mean, the variance, the count and the counts.
+            Without it a float32 mean stops moving after about 2**24 samples.
+        counts: Each element's own count, which lacks the samples in which it was not finite.
     """
 
     mean: jax.Array
     variance: jax.Array
-    count: Any = 1.0
+    count: Any = None
     rounding: Any = None
+    counts: Any = None
 
 
 class ByMoments(Pooled):
@@ -39,7 +41,7 @@ class ByMoments(Pooled):
         self,
         *,
         epsilon: float = 1e-8,
-        clip: float | None = None,
+        clip: float | None = 10.0,
         max_magnitude: float = 1e9,
         keep_raw: bool = False,
     ) -> None:
@@ -59,15 +61,17 @@ class ByMoments(Pooled):
         return _completed(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype), count=0)
 
     def update(self, statistics: Statistics, samples: jax.Array, pool: Pool) -> Statistics:
-        # The parallel update of Chan et al. (1979). A sample with a bad element is left out whole.
+        # The parallel update of Chan et al. (1979). A bad element is left out by itself.
         old, rest = statistics, None
         if is_wide_integer(samples.dtype):
             samples, rest = float_parts(samples)
         samples = samples.astype(old.mean.dtype)
         in_range = jnp.abs(samples) <= self.max_magnitude
-        total = pool.where(jnp.all(in_range, axis=range(1, samples.ndim))).sum
 
-        added = total(jnp.ones(len(samples), old.mean.dtype))
+        def total(values: jax.Array) -> jax.Array:
+            return pool.sum(jnp.where(in_range, values, 0))
+
+        added = total(jnp.ones_like(samples))
         offsets = samples - old.mean[None] - old.rounding[0][None]
         shift = total(offsets) / jnp.maximum(added, 1)
         # A second pass takes out the first one's rounding, which a large mean makes large.
@@ -76,14 +80,32 @@ class ByMoments(Pooled):
         bias, spread = (total(x) / jnp.maximum(added, 1) for x in (residuals, residuals**2))
         rough, shift, spread = shift, shift + bias, jnp.maximum(spread - bias**2, 0)
 
-        count, count_rounding = _add(old.count, old.rounding[2], added)
-        new_share, old_share = (n / jnp.maximum(count, 1) for n in (added, old.count))
-        mean, mean_rounding = _add(old.mean, old.rounding[0], new_share * shift)
+        count, count_rounding = compensated_add(old.count, old.rounding[2], added.max(initial=0))
+        counts, counts_rounding = compensated_add(old.counts, old.rounding[3], added)
+        new_share, old_share = (n / jnp.maximum(counts, 1) for n in (added, old.counts))
+        mean, mean_rounding = compensated_add(old.mean, old.rounding[0], new_share * shift)
         if rest is not None:  # What the first of these shifts rounded away.
-            mean, mean_rounding = _add(mean, mean_rounding, new_share * (bias - (shift - rough)))
+            mean, mean_rounding = compensated_add(
+                mean, mean_rounding, new_share * (bias - (shift - rough))
+            )
         change = new_share * (spread - old.variance + old_share * shift**2)
-        variance, variance_rounding = _add(old.variance, old.rounding[1], change)
-        return Statistics(mean, variance, count, (mean_rounding, variance_rounding, count_rounding))
+        variance, variance_rounding = compensated_add(old.variance, old.rounding[1], change)
+        rounding = mean_rounding, variance_rounding, count_rounding, counts_rounding
+        return Statistics(mean, variance, count, rounding, counts)
+
+    def fitted_statistics(self, given: PyTree, empty: PyTree) -> PyTree:
+        """Those of a channel, say, hold for each of its pixels."""
+
+        def fitted(one: Any, like: Statistics) -> Any:
+            shape, needed = jnp.shape(one.mean), like.mean.shape
+            pairs = zip(shape[::-1], needed[::-1], strict=False)
+            if len(shape) > len(needed) or any(a not in (1, b) for a, b in pairs):
+                return one
+            return jax.tree.map(lambda x, y: jnp.broadcast_to(x, y.shape), one, like)
+
+        if jax.tree.structure(given) != jax.tree.structure(empty):
+            return given
+        return jax.tree.map(fitted, given, empty, is_leaf=lambda x: isinstance(x, Statistics))
 
     def frozen(self, statistics: PyTree) -> Self:
         return super().frozen(as_statistics(statistics))
@@ -101,17 +123,11 @@ class ByMoments(Pooled):
         return y.astype(float_dtype(x.dtype))
 
 
-def _add(total: jax.Array, dropped: jax.Array, change: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """A compensated sum, by Knuth's two-sum."""
-    change = change + dropped
-    new = total + change
-    taken = new - total
-    return new, (total - (new - taken)) + (change - taken)
-
-
 def _completed(mean: jax.Array, variance: jax.Array, count: Any) -> Statistics:
-    fields = mean, variance, jnp.asarray(count, mean.dtype)
-    return Statistics(*fields, rounding=tuple(map(jnp.zeros_like, fields)))
+    count = jnp.asarray(count, mean.dtype)
+    counts = jnp.broadcast_to(count, mean.shape)
+    rounding = tuple(map(jnp.zeros_like, (mean, variance, count, counts)))
+    return Statistics(mean, variance, count, rounding, counts)
 
 
 def as_statistics(given: Any, counted: bool = False) -> PyTree:
@@ -120,7 +136,10 @@ def as_statistics(given: Any, counted: bool = False) -> PyTree:
     If `counted`, they must say how many samples they are of.
     """
     if isinstance(given, Statistics):
-        return _from_moments(*given[:3]) if given.rounding is None else given
+        if given.counts is not None:
+            return given
+        is_counted = counted or given.count is not None
+        return _from_moments(*given[:2], _count(given._asdict()) if is_counted else 1)
     is_array = hasattr(given, "shape") or (is_number_list(given) and len(given) != 2)
     if not is_array and not nodes(given, Statistics):
         fields = given if isinstance(given, Mapping) else _attributes(given)

@@ -19,9 +19,6 @@ from jaxframes.streams.stateless import broadcast_like
 class Noise(StreamTransform):
     """Adds independent noise to each element.
 
-    After a same-step `AutoReset` it has one key for each step, so an episode's final observation
-    and the next one's first get the same noise. Before `AutoReset` they are independent.
-
     Args:
         scale: The standard deviation, or the half-width of uniform noise. It may be an array, or
             a pytree like the value, in which None leaves an entry alone.

@@ -1,17 +1,14 @@
 """Normalisation of observations, by statistics that a whole batch shares."""
 
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.typing import ArrayLike
 
-from jaxframes.base import checks
 from jaxframes.base.precision import float_parts, is_wide_integer
-from jaxframes.base.trees import Path, PyTree, as_arrays, get_entry, leaf_name
+from jaxframes.base.trees import Path, PyTree, as_arrays, get_entry
 from jaxframes.core.specs import Box, Spec
 from jaxframes.core.statistics import Pooled, Shared, with_sample_axes
 from jaxframes.core.stream import Part, StreamTransform
@@ -72,12 +69,13 @@ class Normalize(ByMoments, Normalizer):
     """Gives `(x - mean) / sqrt(variance + epsilon)`, by running statistics of each element.
 
     The statistics pool all envs and a group's members, and no reset clears them. Each
-    observation counts once, an episode's first and last included. Integers become float32.
+    observation counts once, an episode's first and last included. Integers become float32. An
+    element that has never varied is centred, and not scaled.
 
     Args:
         epsilon: Added to the variance.
-        clip: Limit the output to `±clip`.
-        max_magnitude: A sample beyond this, or with a NaN, is left out of the statistics.
+        clip: Limit the output to `±clip`. None sets no limit.
+        max_magnitude: An element beyond this, or NaN, is left out of its own statistics.
         keep_raw: Also put the unscaled observations into `info`. `Replay` then stores those, and
             scales each draw by the statistics that `sample` is given.
 
@@ -89,30 +87,18 @@ class Normalize(ByMoments, Normalizer):
     """
 
     def apply(self, statistics: Statistics, x: jax.Array) -> jax.Array:
-        mean, variance, count, rounding = statistics
+        mean, variance, rounding, counts = (
+            jnp.broadcast_to(one, x.shape)
+            for one in (*statistics[:2], statistics.rounding[0], statistics.counts)
+        )
         if is_wide_integer(x.dtype):  # Such as a clock, whose changes float32 would round away.
             bulk, rest = (part.astype(mean.dtype) for part in float_parts(x))
-            centred = bulk - mean + (rest - rounding[0])
+            centred = bulk - mean + (rest - rounding)
         else:
             centred = x.astype(mean.dtype) - mean
-        return self._scaled(x, centred, variance, count > 0)
-
-    def _warn_of_statistics(self) -> None:
-        if checks.is_traced(self.statistics, self.epsilon):
-            return
-        arrays = jax.tree.leaves_with_path(self.statistics, lambda x: isinstance(x, Statistics))
-        for path, (mean, variance, count, _) in jax.device_get(arrays):
-            # Rounding leaves a little variance, and brax raises a deviation of 0 to 1e-6.
-            is_steady = np.sqrt(variance) <= 2e-6 * np.maximum(np.abs(mean), 1)
-            spread = np.sqrt(variance + np.maximum(self.epsilon, 1e-30))
-            if count > 0 and (at := np.argwhere(np.atleast_1d(is_steady & (spread < 0.01)))).size:
-                warnings.warn(
-                    f"{leaf_name('observation', path)} never varied at {at[:8].tolist()} while "
-                    f"these statistics were gathered, so an offset of 0.01 there becomes "
-                    f"{0.01 / spread.min():.0f}. Vary it in training, as with Noise, leave it out, "
-                    "or use Normalize(epsilon=1e-2).",
-                    stacklevel=3,
-                )
+        # Rounding leaves a constant a little variance, and brax raises a deviation of 0 to 1e-6.
+        noise = jnp.minimum((2e-6 * jnp.maximum(abs(mean), 1)) ** 2, self.epsilon)
+        return self._scaled(x, centred, variance, (counts > 0) & ~(variance <= noise))
 
     def output_spec(self, spec: PyTree) -> PyTree:
         def standardized(leaf: Spec) -> Spec:

@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 
 from jaxframes.base import checks
 from jaxframes.base.precision import as_float, integer_means, is_wide_integer
+from jaxframes.core.capabilities import OnImages
 from jaxframes.core.specs import Box, Spec, numpy_for, rearranged
 from jaxframes.streams.stateless import Stateless
 
@@ -47,7 +48,7 @@ def _finite(y: jax.Array) -> jax.Array:
     return jnp.clip(y, jnp.finfo(y.dtype).min, jnp.finfo(y.dtype).max)
 
 
-class _Blend(Stateless):
+class _Blend(Stateless, OnImages):
     """Makes each output a weighted mean of inputs, in their dtype and within their bounds."""
 
     @staticmethod
@@ -83,6 +84,10 @@ class Grayscale(_Blend):
         self.weights = tuple(np.ravel(checks.number("weights", weights, 0, 1)).tolist())
         if len(self.weights) != 3 or abs(sum(self.weights) - 1) > 1e-3:
             raise ValueError(f"weights={weights!r} is not a mean. Pass three that sum to 1.")
+
+    @property
+    def image_axes(self) -> tuple[int, ...]:
+        return (self.axis,)
 
     def _apply(self, x: jax.Array) -> jax.Array:
         axis = checks.axis("axis", self.axis, x.ndim, x.shape)
@@ -131,6 +136,10 @@ class Resize(_Blend):
         self.method = checks.choice("method", method, ("linear", "nearest", "area"))
         self.axes = _pair("axes", axes)
 
+    @property
+    def image_axes(self) -> tuple[int, ...]:
+        return self.axes
+
     def _apply(self, x: jax.Array) -> jax.Array:
         sizes = dict(zip(_image_axes(self.axes, x.shape), self.size, strict=True))
         shape = [sizes.get(axis, size) for axis, size in enumerate(x.shape)]
@@ -159,7 +168,7 @@ class Resize(_Blend):
         return jnp.where(too_high & too_low, np.nan, y).astype(x.dtype)
 
 
-class Crop(Stateless):
+class Crop(Stateless, OnImages):
     """Cuts a rectangle out of each image.
 
     Args:
@@ -182,6 +191,10 @@ class Crop(Stateless):
         self.top, self.left = checks.count("top", top, low=0), checks.count("left", left, low=0)
         self.height, self.width = checks.count("height", height), checks.count("width", width)
         self.axes = _pair("axes", axes)
+
+    @property
+    def image_axes(self) -> tuple[int, ...]:
+        return self.axes
 
     def _apply(self, x: Any) -> Any:
         rows, columns = _image_axes(self.axes, x.shape)

@@ -1,5 +1,6 @@
 """Frame stacking."""
 
+from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 from jaxframes.base import checks
 from jaxframes.base.trees import PyTree
 from jaxframes.core.specs import rearranged
-from jaxframes.core.stream import check_stored
+from jaxframes.core.stream import Part, check_stored
 from jaxframes.streams.time_axis import episode_age
 from jaxframes.streams.window import Padding, Window, lags_of, padded_spec
 
@@ -86,6 +87,9 @@ class FrameStack(Window):
             return jax.lax.index_in_dim(output, slot, axis, keepdims=False)
         width = output.shape[axis] // self.num_frames
         return jax.lax.slice_in_dim(output, slot * width, (slot + 1) * width, axis=axis)
+
+    def storage_parts(self, state: PyTree, spec: PyTree) -> Iterator[Part]:
+        return (x._replace(time_axis=self.axis) for x in super().storage_parts(state, spec))
 
     def output_spec(self, spec: PyTree) -> PyTree:
         def stack(xp: ModuleType, bound: Any) -> Any:

@@ -61,7 +61,9 @@ class Stateless(StreamTransform[None]):
         return apply(xs if next_xs is None else next_xs)
 
     def storage_parts(self, state: None, spec: PyTree) -> Iterator[Part]:
-        yield Part(self, on_leaf=lambda path: self if self.leafwise or not path else None)
+        yield Part(
+            self, on_leaf=lambda path: self if self.leafwise or not path else None, spec=spec
+        )
 
 
 class Map(Stateless):
@@ -247,10 +249,7 @@ class Flatten(Stateless):
     def _apply(self, x: PyTree) -> jax.Array:
         leaves, dtype = self._leaves(x)
         for leaf in (leaf for leaf in leaves if _may_wrap(leaf.dtype, dtype)):
-            is_bad = (leaf.astype(dtype) < 0).any()
-            if checks.is_at_hand(is_bad) and is_bad:
-                raise ValueError(_WRAPS)
-            checks.warn_if(is_bad, _WRAPS)
+            checks.raise_if((leaf.astype(dtype) < 0).any(), _WRAPS)
         return jnp.concatenate([leaf.ravel().astype(dtype) for leaf in leaves])
 
     def _spec(self, spec: PyTree) -> Spec:

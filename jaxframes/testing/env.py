@@ -125,7 +125,7 @@ def _calls_the_host(program: Jaxpr) -> bool:
     return any(
         "_callback" in x.primitive.name or any(map(_calls_the_host, inner_programs(x)))
         for x in program.eqns
-        if checks.WARNING_SCOPE not in str(x.source_info.name_stack)
+        if checks.CHECK_SCOPE not in str(x.source_info.name_stack)
     )
 
 

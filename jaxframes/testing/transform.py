@@ -16,6 +16,7 @@ from jaxframes.core.timestep import TimeStep, decision_fields
 from jaxframes.core.transform import Pair, Transform
 from jaxframes.data.rollout import rollout
 from jaxframes.pipe.containers import on_pytrees
+from jaxframes.pipe.duties import MissedDuty
 from jaxframes.pipe.freeze import get_statistics
 from jaxframes.pipe.layer import AnyTransform, lasts, told
 from jaxframes.pipe.pipe import Pipe
@@ -62,7 +63,7 @@ def check_transform(
             f"env_or_spec={env!r} cannot try {transform!r}. Pass a single env without AutoReset, "
             "or for a stream transform a spec such as Box(-1, 1, (3,))."
         )
-    layer = env.pipe(transform).layers[-1]
+    layer = _built(env, transform).layers[-1]
     if stream := layer.stream:
         check_stream(stream, env.observation_spec, key)
         check_steps(env.pipe(transform), key)
@@ -74,11 +75,18 @@ def check_transform(
         above = [transform, *resets] if transform.stage == "timing" else [*resets, transform]
         if joins_episodes(layer):
             above = [transform, TimeLimit(MAX_JOINED), *resets]
-        pipe = env.pipe(TimeLimit(MAX_STEPS), _SameStart(), *above)
+        pipe = _built(env, TimeLimit(MAX_STEPS), _SameStart(), *above)
         check_steps(pipe, key)
         if not isinstance(transform, Lasting):
             _check_episodes(pipe, transform, key, same_starts=not layer.effects.draws_at_start)
     return None
+
+
+def _built(env: Env, *transforms: AnyTransform) -> Pipe:
+    try:
+        return env.pipe(*transforms)
+    except MissedDuty as error:
+        raise AssertionError(str(error)) from error
 
 
 class _SameStart(Transform):

@@ -24,6 +24,8 @@ from jaxframes.core.env import Env
 from jaxframes.core.specs import Box, Discrete, Spec, rearranged
 from jaxframes.core.timestep import TimeStep
 from jaxframes.core.transform import Key, StepTransform
+from jaxframes.pipe.layer import layers_in
+from jaxframes.transforms.on_transitions import OnAction
 from jaxframes.transforms.one_hot import one_hot, one_hot_spec
 
 
@@ -40,6 +42,14 @@ def _continuous_leaves(transform: StepTransform, env: Env) -> list[tuple[Any, Sp
             f"{transform!r} needs continuous actions, but the env takes {env.action_spec}. "
             "Remove it."
         )
+    for layer in layers_in(env):
+        if isinstance(layer.transform, ClipAction):
+            break
+        if isinstance(layer.transform, OnAction) and layer.transform.leaves_bounds(layer.inner):
+            raise ValueError(
+                f"{transform!r} would use the env's bounds, which {layer.transform!r} may leave. "
+                "Put it before that, or give that OnAction the spec= of the actions that it takes."
+            )
     return leaves
 
 

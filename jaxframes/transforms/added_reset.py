@@ -3,10 +3,10 @@
 from jaxframes.core.env import ResetMode
 from jaxframes.core.statistics import is_learning
 from jaxframes.core.transform import Transform
-from jaxframes.pipe.layer import AnyTransform
+from jaxframes.pipe.layer import AnyTransform, Layer
 from jaxframes.pipe.on_observation import keeps_raw
 from jaxframes.pipe.order import reset_place
-from jaxframes.pipe.pipe import Pipe, each_layer, with_transforms
+from jaxframes.pipe.pipe import Pipe, with_transforms
 from jaxframes.transforms.auto_reset import AutoReset
 
 
@@ -18,8 +18,11 @@ def with_reset(pipe: Pipe, mode: ResetMode = "same_step", *, same_draws: bool = 
     """
     if pipe.reset_mode:
         return pipe
-    early = before_reset(pipe, reset := AutoReset(mode=mode))
-    later = [(x, layer.effects) for x, layer in each_layer(early) if layer.inner.reset_mode]
+    reset, place = AutoReset(mode=mode), reset_place(pipe.transforms)
+    layer, later = Layer(pipe.layers[place], reset), []
+    for entry in pipe.transforms[place:]:
+        layer = Layer(layer, entry)
+        later.append((entry, layer.effects))
     misfits = [
         x for x, effects in later if x.stage != "statistics" and not effects.is_same_after_a_reset
     ]
@@ -31,7 +34,7 @@ def with_reset(pipe: Pipe, mode: ResetMode = "same_step", *, same_draws: bool = 
             f"env has no AutoReset, and one would stand before the normalisers, where {entry!r} "
             "would give other values. Move that before them, or add AutoReset yourself."
         )
-    return early
+    return before_reset(pipe, reset)
 
 
 def with_plain_reset(pipe: Pipe) -> Pipe:

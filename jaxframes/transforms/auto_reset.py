@@ -17,15 +17,15 @@ from jaxframes.core.capabilities import Fitted
 from jaxframes.core.env import Env, ResetMode, env_label
 from jaxframes.core.specs import neutral
 from jaxframes.core.statistics import Shared
-from jaxframes.core.timestep import TimeStep, with_info
+from jaxframes.core.timestep import PLAYER, TimeStep, with_info
 from jaxframes.core.transform import Pair, Transform
 from jaxframes.pipe.base_layer import start_shapes
 from jaxframes.pipe.fresh_starts import with_fresh_starts
 from jaxframes.pipe.layer import as_layer, lasts, layers_in
 from jaxframes.pipe.report import Report
-from jaxframes.pipe.turns import decision_of, with_decision
+from jaxframes.pipe.turns import decision_of, still_has_turns, with_decision
 
-FINAL_MASK = "final_action_mask"
+FINAL_MASK, FINAL_PLAYER = "final_action_mask", "final_player"
 
 
 class AutoResetState(NamedTuple):
@@ -36,6 +36,8 @@ class AutoResetState(NamedTuple):
 
 class AutoReset(Transform, Fitted):
     """Starts a new episode in each env whose episode ends, while the others go on.
+
+    In a game of turns it adds `info["final_player"]`, who sees `final_observation`.
 
     Args:
         mode: "same_step" returns the new episode's first observation with the old one's last
@@ -122,18 +124,22 @@ class AutoReset(Transform, Fitted):
             own_key = jax.random.fold_in(key, 2**31 - 2)  # Apart from any split of it.
             steps_left = 1 + jax.random.randint(own_key, (), 0, limit, jnp.int32)
             own = own._replace(steps_left=steps_left)
-        return (inner, own), self._with_final_mask(timestep, zeros_like(timestep.action_mask))
+        return (inner, own), with_info(timestep, **zeros_like(self._finals(env, timestep)))
 
-    def _with_final_mask(self, timestep: TimeStep, mask: PyTree) -> TimeStep:
-        return with_info(timestep, **{FINAL_MASK: mask}) if self.final_mask else timestep
+    def _finals(self, env: Env, timestep: TimeStep) -> dict[str, PyTree]:
+        """What goes with `final_observation`, and a reset would replace."""
+        entries = {FINAL_MASK: timestep.action_mask} if self.final_mask else {}
+        if PLAYER in timestep.info and still_has_turns(env):
+            entries[FINAL_PLAYER] = timestep.info[PLAYER]
+        return entries
 
-    def _stepped(self, own: Any, timestep: TimeStep) -> tuple[Any, TimeStep]:
+    def _stepped(self, env: Env, own: Any, timestep: TimeStep) -> tuple[Any, TimeStep]:
         """The env's timestep with the options applied, before any reset."""
         if self.stagger:
             timestep = timestep._replace(truncated=timestep.truncated | (own.steps_left == 1))
             steps_left = jnp.where(timestep.done, 0, jnp.maximum(own.steps_left - 1, 0))
             own = own._replace(steps_left=steps_left)
-        return own, self._with_final_mask(timestep, timestep.action_mask)
+        return own, with_info(timestep, **self._finals(env, timestep))
 
     def step(self, env: Env, key: jax.Array, state: Pair, action: PyTree) -> tuple[Pair, TimeStep]:
         inner, own = state
@@ -154,7 +160,7 @@ class AutoReset(Transform, Fitted):
 
         if self.mode == "same_step":
             (inner, timestep), step_work = measured(lambda: env.step(step_key, inner, action))
-            own, timestep = self._stepped(own, timestep)
+            own, timestep = self._stepped(env, own, timestep)
             inner, fields = restart(timestep.done, (inner, decision_of(env, timestep)), step_work)
             return (inner, own), with_decision(timestep, fields)
 
@@ -168,7 +174,7 @@ class AutoReset(Transform, Fitted):
             own.ended, (inner, unused), lambda: work_of(lambda: step(step_key, state[0], action))
         )
         stepped, timestep = step(step_key, select(own.ended, rekeyed(inner, key), inner), action)
-        own, timestep = self._stepped(own, timestep)
+        own, timestep = self._stepped(env, own, timestep)
         start = with_decision(zeros_like(timestep), fields)
         start = start._replace(final_observation=start.observation)
         inner, timestep = select(own.ended, (inner, start), (stepped, timestep))

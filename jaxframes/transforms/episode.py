@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxframes.base import checks
+from jaxframes.base.precision import compensated_add
 from jaxframes.base.trees import (
     Entries,
     Path,
@@ -62,7 +63,14 @@ class EpisodeTotals(NamedTuple):
     episode_length: jax.Array
 
 
-class EpisodeStats(StepTransform):
+class EpisodeSums(NamedTuple):
+    episode_return: PyTree
+    episode_length: jax.Array
+    entries: tuple[PyTree, ...]  # Those of `sum_info`.
+    rounding: PyTree  # What rounding has dropped from the return and from the entries.
+
+
+class EpisodeStats(StepTransform[EpisodeSums]):
     """Adds each episode's return and length: `info["episode_return"]` and `"episode_length"`.
 
     They are the totals so far, and so the finished episode's where `done`. They count the
@@ -108,27 +116,27 @@ class EpisodeStats(StepTransform):
                 "prefix, or sum the dict that holds the entry."
             )
 
-    def start(self, env: Env, timestep: TimeStep, key: Key) -> tuple[PyTree, TimeStep]:
-        totals = zeros_like(self._terms(timestep))
-        return totals, self._reported(timestep, totals)
+    def start(self, env: Env, timestep: TimeStep, key: Key) -> tuple[EpisodeSums, TimeStep]:
+        zeros = zeros_like(self._terms(timestep))
+        sums = EpisodeSums(zeros[0], jnp.zeros((), jnp.int32), zeros[1], zeros)
+        return sums, self._reported(timestep, sums)
 
     def on_timestep(
-        self, env: Env, state: PyTree, timestep: TimeStep, action: PyTree, key: Key
-    ) -> tuple[PyTree, TimeStep]:
-        added = self._terms(timestep)
-        totals = jax.tree.map(lambda total, x: total + x.astype(total.dtype), state, added)
-        kept = totals if env.reset_mode is None else zero_where(timestep.done, totals)
-        return kept, self._reported(timestep, totals)
+        self, env: Env, state: EpisodeSums, timestep: TimeStep, action: PyTree, key: Key
+    ) -> tuple[EpisodeSums, TimeStep]:
+        totals = state.episode_return, state.entries
+        totals, rounding = compensated_add(totals, state.rounding, self._terms(timestep))
+        length = state.episode_length + timestep.valid.astype(jnp.int32)
+        sums = EpisodeSums(totals[0], length, totals[1], rounding)
+        kept = sums if env.reset_mode is None else zero_where(timestep.done, sums)
+        return kept, self._reported(timestep, sums)
 
-    def _terms(self, timestep: TimeStep) -> PyTree:
-        terms: Any = EpisodeTotals(timestep.reward, timestep.valid)
-        if self.sum_info:
-            entries = [get_entry(timestep.info, path) for path in self.sum_info]
-            terms = *terms, *zero_where(~timestep.valid, entries)
-        return jax.tree.map(for_summing, terms)
+    def _terms(self, timestep: TimeStep) -> tuple[PyTree, tuple[PyTree, ...]]:
+        entries = tuple(get_entry(timestep.info, path) for path in self.sum_info)
+        return jax.tree.map(for_summing, (timestep.reward, zero_where(~timestep.valid, entries)))
 
-    def _reported(self, timestep: TimeStep, totals: PyTree) -> TimeStep:
-        return with_info(timestep, **dict(zip(self.names, totals, strict=True)))
+    def _reported(self, timestep: TimeStep, sums: EpisodeSums) -> TimeStep:
+        return with_info(timestep, **dict(zip(self.names, (*sums[:2], *sums.entries), strict=True)))
 
 
 def require_summable(info: dict[str, Any], paths: tuple[Path, ...]) -> None:

@@ -39,6 +39,7 @@ def fitted_table(table: PyTree, params: PyTree) -> tuple[PyTree, tuple[bool, ...
                 "after a leading axis with a row for each."
             )
         if shape != one:
+            checks.count(f"len({name})", shape[0], high=checks.MAX_COUNT)
             if not _is_number(leaf):
                 raise ValueError(f"{name}={leaf!r} has rows, but no numbers. Number the choices.")
             leaf, sizes[name] = _in_kind_of(name, leaf, default), shape[0]
@@ -90,7 +91,7 @@ def checked_weights(weights: Any) -> jax.Array:
     fix = "Pass finite numbers, none negative and at least one above 0."
     if checks.is_traced(weights):
         weights = for_summing(jnp.asarray(weights).astype(float))
-        checks.warn_if(~_are_usable(weights), f"Levels has bad weights, so rewards are NaN. {fix}")
+        checks.raise_if(~_are_usable(weights), f"Levels has bad weights. {fix}")
         return weights
     given = np.asarray(weights)
     if given.dtype.kind not in "biufV":

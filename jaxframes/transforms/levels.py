@@ -50,15 +50,16 @@ class Levels(Lasting, Transform, Fitted, ChoosesLevels):
             `jax.random.key(seeds[i])`.
         states: A bank of the backend's states with a leading axis, started as by `StartFrom`.
         observe: For `states`, as `StartFrom` takes it.
+        keep_keys: Likewise.
         weights: Each level's relative chance. By default they are even. With `advance`, they draw
             each env's first level.
         advance: `fn(key, level, timestep) -> level`, in place of a draw. Each env starts on level
             0, unless there are `weights`. `timestep` is the episode's last, as the layers beneath
-            gave it. A level out of range warns, and runs on the nearest.
+            gave it.
 
     Raises:
-        ValueError: For weights that are negative or all zero. Traced ones warn, and make the
-            rewards NaN. When the pipe is built, for a table or states that do not fit the env.
+        ValueError: For weights that are negative or all zero, or a level out of range from
+            `advance`. When the pipe is built, for a table or states that do not fit the env.
 
     >>> env = jf.from_gymnax("Pendulum-v1")
     >>> table = env.params.replace(g=jnp.array([5.0, 10.0, 15.0]))
@@ -80,6 +81,7 @@ class Levels(Lasting, Transform, Fitted, ChoosesLevels):
         seeds: int | Numbers | None = None,
         states: PyTree = None,
         observe: Callable[..., PyTree] | None = None,
+        keep_keys: bool = False,
         weights: Numbers | None = None,
         advance: Callable[[jax.Array, jax.Array, TimeStep], Any] | None = None,
     ) -> None:
@@ -88,7 +90,7 @@ class Levels(Lasting, Transform, Fitted, ChoosesLevels):
             raise ValueError(f"Levels was given {given}. Pass exactly one of {list(kinds)}.")
         if observe is not None and states is None:
             raise ValueError(f"observe={observe!r} is for states=, which is None. Leave it out.")
-        self.table = table
+        self.table, self.keep_keys = table, checks.flag("keep_keys", keep_keys)
         self.seeds: Any = None if seeds is None else checked_seeds(seeds)
         self.states = None if states is None else checked_states(states)
         self.observe = None if observe is None else checks.function("observe", observe)
@@ -103,7 +105,7 @@ class Levels(Lasting, Transform, Fitted, ChoosesLevels):
         if any(isinstance(layer.transform, Levels) for layer in layers_in(env)):
             raise ValueError("The pipe has Levels twice. Keep one, with a level for each pair.")
         if self.states is not None:
-            StoredStart(self.states, 0, self.observe).check(env)
+            StoredStart(self.states, 0, self.observe, self.keep_keys).check(env)
         if self.advance is not None:
             level, key = jnp.zeros((), jnp.int32), jax.random.key(0)
             jax.eval_shape(lambda last: self._advanced(key, level, last), start_shapes(env)[1])
@@ -138,7 +140,7 @@ class Levels(Lasting, Transform, Fitted, ChoosesLevels):
         if self.seeds is not None:
             return Level(seed=picked(self.seeds) if jnp.ndim(self.seeds) else row)
         if self.states is not None:
-            return Level(move=StoredStart(self.states, row, self.observe))
+            return Level(move=StoredStart(self.states, row, self.observe, self.keep_keys))
         pairs = zip(self._varies, table_leaves(self.table), strict=True)
         values = (picked(x) if varies else x for varies, x in pairs)
         return Level(list(zip(self.sets_params, values, strict=True)))
@@ -185,7 +187,7 @@ class Levels(Lasting, Transform, Fitted, ChoosesLevels):
 
     def _start(self, env: Env, key: jax.Array, level: Any) -> tuple[Pair, TimeStep]:
         if (report := as_layer(env).brief.report) and report.episodes:  # A tool plays them in turn.
-            level = report.episodes.number % self._num_rows
+            level = report.episodes.level_among(self._num_rows)
         elif level is None:
             level = drawn_row(jax.random.fold_in(key, KEY_SALT), self.weights, self._num_rows)
         inner, timestep = self._on(env, level).init(key)
@@ -197,14 +199,14 @@ class Levels(Lasting, Transform, Fitted, ChoosesLevels):
         inner, timestep = self._on(env, own.level).step(key, inner, action)
         row = self._row(own.level)
         if self.advance is None:
-            # Bad weights, or a table that has shrunk. A warning would cost a GPU a wait each step.
+            # Bad weights, or a table that has shrunk. A check would cost a GPU a wait each step.
             spoil = functools.partial(jnp.where, row == own.level)
             reward = jax.tree.map(lambda x: spoil(x, jnp.nan), timestep.reward)
             return (inner, own), with_info(timestep._replace(reward=reward), level=own.level)
-        checks.warn_if(
+        checks.raise_if(
             row != own.level,
-            f"advance gave a level outside the {self._num_rows} that there are, so the episode "
-            f"runs on the nearest. Clip the level to 0 and {self._num_rows - 1}.",
+            f"advance gave a level outside the {self._num_rows} that there are. Clip the level to "
+            f"0 and {self._num_rows - 1}.",
         )
         own = own._replace(upcoming=self._advanced(key, row, timestep))
         return (inner, own), with_info(timestep, level=row)

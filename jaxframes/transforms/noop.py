@@ -16,14 +16,15 @@ from jaxframes.core.specs import neutral
 from jaxframes.core.timestep import TimeStep, map_observations
 from jaxframes.core.transform import Pair, Transform
 from jaxframes.pipe.turns import decision_of, with_decision
-from jaxframes.transforms.masks import warn_if_masked
+from jaxframes.transforms.masks import is_allowed
 from jaxframes.transforms.pooling import checked_entries, with_pool
 
 
 class NoopReset(Transform):
     """Starts each episode after 1 to `max_steps` idle steps (Mnih et al., 2015).
 
-    It stops short of a step that would end the episode. A start costs `max_steps` steps.
+    It stops short of a step that would end the episode, or that the action mask forbids. A start
+    costs `max_steps` steps.
 
     Args:
         max_steps: The most idle steps.
@@ -55,8 +56,6 @@ class NoopReset(Transform):
     def check(self, env: Env) -> None:
         self._idle_action(env)
         with_pool(self.pool_entries, env.observation_spec, env.observation_spec)
-        if self.action is None:
-            warn_if_masked(env, self)
 
     def _idle_action(self, env: Env) -> PyTree:
         if self.action is None:
@@ -77,17 +76,21 @@ class NoopReset(Transform):
         # The last steps are replayed for their observations, so that the scan renders nothing.
         replays, opening = draws_repeat((key, state)), decision_of(env, start)
 
+        def allows(fields: dict[str, Any]) -> Any:
+            mask = fields["action_mask"]
+            return jnp.asarray(True) if mask is None else is_allowed(env.action_spec, mask, action)
+
         def idle(carry: Any, index: jax.Array) -> tuple[Any, None]:
-            latest, state, taken = carry
+            latest, state, taken, is_legal = carry
             new, fields, done = attempt(state, index)
-            going = [state if replays else fields, *latest[:-1]], new, taken + 1
-            held = latest, rekeyed(state, jax.random.fold_in(length_key, index)), taken
-            return select(~done & (index < length) & (taken == index), going, held), None
+            going = [state if replays else fields, *latest[:-1]], new, taken + 1, allows(fields)
+            held = latest, rekeyed(state, jax.random.fold_in(length_key, index)), taken, is_legal
+            return select(~done & is_legal & (index < length) & (taken == index), going, held), None
 
         latest = [state if replays else opening] * min(self.max_pool, self.max_steps + 1)
-        carry = latest, state, jnp.zeros((), jnp.int32)
+        carry = latest, state, jnp.zeros((), jnp.int32), allows(opening)
         indices = jnp.arange(self.max_steps, dtype=jnp.int32)
-        (latest, state, taken), _ = scan_unrolled_on_gpu(idle, carry, indices, most=3)
+        (latest, state, taken, _), _ = scan_unrolled_on_gpu(idle, carry, indices, most=3)
 
         def shown(lag: int, kept: PyTree) -> dict[str, Any]:
             fields = attempt(kept, jnp.maximum(taken - 1 - lag, 0))[1] if replays else kept

@@ -28,7 +28,7 @@ class NormalizeReward(ByMoments, StepTransform):
     Args:
         discount: The discount per step of that return.
         epsilon: Added to the variance.
-        clip: Limit the output to `±clip`.
+        clip: Limit the output to `±clip`. None sets no limit.
         max_magnitude: A return beyond this, or a NaN, is left out of the statistics.
         keep_raw: Also put the unscaled reward into `info["raw_reward"]`. `Replay` then stores that,
             and scales each draw by the statistics that `sample` is given.
@@ -41,7 +41,7 @@ class NormalizeReward(ByMoments, StepTransform):
         discount: float,
         *,
         epsilon: float = 1e-8,
-        clip: float | None = None,
+        clip: float | None = 10.0,
         max_magnitude: float = 1e9,
         keep_raw: bool = False,
     ) -> None:

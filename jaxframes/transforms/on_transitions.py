@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxframes.base import checks
 from jaxframes.base.keys import constant_like
-from jaxframes.base.trees import PyTree, select, zero_where
+from jaxframes.base.trees import PyTree, map_nodes, nodes, select, zero_where
 from jaxframes.core.env import Env
 from jaxframes.core.specs import describe, neutral, shapes_of
 from jaxframes.core.stream import StreamTransform
@@ -15,7 +16,11 @@ from jaxframes.core.transform import Key, Pair, StepTransform
 from jaxframes.pipe.containers import Chain
 from jaxframes.pipe.layer import Layer
 from jaxframes.pipe.per_agent import on_agents
-from jaxframes.transforms.masks import warn_if_masked
+from jaxframes.streams.delay import Delay
+from jaxframes.streams.filters import Hold, Sticky
+from jaxframes.streams.noise import Noise
+from jaxframes.transforms.masks import mask_varies
+from jaxframes.transforms.reward_delay import paying_at
 
 
 class TransitionStreamState(NamedTuple):
@@ -78,6 +83,16 @@ class OnAction(_OnTransitions):
     def action_spec(self, env: Env) -> PyTree:
         return env.action_spec if self.spec is None else self.spec
 
+    def leaves_bounds(self, env: Env) -> bool:
+        """Whether it shows the env's bounds as its own, though it may map them to beyond those."""
+        chain = self._replace(transforms=map_nodes(lambda _: Chain(), self.transforms, Noise))
+        made = [] if self.spec else jax.tree.leaves(chain.stream(env).output_spec(env.action_spec))
+        return any(
+            not checks.is_traced(a.low, a.high, b.low, b.high)
+            and ((a.low < b.low) | (a.high > b.high)).any()
+            for a, b in zip(made, jax.tree.leaves(env.action_spec), strict=False)
+        )
+
     def check(self, env: Env) -> None:
         made = self.stream(env).output_spec(self.action_spec(env))
         if describe(shapes_of(made)) != describe(shapes_of(env.action_spec)):
@@ -85,8 +100,12 @@ class OnAction(_OnTransitions):
                 f"{self!r} makes actions of {describe(made)}, but the env takes "
                 f"{describe(env.action_spec)}. Pass spec= to say what the policy gives."
             )
-        if jax.tree.leaves(Layer(env, self).start_shapes[0][1].streams):  # They have memory.
-            warn_if_masked(env, self)
+        if jax.tree.leaves(Layer(env, self).start_shapes[0][1].streams) and mask_varies(env):
+            raise ValueError(
+                f"{self!r} runs actions in steps that they were not chosen for, where the env's "
+                "action mask may forbid them. If the env tolerates that, first drop the masks with "
+                "Rewrite(lambda timestep, *_: timestep._replace(action_mask=None))."
+            )
 
     def start(
         self, env: Env, timestep: TimeStep, key: Key
@@ -109,28 +128,41 @@ class OnAction(_OnTransitions):
 class OnReward(_OnTransitions):
     """Applies stream transforms to rewards, left to right.
 
-    They restart with each episode's first reward. A step that is not `valid` keeps reward 0.
+    They restart with each episode's first reward. A step that is not `valid` keeps reward 0. A
+    `Delay` pays nothing until the first reward is due, and all that it still holds at an ending.
 
     Args:
         *transforms: The streams.
 
     Raises:
-        ValueError: If one has running statistics. Use `NormalizeReward`.
+        ValueError: If one has running statistics, for which there is `NormalizeReward`, or would
+            pay a reward twice.
 
     >>> env = jf.from_gymnax("CartPole-v1").pipe(jf.OnReward(jf.Scale(0.1), jf.Clip(-1, 1)))
     """
 
+    def check(self, env: Env) -> None:
+        for part in nodes(self.transforms, Hold | Sticky | Delay):
+            if not isinstance(part, Delay) or (part.stochastic and part.resample == "step"):
+                raise ValueError(
+                    f"{self!r} would pay some rewards twice and others never. For a late reward, "
+                    "use a Delay that is steady within an episode."
+                )
+
+    def _paying(self, env: Env, timestep: TimeStep) -> StreamTransform:
+        return self._replace(transforms=paying_at(timestep.done, self.transforms)).stream(env)
+
     def start(
         self, env: Env, timestep: TimeStep, key: Key
     ) -> tuple[TransitionStreamState, TimeStep]:
-        streams, reward = self.stream(env).init(timestep.reward, key=key)
+        streams, reward = self._paying(env, timestep).init(timestep.reward, key=key)
         timestep = timestep._replace(reward=zero_where(~timestep.valid, reward))
         return TransitionStreamState(streams, jnp.asarray(True)), timestep
 
     def on_timestep(
         self, env: Env, state: TransitionStreamState, timestep: TimeStep, action: PyTree, key: Key
     ) -> tuple[TransitionStreamState, TimeStep]:
-        stream = self.stream(env)
+        stream = self._paying(env, timestep)
         streams, reward = stream.step(state.streams, timestep.reward, state.restart, key=key)
         if env.reset_mode == "next_step":
             streams = select(timestep.valid, streams, state.streams)

@@ -63,11 +63,8 @@ class Opponent(Transform, Fitted):
 
     Raises:
         ValueError: When the pipe is built, if the env has no turns or no such player, or if the
-            policy's action has another form than the env's.
-
-    Warns:
-        UserWarning: If the turn does not come back within 10,000 moves. That episode is then
-            truncated, with a reward of NaN.
+            policy's action has another form than the env's. At run time, if the turn does not come
+            back within 10,000 moves.
 
     >>> env = jf.from_pgx("tic_tac_toe").pipe(jf.Opponent(None), jf.AutoReset()).vectorize(8)
     >>> _, steps = jf.rollout(env, None, key, 5)
@@ -158,15 +155,12 @@ class Opponent(Transform, Fitted):
         _, turn = jax.lax.while_loop(
             lambda loop: waits(loop[1]) & (loop[0] < MAX_MOVES), move, steady_carry(move, loop)
         )
-        is_stuck, timestep = waits(turn), turn.timestep
-        checks.warn_if(
-            is_stuck,
-            f"The turn did not come back to player={self.player} within {MAX_MOVES:,} moves, so "
-            "the episode is truncated with a reward of NaN. Check the env's info['player'], or put "
-            "a TimeLimit before the Opponent.",
+        checks.raise_if(
+            waits(turn),
+            f"The turn did not come back to player={self.player} within {MAX_MOVES:,} moves. "
+            "Check the env's info['player'], or put a TimeLimit before the Opponent.",
         )
-        timestep = timestep._replace(truncated=timestep.truncated | is_stuck)
-        return turn._replace(timestep=timestep, reward=jnp.where(is_stuck, jnp.nan, turn.reward))
+        return turn
 
     def _shown(self, turn: Turn, latest: PyTree) -> TimeStep:
         """The timestep without another player's reward, view or mask."""

@@ -14,7 +14,6 @@ from jaxframes.core.transform import Pair
 from jaxframes.streams import slots
 from jaxframes.streams.interpolate import Curve, Interpolate, check_curve
 from jaxframes.transforms.chunks import chunk_spec, steps_first
-from jaxframes.transforms.masks import warn_if_masked
 from jaxframes.transforms.substeps import SubstepLoop
 
 
@@ -30,6 +29,7 @@ def _at(actions: PyTree, index: jax.Array) -> PyTree:
 class FrameSkip(SubstepLoop):
     """Runs several steps for each action, and stops at the episode's end.
 
+    It also stops before a step in which the env's action mask forbids the action.
     The reward is the sum over the steps that ran, and `info["num_substeps"]` counts the
     backend's steps. Other `info` entries are those of the last step that ran.
 
@@ -93,8 +93,6 @@ class FrameSkip(SubstepLoop):
 
     def check(self, env: Env) -> None:
         super().check(env)
-        if self._longest > 1:
-            warn_if_masked(env, self)
         if self._ramp is not None:
             jax.eval_shape(lambda ramp=self._ramp: ramp.init(neutral(env.action_spec)))
 
@@ -126,7 +124,7 @@ class ActionChunk(SubstepLoop):
     """Takes a sequence of actions, and runs them in order until the episode ends.
 
     The action gains a leading axis of `num_steps`, which in a group follows the agent axis. An
-    `action_mask` speaks only for the first.
+    `action_mask` speaks only for the first, and the chunk stops before any that a later forbids.
 
     Args:
         num_steps: How many actions a chunk has.

@@ -5,11 +5,12 @@ from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
+from jax.tree_util import KeyPath
 
 from jaxframes.base import checks
 from jaxframes.base.calls import call_with
 from jaxframes.base.module import compiled
-from jaxframes.base.trees import PyTree, as_array
+from jaxframes.base.trees import PyTree, as_array, entry_path, is_key
 from jaxframes.core.capabilities import Observing
 from jaxframes.core.env import Env, env_label
 from jaxframes.core.specs import conform, describe
@@ -26,8 +27,8 @@ class StartFrom(Transform):
     """Starts each episode from the state that a function gives.
 
     It moves the bare env before any layer sees the start, so a stack beneath it holds no stale
-    frame. The state is used exactly as it is returned. A clock or a random key in a stored state
-    goes on from where it was stored, unless `fn` takes those from the fresh state.
+    frame. A clock in a stored state goes on from where it was stored. Its random keys are replaced
+    by the fresh state's, so that episodes from one state meet different chance events.
 
     Args:
         fn: `fn(key, backend_state) -> backend_state`, given a fresh start. As a
@@ -35,6 +36,7 @@ class StartFrom(Transform):
         observe: `fn(backend_state)` gives the bare env's observation, or `(observation, mask)` if
             it has action masks. If it has an argument named `params`, that is given the episode's.
             Most adapters need no `observe`.
+        keep_keys: Keep the returned state's random keys, to replay its chance events.
 
     Raises:
         ValueError: When the pipe is built, if `fn` changes the state's structure or shapes, or if
@@ -55,7 +57,9 @@ class StartFrom(Transform):
         fn: Callable[[jax.Array, PyTree], PyTree],
         *,
         observe: Callable[..., PyTree] | None = None,
+        keep_keys: bool = False,
     ) -> None:
+        self.keep_keys = checks.flag("keep_keys", keep_keys)
         self.fn = checks.function_on_device("fn", fn)
         self.observe = None if observe is None else checks.function("observe", observe)
 
@@ -84,6 +88,9 @@ class StartFrom(Transform):
             state = conform(self._origin, chosen, jax.tree.map(as_array, state))
         else:
             state = bare.with_backend_state(state, conform(self._origin, chosen, fresh))
+        if not self.keep_keys:
+            moved = jax.tree.map_with_path(_with_new_key, bare.backend_state(state), fresh)
+            state = bare.with_backend_state(state, moved)
         like = jax.tree.map(as_array, (start.observation, start.action_mask))
         if self.observe is None:
             state, (observation, mask) = self._by_library(bare, view_key, state, like)
@@ -138,6 +145,14 @@ class StartFrom(Transform):
             f"Pass observe=fn(backend_state), which returns {wanted}: "
             f"{describe(like[0] if like[1] is None else like)}."
         ) from cause
+
+
+def _with_new_key(path: KeyPath, stored: jax.Array, fresh: jax.Array) -> jax.Array:
+    """A legacy key is known by its name."""
+    name = str(entry_path(path)[-1]).lower() if path else ""
+    is_named = name.endswith(("key", "rng", "keys", "rngs"))
+    is_legacy = is_named and fresh.dtype == jnp.uint32 and fresh.shape[-1:] == (2,)
+    return fresh if is_legacy or is_key(fresh) else stored
 
 
 def _conformed(name: str, view: PyTree, like: Pair) -> Pair:

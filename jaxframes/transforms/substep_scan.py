@@ -45,6 +45,7 @@ class Passes:
     """Every env of a batch makes `num_passes` passes, of which `length` or fewer count."""
 
     substep: Callable[[jax.Array, PyTree, jax.Array], tuple[PyTree, TimeStep]]
+    stops: Callable[[jax.Array, TimeStep], jax.Array]  # After the sub-step of that number.
     terms: Callable[..., dict[str, Any]]
     discount: Any
     length: Any
@@ -80,7 +81,7 @@ class Passes:
         return map_observations(lambda x: with_pool(self.pool_entries, x, pool), last)
 
     def _goes_on(self, number: jax.Array, timestep: TimeStep) -> jax.Array:
-        return ~timestep.done & (number < self.length - 1)
+        return ~self.stops(number, timestep) & (number < self.length - 1)
 
     def _by_replaying(self, progress: Progress, program: Any) -> Result:
         """Once a sub-step ends the episode, its input is frozen, and each later pass replays it.
@@ -98,8 +99,8 @@ class Passes:
             shifted = earlier and _appended(earlier, progress.given, drop=1)
             new = self._advanced(progress, state, timestep), shifted
             # No plain pass is a fixed length's last, so then its number need not be carried.
-            is_fixed = isinstance(self.length, int)
-            goes_on = ~timestep.done if is_fixed else self._goes_on(progress.given.number, timestep)
+            number, is_fixed = progress.given.number, isinstance(self.length, int)
+            goes_on = ~self.stops(number, timestep) if is_fixed else self._goes_on(number, timestep)
             carry = select(goes_on, split_queues(new), carry)
             return carry, timestep if self.recorded else None
 

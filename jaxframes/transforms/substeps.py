@@ -1,7 +1,7 @@
 """What `FrameSkip` and `ActionChunk` share: several steps of an env as one."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,7 @@ from jaxframes.base.trees import (
     set_entry,
     zeros_like,
 )
+from jaxframes.core.capabilities import Fitted
 from jaxframes.core.env import Env
 from jaxframes.core.specs import neutral
 from jaxframes.core.timestep import TimeStep, blanked, map_nested, with_info
@@ -26,6 +27,7 @@ from jaxframes.pipe.base_layer import start_shapes
 from jaxframes.pipe.layer import as_layer
 from jaxframes.pipe.state import report_in
 from jaxframes.transforms.episode import require_summable
+from jaxframes.transforms.masks import is_allowed, mask_varies
 from jaxframes.transforms.pooling import checked_entries, with_pool
 from jaxframes.transforms.substep_scan import Passes
 from jaxframes.transforms.trial import episode_endings
@@ -45,10 +47,11 @@ def without_state(timestep: TimeStep) -> TimeStep:
     return timestep._replace(info=info)
 
 
-class SubstepLoop(Transform):
+class SubstepLoop(Transform, Fitted):
     """Runs sub-steps until the episode ends, sums their rewards, and can record them."""
 
     stage = "timing"
+    _heeds_masks = False
 
     def __init__(
         self,
@@ -72,8 +75,12 @@ class SubstepLoop(Transform):
         return ("substeps", "substep_actions") if self.substeps else ()
 
     def attributes(self, env: Env) -> dict[str, Any]:
-        fewest = getattr(self, "_shortest", self._longest)
+        fewest = 1 if self._heeds_masks else getattr(self, "_shortest", self._longest)
         return {"time_limit": env.time_limit and -(-env.time_limit // fewest)}
+
+    def fitted(self, env: Env) -> Self:
+        heeds = self._longest > 1 and mask_varies(env)
+        return self._replace(_heeds_masks=True) if heeds else self
 
     def check(self, env: Env) -> None:
         with_pool(self.pool_entries, env.observation_spec, env.observation_spec)
@@ -133,10 +140,23 @@ class SubstepLoop(Transform):
             state, timestep = env.step(jax.random.fold_in(key, number), state, action_at(number))
             return state, self._with_state(env, state, timestep)
 
+        def stops(number: jax.Array, timestep: TimeStep) -> jax.Array:
+            if not self._heeds_masks:
+                return timestep.done
+            following = action_at(jnp.minimum(number + 1, self._longest - 1))
+            return timestep.done | ~is_allowed(env.action_spec, timestep.action_mask, following)
+
         num_pooled = min(self.max_pool, self._longest)
         sizes = length, self._longest, num_pooled
         passes = Passes(
-            substep, self._terms, self.discount, *sizes, self.substeps, key, self.pool_entries
+            substep,
+            stops,
+            self._terms,
+            self.discount,
+            *sizes,
+            self.substeps,
+            key,
+            self.pool_entries,
         )
         ((state, num_run), _, sums), last, recorded = passes.run(state)
         timestep = self._with_sums(without_state(last), sums)

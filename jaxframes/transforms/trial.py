@@ -7,7 +7,9 @@ import jax.numpy as jnp
 
 from jaxframes.base import checks
 from jaxframes.base.cost import measured
+from jaxframes.base.precision import compensated_add
 from jaxframes.base.trees import PyTree, for_summing, new_containers, repeated, select, zeros_like
+from jaxframes.core.capabilities import DrawsTask
 from jaxframes.core.env import Env
 from jaxframes.core.timestep import TimeStep, with_info
 from jaxframes.core.transform import Pair, Transform
@@ -30,15 +32,16 @@ MAX_RETURNS = 1024  # A rollout would record them all at every step.
 class TrialState(NamedTuple):
     num_ended: jax.Array
     returns: PyTree
+    rounding: PyTree  # What rounding has dropped from each.
 
 
 class Trial(Transform):
     """Shows `n` episodes as one, as RL² needs (Duan et al., 2016).
 
-    They all run on the parameters that `randomize` drew for the first. A `Levels` after it holds
-    for the whole trial, and one before it moves on with each episode. The trial ends as its last
-    episode does. Where another episode follows, an ending's observation is the next start, and
-    `first` is false.
+    They all run on the parameters that `randomize` drew for the first, and on its task in gymnax's
+    meta-learning envs. A `Levels` after it holds for the whole trial, and one before it moves on
+    with each episode. The trial ends as its last episode does. Where another episode follows, an
+    ending's observation is the next start, and `first` is false.
 
     `info["episode_done"]` marks each episode's last step, and `info["episode_terminated"]` a true
     end. `info["returns_by_episode"]` has each episode's return so far, and 0 for those to come.
@@ -75,7 +78,9 @@ class Trial(Transform):
         inner, timestep = env.init(key)
         zeros = zeros_like(jax.tree.map(for_summing, timestep.reward))
         returns = repeated(zeros, self._num_returns) if self._num_returns else None
-        return (inner, TrialState(jnp.zeros((), jnp.int32), returns)), _reported(timestep, returns)
+        return (inner, TrialState(jnp.zeros((), jnp.int32), returns, returns)), _reported(
+            timestep, returns
+        )
 
     def step(self, env: Env, key: jax.Array, state: Pair, action: PyTree) -> tuple[Pair, TimeStep]:
         def step() -> tuple[PyTree, TimeStep]:
@@ -83,11 +88,11 @@ class Trial(Transform):
             return env.step(jax.random.split(key)[0], *new_containers((state[0], action)))
 
         (inner, timestep), step_work = measured(step)
-        num_ended, returns = state[1]
+        num_ended, returns, rounding = state[1]
         if self._num_returns:
             is_present = jnp.arange(self._num_returns, dtype=jnp.int32) == num_ended
-            added = jax.tree.map(lambda x, r: x + r.astype(x.dtype)[None], returns, timestep.reward)
-            returns = select(is_present, added, returns)
+            added = compensated_add(returns, rounding, repeated(timestep.reward, 1))
+            returns, rounding = select(is_present, added, (returns, rounding))
         num_ended += timestep.done.astype(jnp.int32)
         again = timestep.done & (num_ended < jnp.asarray(self.n, jnp.int32))
         same_task = _on_same_draws(env, inner).following(inner)
@@ -99,7 +104,9 @@ class Trial(Transform):
         current = inner, decision_of(env, timestep)
         inner, decision = with_fresh_starts(start, again, current, self.strategy, step_work)
         timestep = with_decision(timestep, decision)
-        return (inner, TrialState(num_ended, returns)), _reported(timestep, returns)._replace(
+        return (inner, TrialState(num_ended, returns, rounding)), _reported(
+            timestep, returns
+        )._replace(
             final_observation=timestep.observation,
             terminated=timestep.terminated & ~again,
             truncated=timestep.truncated & ~again,
@@ -115,7 +122,10 @@ def _on_same_draws(env: Env, state: Pair) -> Layer:
     """Only the bare env's are kept, so that a `Levels` beneath still chooses its own."""
     if (bare := base_of(env).bare).params is None:
         return as_layer(env)
-    return told(env, drawn=bare.backend_params(bare_state(state, as_layer(env).depth)))
+    state = bare_state(state, as_layer(env).depth)
+    fields = bare.task_fields if isinstance(bare, DrawsTask) else ()
+    task = {name: getattr(bare.backend_state(state), name) for name in fields}
+    return told(env, drawn=bare.backend_params(state), task=task)
 
 
 def episode_endings(timestep: TimeStep) -> dict[str, jax.Array]:

@@ -17,7 +17,8 @@ from jaxframes.base import checks
 from jaxframes.base.module import Module
 from jaxframes.multiagent.group import default_group_map
 from jaxframes.pipe.pipe import Pipe
-from jaxframes.upgrade.rings import with_queues
+from jaxframes.upgrade.rings import with_queues, with_row_numbers
+from jaxframes.upgrade.sums import with_sums
 from jaxframes.upgrade.trials import with_trial_entries
 
 Header = dict[str, Any]
@@ -59,7 +60,9 @@ def _checksum(header: Header, leaves: Leaves) -> str:
 
 def migrate_leaves(leaves: Leaves, expected: Leaves) -> Leaves:
     """Format 2's leaves, named and shaped as those `expected`. Any that already are stay."""
-    return with_trial_entries(with_queues(leaves, expected), expected)
+    for migration in with_queues, with_trial_entries, with_sums, with_row_numbers:
+        leaves = migration(leaves, expected)
+    return leaves
 
 
 def migrate(

@@ -7,17 +7,21 @@ from collections.abc import Callable
 from typing import Any
 
 from jaxframes.base.module import Module
+from jaxframes.data.compact import CompactObservations
 from jaxframes.pipe.batch import Batch
 from jaxframes.pipe.host import HostBatch, HostEnv
 from jaxframes.pipe.pipe import Pipe
+from jaxframes.pipe.state import PipeState
 from jaxframes.replay.columns import Columns
 from jaxframes.replay.raw_values import RawValues
 from jaxframes.replay.store import ReplayState
+from jaxframes.streams.moments import Statistics
 from jaxframes.streams.ring import Ring
 from jaxframes.transforms.auto_reset import AutoResetState
 from jaxframes.transforms.opponent import OpponentState
 from jaxframes.transforms.trial import Trial
 from jaxframes.upgrade.rings import ring_or_queue
+from jaxframes.upgrade.sums import pipe_state, statistics
 
 # A name is looked up wherever it now lives. These have a new name or a namesake, or load late.
 RENAMED = {
@@ -33,6 +37,8 @@ RENAMED = {
 # What each record now is, given the fields that it was pickled with.
 RECORDS: dict[type, Callable[..., Any]] = {
     AutoResetState: lambda *fields: AutoResetState._make((*fields, None)[:3]),
+    PipeState: pipe_state,
+    Statistics: statistics,
     ReplayState: lambda *fields: ReplayState._make((*fields, {}, None)[:8]),
     OpponentState: lambda *fields: OpponentState._make((*fields, None, None)[:6]),
     Ring: ring_or_queue,
@@ -52,11 +58,12 @@ GAINED: dict[str, dict[str, Any]] = {
     "Delay": {"resample": "episode", "capacity": None},
     "Discrete": {"chunk_axes": ()},
     "EpisodeStats": {"sum_info": (), "prefix": "episode"},
+    "EpisodeLog": {"ending": None},
     "FrameStack": {"keep_raw": False},
     "GymnaxEnv": {"terminated": None},
     "GymnaxExport": {"_keeps_final": True, "_logs": False},
     "JaxMarlEnv": {"terminated": None},
-    "Levels": {"seeds": None, "states": None, "observe": None},
+    "Levels": {"seeds": None, "states": None, "observe": None, "keep_keys": False},
     "NavixEnv": {"_has_categories": False},
     "Noise": {"resample": "step"},
     "NoopReset": {"max_pool": 1, "pool_entries": None},
@@ -71,6 +78,7 @@ GAINED: dict[str, dict[str, Any]] = {
         "_resets_in_next_step": False,
     },
     "StackedLeaf": {"undo": None},
+    "StartFrom": {"keep_keys": False},
     "SubstepLoop": {"pool_entries": None},
     "Trajectory": {"partial": ()},
     "VectorDriver": {"_game_starts": None, "_masks_are_entries": False},
@@ -145,6 +153,8 @@ def _complete(item: object) -> None:
         for name, value in GAINED.get(base.__name__, {}).items()
         if name not in vars(item)
     }
+    if isinstance(item, CompactObservations) and "order" not in vars(item):
+        changes["order"] = CompactObservations(item.leaves, item.frames, item.age, item.time).order
     if isinstance(item, Trial) and "strategy" not in vars(item):
         changes |= Trial(int(item.n)).__getstate__()
     if isinstance(item, Pipe) and isinstance(item.env, HostEnv):

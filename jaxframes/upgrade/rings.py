@@ -1,8 +1,8 @@
-"""Turns a circular buffer of version 0.1.0 into the queue that a small one now is."""
+"""Migrates the frames of version 0.1.0: a small ring is a queue, and a rollout's are numbered."""
 
 import math
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax
@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxframes.base.trees import PyTree, align
+from jaxframes.data.compact import row_numbers
 from jaxframes.streams.ring import History, Queue, Ring, suits_a_queue
 
 
@@ -32,6 +33,16 @@ def with_queues(leaves: dict[str, Any], expected: Collection[str]) -> dict[str, 
                 migrated[values] = _as_queue(migrated.pop(name), *map(leaves.get, counters))
                 migrated.pop(counters[0], None)
     return migrated
+
+
+def with_row_numbers(leaves: dict[str, Any], expected: Mapping[str, Any]) -> dict[str, Any]:
+    """A compact rollout's frames lie as they were recorded."""
+    found = (re.fullmatch(r"(.*)order\.(\d+)", name) for name in expected.keys() - leaves.keys())
+    return leaves | {
+        x[0]: row_numbers(int(x[2]), leaves[f"{x[1]}age"].shape)
+        for x in found
+        if x and f"{x[1]}age" in leaves
+    }
 
 
 def _as_queue(frames: Any, cursor: Any, age: Any) -> Any:

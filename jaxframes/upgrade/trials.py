@@ -1,10 +1,12 @@
-"""Gives a `Trial` of version 0.1.0 the entries and the state that it has gained."""
+"""Gives the trials and games of version 0.1.0 the entries and the state that they have gained."""
 
 import re
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+
+ENDS = "terminated", "truncated"
 
 
 def with_trial_entries(leaves: dict[str, Any], expected: Mapping[str, Any]) -> dict[str, Any]:
@@ -29,6 +31,10 @@ def with_trial_entries(leaves: dict[str, Any], expected: Mapping[str, Any]) -> d
                 migrated[name] = np.asarray(leaves[f"{entry[1]}episode_done"]).astype(bool) & last
         elif (own := re.fullmatch(r"(.*)\.endings\..*", name)) and f"{own[1]}.truncated" in leaves:
             migrated[name] = np.zeros(shape, dtype)  # An `Opponent`'s, above a trial.
+        elif name.endswith("info.final_player") and (player := name[:-12] + "player") in leaves:
+            # Who saw a game's last observation was lost, if a reset replaced it.
+            flags = (leaves.get(name.removesuffix("info.final_player") + x, True) for x in ENDS)
+            migrated[name] = np.where(np.logical_or(*flags), -1, leaves[player]).astype(dtype)
     return migrated
 
 

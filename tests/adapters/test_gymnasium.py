@@ -116,9 +116,9 @@ class OwnReset(jf.Transform):
 
 @pytest.mark.parametrize("transform", [Twice(), OwnReset()], ids=repr)
 def test_a_users_own_skip_or_reset_is_refused_before_the_host_steps(transform):
-    env = jf.from_gymnasium(clocks()).pipe(transform)
-    with pytest.raises(Exception, match="other than once"):
-        jax.block_until_ready(roll(env, 1))
+    env = jf.from_gymnasium(clocks())
+    with pytest.raises(ValueError, match="steps, restarts or ends its env after the reset"):
+        env.pipe(transform)
     assert env.backend.envs[0].actions == []
 
 

@@ -326,9 +326,10 @@ def test_a_transform_logs_only_real_steps():
 
 
 @pytest.mark.integration
-def test_ale_with_endings_but_no_resets_is_refused():
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
+def test_ale_with_endings_but_no_resets_is_refused(mode):
     from ale_py.vector_env import AtariVectorEnv
 
-    env = jf.from_gymnasium(AtariVectorEnv("breakout", 1, life_loss_info=True))
+    env = jf.from_gymnasium(AtariVectorEnv("breakout", 1, life_loss_info=True, autoreset_mode=mode))
     with pytest.raises(Exception, match="life_loss_info=True"):
         jax.block_until_ready(roll(env, 60, policy=lambda *_: jnp.ones(1, int)))

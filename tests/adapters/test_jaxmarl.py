@@ -104,7 +104,7 @@ def test_a_third_partys_ending_is_asked_for():
         def step_env(self, key, state, actions):
             return super().step_env(key, state, actions)
 
-    with pytest.warns(UserWarning, match="Pass terminated="):
+    with pytest.raises(ValueError, match="Pass terminated="):
         jf.from_jaxmarl(Mine())
     env = jf.from_jaxmarl(Mine(), terminated=lambda state: state.step < 2)
     steps = roll(env, 2, policy=lambda *_: dict.fromkeys(env.agents, 0))[1]

@@ -41,3 +41,12 @@ def test_navix(name, view):
 )
 def test_jaxmarl(name, options):
     require_inside(jf.from_jaxmarl(name, **options))
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("shape", [(2, 5), (2, 2)])
+def test_a_board_of_two_rows_has_one_mask_over_its_cells(shape):
+    from jumanji.environments.logic.minesweeper import Minesweeper, generator
+
+    env = jf.from_jumanji(Minesweeper(generator.UniformSamplingGenerator(*shape, num_mines=1)))
+    assert env.action_spec.n == shape[0] * shape[1]

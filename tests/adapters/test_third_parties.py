@@ -89,7 +89,20 @@ def test_the_limit_is_found_where_it_can_be(kind):
     assert env.time_limit == LIMIT and endings(env) == RIGHT
 
 
-def test_a_hidden_limit_warns_and_the_answer_can_be_given():
-    with pytest.warns(UserWarning, match="pass terminated="):
-        assert endings(jf.from_gymnax(Hidden()))[:2] == RIGHT[:2]
+def test_a_hidden_limit_is_refused_and_the_answer_can_be_given():
+    with pytest.raises(ValueError, match="pass terminated="):
+        jf.from_gymnax(Hidden())
     assert endings(jf.from_gymnax(Hidden(), terminated=lambda state, _: state.fallen)) == RIGHT
+
+
+def test_a_start_of_whole_numbers_does_not_round_later_observations():
+    class Slider(jf.Adapter):
+        action_spec = jf.Box(-1, 1, ())
+
+        def reset_backend(self, key, params):
+            return 0, 0, None
+
+        def step_backend(self, key, state, action, params):
+            return state + action, jf.TimeStep.transition(state + action, 0.0)
+
+    assert play(Slider("Slider", None), [0.5, 0.25]).observation.tolist() == [0.5, 0.75]

@@ -269,8 +269,8 @@ def test_damage_is_called_damage():
 
 
 def test_a_released_checkpoint_opens_into_todays_target(tmp_path):
-    env = saved_states.PIPES["counts"]()
-    target, released = jf.to_checkpoint(env, env.init(KEY)[0]), read("counts")
+    env = saved_states.PIPES["ramps"]()
+    target, released = jf.to_checkpoint(env, env.init(KEY)[0]), read("ramps")
     for loaded in (
         serialization.from_bytes(target, serialization.msgpack_serialize(released)),
         through_orbax(tmp_path / "state", released, target),

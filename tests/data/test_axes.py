@@ -42,12 +42,12 @@ def test_an_axis_of_seeds_is_refused(compact):
 
 @pytest.mark.parametrize(
     "change",
-    [lambda x: x[:2], lambda x: x[1:], lambda x: x[::-1], lambda x: np.delete(x, 1, 0)],
-    ids=["head", "tail", "reversed", "gap"],
+    [lambda x: x[:2], lambda x: x[1:], lambda x: np.delete(x, 1, 0)],
+    ids=["head", "tail", "gap"],
 )
 def test_a_compact_record_that_was_cut_along_time_is_refused(compact, change):
     steps = jax.tree.map(lambda x: np.asarray(x)[0], compact)
-    with pytest.raises(ValueError, match="cut or reordered along time"):
+    with pytest.raises(ValueError, match="cut or indexed along time"):
         jax.tree.map(change, steps).observation[1, 0]
     same(jax.tree.map(lambda x: x[:, 1:], steps).observation[2], [[1, 2]] * 2)
     same(jax.jit(lambda x: jax.tree.map(lambda x: x[1:], x).observation[1, 0])(steps), [1, 2])
@@ -92,3 +92,18 @@ def test_an_array_for_one_number_is_refused(name, build):
     for run in (build, jax.jit(build)):
         with pytest.raises(ValueError, match=name):
             run(jnp.array([1, 1]))
+
+
+@pytest.mark.parametrize("has_reset", [True, False])
+def test_a_compact_record_that_is_shuffled_along_time_stays_right(has_reset):
+    entries = jf.OnEntry("a", jf.FrameStack(3)), jf.OnEntry("b", jf.FrameStack(2))
+    clock = Clock(view=lambda t: dict.fromkeys("abc", t.astype(float)))
+    env = clock.pipe(*[jf.AutoReset()] * has_reset, *entries).vectorize(
+        2, params={"length": [4, 9]}
+    )
+
+    def shuffled(compact):
+        steps = jf.rollout(env, None, KEY, 8, compact=compact, record="observation")[1]
+        return jax.tree.map(lambda x: jax.random.permutation(KEY, x), steps).observation
+
+    same(jax.jit(lambda: shuffled(True)[:])(), jax.jit(lambda: shuffled(False))())

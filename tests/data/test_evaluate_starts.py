@@ -71,7 +71,7 @@ def test_whole_episodes_repeat_in_any_batch_and_nothing_lasts_between_them():
 )
 def test_levels_are_played_in_turn_and_a_trial_is_scored_whole(transforms, num_envs, steps):
     result = scores(Slope().pipe(transforms).vectorize(num_envs), record=["info"])
-    rows = np.arange(7) % 3
+    rows = np.append(np.arange(6) % 3, result.info["level"][-1])
     same(result[:2], (steps * 10 * (rows + 1), [steps] * 7))
     same(result.info["level"], rows)
 
@@ -102,3 +102,30 @@ def test_errors():
     host = jf.from_gymnasium(gymnasium.make_vec("CartPole-v1", 2))
     with pytest.raises(ValueError, match="resets by itself"):
         jf.evaluate(host, None, KEY, 1, same_starts=True)
+
+
+@pytest.mark.parametrize("tasks", ["levels", "envs"])
+def test_the_last_round_draws_tasks_evenly_and_without_repeats(tasks):
+    table, env = Slope(1).params | {"slope": np.arange(10.0)}, Slope(1)
+    env = (
+        env.pipe(jf.Levels(table)).vectorize(3)
+        if tasks == "levels"
+        else env.vectorize(10, params=table)
+    )
+    run = jax.jit(jax.vmap(lambda key: jf.evaluate(env, standing, key, 14).episode_return))
+    played = np.asarray(run(jax.random.split(KEY, 500))).astype(int)
+    assert (played[:, :10] == np.arange(10)).all()
+    assert (np.diff(np.sort(played[:, 10:])) > 0).all()
+    assert abs(np.bincount(played[:, 10:].ravel()) / 500 - 0.4).max() < 0.08
+
+
+def test_each_envs_memory_restarts_with_its_episode():
+    def policy(key, timestep, memory):
+        action = memory["flat"] + memory["layers"].sum((0, 2))
+        return jf.PolicyOutput(action, policy_state=jax.tree.map(lambda x: x + 0.125, memory))
+
+    memory = {"flat": jnp.zeros(2), "layers": jnp.zeros((1, 2, 1)), "calls": 0.0}
+    env = Slope().vectorize(2, params=Slope().params | {"length": [2, 3]})
+    last = jf.evaluate(env, policy, KEY, 6, policy_state=memory, record="final_observation")
+    still = jf.evaluate(env, standing, KEY, 6, record="final_observation")
+    same((last.final_observation - still.final_observation)[:, 1], [0.25, 0.75] * 3, 1e-6)

@@ -9,7 +9,7 @@ from flax import serialization
 import jaxframes as jf
 from jaxframes.data import dataset
 from tests import odd_transforms as odd
-from tests.envs import KEY, Clock, Dice, Team, roll, same
+from tests.envs import KEY, Clock, Dice, Team, fails_when_run, roll, same
 from tests.test_own_transforms import Double, Motion, ToUnitRange
 
 
@@ -47,8 +47,8 @@ def test_evaluation_stops_when_it_is_done_and_applies_the_statistics():
     run = jax.jit(lambda env: jf.evaluate(env, policy, KEY, 2, statistics=(1, 4), policy_state=0))
     same(run(env).episode_length, [2, 2])
     jax.effects_barrier()
-    same(np.array(seen), [[0, -0.5], [1, 0], [2, -0.5], [3, 0]], 1e-6)
-    with pytest.warns(UserWarning, match=r"statistics=None, so Normalize\(\) starts from nothing"):
+    same(np.array(seen), [[0, -0.5], [1, 0], [0, -0.5], [1, 0]], 1e-6)
+    with pytest.raises(ValueError, match=r"statistics=None, so Normalize\(\) would start from"):
         jf.evaluate(env, None, KEY, 1)
 
 
@@ -68,10 +68,8 @@ def test_an_evaluation_whose_episodes_never_end():
     with pytest.raises(ValueError, match=r"did not end within max_steps=100000. Put TimeLimit"):
         jf.evaluate(Clock(10**9), None, KEY, 1)
     env = Clock().vectorize(2, params={"length": [3, 4]})
-    with pytest.warns(UserWarning, match="max_steps=3"):
-        returns, lengths = jax.jit(lambda: jf.evaluate(env, None, KEY, 2, max_steps=3))()
-        jax.effects_barrier()
-    assert returns[0] == 3 and np.isnan(returns[1]) and lengths.tolist() == [3, 0]
+    with fails_when_run("max_steps=3"):
+        jax.jit(lambda: jf.evaluate(env, None, KEY, 2, max_steps=3))()
 
 
 @pytest.mark.parametrize("mode", ["same_step", "next_step", None])
@@ -209,7 +207,7 @@ def test_a_restart_that_evaluation_cannot_follow_is_refused():
             return jax.jit(lambda *x: odd.Join.step(self, env, *x))(key, state, action)
 
     for transforms in ([jf.AutoReset(), odd.Join(2)], [Hidden(2)]):
-        with pytest.raises(ValueError, match=r"\(2\)(, which)? restarts the env beneath"):
+        with pytest.raises(ValueError, match=r"\(2\) (steps, )?restarts"):
             jf.evaluate(Clock(2).pipe(transforms), None, KEY, 1)
 
 

@@ -389,8 +389,8 @@ def test_what_only_starts_episodes_is_left_out(starts):
 
 
 REFUSED = {
-    r"BlankStart\(\) after AutoReset": [jf.AutoReset(), odd.BlankStart()],
-    r"Calibrated\(\) after AutoReset": [jf.AutoReset(), odd.Calibrated()],
+    r"BlankStart\(\) stands after AutoReset": [jf.AutoReset(), odd.BlankStart()],
+    r"Calibrated\(\) stands after AutoReset": [jf.AutoReset(), odd.Calibrated()],
     r"Join\(2\), which restarts or runs FrameStack": [jf.FrameStack(2), odd.Join(2)],
     r"NoopReset.*, which restarts or runs PreviousAction": [jf.PreviousAction(), jf.NoopReset(2)],
     r"Doubling\(\), which restarts episodes and also changes": [Doubling()],

@@ -13,13 +13,9 @@ pytestmark = pytest.mark.integration
 LEGACY_KEY = jax.random.PRNGKey(0)
 
 
-@pytest.mark.filterwarnings("ignore:This export is inside")
-@pytest.mark.parametrize("own_wrapper", [True, False])
-def test_no_history_leaks_through_an_export(own_wrapper):
-    from brax.envs import training
-
+def test_no_history_leaks_through_an_export():
     export = jf.to_brax(Clock(9).pipe(jf.FrameStack(3)))
-    env = (export.wrap_env_fn if own_wrapper else training.wrap)(export, episode_length=2)
+    env = export.wrap_env_fn(export, episode_length=2)
     state, seen = env.reset(jax.random.split(LEGACY_KEY, 2)), []
     for _ in range(3):
         state = jax.jit(env.step)(state, jnp.zeros((2, 1)))
@@ -50,10 +46,10 @@ def stepped(env, num_steps, state=None):
     return states[1:]
 
 
-def test_braxs_own_wrappers_cause_a_warning():
+def test_braxs_own_wrappers_are_refused():
     from brax.envs import training
 
-    with pytest.warns(UserWarning, match="Pass wrap_env_fn=env.wrap_env_fn"):
+    with pytest.raises(ValueError, match="Pass wrap_env_fn="):
         stepped(training.wrap(jf.to_brax(Clock())), 1)
 
 

@@ -6,7 +6,7 @@ import pytest
 from gymnasium.wrappers import vector
 
 import jaxframes as jf
-from tests.envs import Clock, Dice, roll, same
+from tests.envs import Clock, Dice, Slope, roll, same
 
 LENGTHS = {"length": np.array([2, 3])}
 
@@ -78,3 +78,12 @@ def test_a_host_pipe_goes_out_again_and_can_be_reset_twice():
         env.reset()
         assert env.step(np.zeros(2, int))[1].tolist() == [1, 1]
     assert jf.get_statistics(env.state)[0].count == 6
+
+
+def test_a_seed_starts_a_curriculum_afresh():
+    table = Slope(1).params | {"slope": [1.0, 2.0]}
+    env = jf.to_gymnasium(Slope(1).pipe(jf.Levels(table, advance=lambda *_: 1)).vectorize(1))
+    first = env.reset(seed=0)[0]
+    env.step(np.zeros(1, np.float32))
+    assert env.reset()[0][0, 2] == 2
+    same(env.reset(seed=0)[0], first)

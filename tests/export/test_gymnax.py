@@ -32,7 +32,7 @@ def test_an_export_describes_the_pipe():
     assert isinstance(env.action_space(), gymnax.environments.spaces.Discrete)
     with pytest.raises(ValueError, match="next_step"):
         jf.to_gymnax(Clock().pipe(jf.AutoReset(mode="next_step")))
-    with pytest.warns(UserWarning, match="Freeze them"):
+    with pytest.raises(ValueError, match="Freeze them"):
         jf.to_gymnax(Clock().pipe(jf.Normalize()))
 
 
@@ -148,3 +148,19 @@ def test_a_users_layers_count_in_the_limit():
     assert dones == [False, False, True]
     joined = jf.to_gymnax(Clock().pipe(jf.TimeLimit(2), odd.Join(3)))
     assert joined.default_params.max_steps_in_episode >= 6
+
+
+@pytest.mark.parametrize(
+    ("transforms", "logged"),
+    [
+        ([jf.AutoReset(), jf.EpisodicLife(lambda x: 3 - x.observation // 2)], [6]),
+        ([jf.TimeLimit(2), jf.EpisodeStats(), jf.Trial(3)], [2, 2, 2]),
+    ],
+)
+def test_the_log_holds_whole_episodes_of_what_it_counts(transforms, logged):
+    export, lengths = jf.to_gymnax(Clock(6).pipe(transforms).vectorize(1)), []
+    state, step = export.reset(KEY)[1], jax.jit(export.step)
+    for _ in range(6):
+        _, state, *_, info = step(KEY, state, jnp.zeros(1))
+        lengths += info["returned_episode_lengths"][info["returned_episode"]].tolist()
+    assert lengths == logged

@@ -1,5 +1,3 @@
-import warnings
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -132,15 +130,10 @@ def test_indicator_on_an_unbounded_observation_and_by_type():
     same(team.pipe(jf.AgentIndicator("type", 2)).init(KEY)[1].observation["red_1"], [200, 2, 0])
 
 
-@pytest.mark.parametrize(
-    ("high", "value", "warns"), [([1, 255], 1, 1), ([-3, -3], 1, 0), ([5, np.inf], 5, 0)]
-)
-def test_the_default_value_is_inside_the_spec_and_warns_once(high, value, warns):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        env = Team(MIXED, high=high).pipe(jf.AgentIndicator()).pipe(jf.AutoReset()).vectorize(1)
-        same(env.init(KEY)[1].observation["red_0"][0, 2:], [value, 0, 0])
-    assert len(caught) == warns
+@pytest.mark.parametrize(("high", "value"), [([1, 255], 1), ([-3, -3], 1), ([5, np.inf], 5)])
+def test_the_default_value_is_inside_the_spec(high, value):
+    env = Team(MIXED, high=high).pipe(jf.AgentIndicator()).pipe(jf.AutoReset()).vectorize(1)
+    same(env.init(KEY)[1].observation["red_0"][0, 2:], [value, 0, 0])
     same(env.observation_spec["red_0"].high[2:], [value] * 3)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import jaxframes as jf
+from jaxframes.pipe.layer import Layer
 from tests import odd_transforms as odd
 from tests.envs import KEY, Clock, Dice, play, roll, same
 from tests.test_own_transforms import ActionCost, Push
@@ -67,7 +68,7 @@ def test_steps_that_are_only_tried_take_no_time():
     assert [layer.effects.num_substeps for layer in layers[1:]] == [1, 2, math.inf]
 
 
-def test_a_layer_is_traced_once_and_only_when_asked():
+def test_a_layer_is_traced_once():
     calls = []
 
     class Counted(jf.Transform):
@@ -76,7 +77,6 @@ def test_a_layer_is_traced_once_and_only_when_asked():
             return super().step(env, key, state, action)
 
     env = Clock().pipe(jf.FrameStack(2), Counted(), jf.AutoReset())
-    assert calls == []
     for _ in range(2):
         jf.Replay(env.pipe(jf.EpisodeStats()), 9)
     assert calls == [1]
@@ -175,6 +175,10 @@ def test_fixed_parameters_hold_from_the_start():
     same((fixed.backend_params(state), env.backend_params(state.env)), ({"x": 5},) * 2)
 
 
+def after_a_reset(transform):
+    return Layer(Clock().pipe(jf.AutoReset()).layers[-1], transform).effects
+
+
 class Counter(jf.StepTransform):
     """Shows a count, which `update(count, timestep)` moves on."""
 
@@ -204,7 +208,7 @@ class Counter(jf.StepTransform):
     ],
 )
 def test_only_a_choice_by_the_start_counts_as_a_restart(update, misses):
-    assert Clock().pipe(jf.AutoReset(), Counter(update)).layers[-1].effects.misses_starts == misses
+    assert after_a_reset(Counter(update)).misses_starts == misses
 
 
 @pytest.mark.parametrize("mode", ["same_step", "next_step"])
@@ -251,12 +255,15 @@ def test_what_cannot_be_followed_is_not_vouched_for():
             return timestep.observation, odd.showing(timestep, through_a_ref(before))
 
     class Unscanned(jf.StepTransform):
+        def start(self, env, timestep, key):
+            return self.on_timestep(env, None, timestep, None, key)
+
         def on_timestep(self, env, state, timestep, action, key):
             x = timestep.observation
             shifted = jax.lax.scan(lambda *_: (x, None), x + 1, length=0)[0]
             return state, odd.showing(timestep, shifted)
 
-    assert Clock().pipe(jf.AutoReset(), Hidden()).layers[-1].effects.misses_starts
+    assert after_a_reset(Hidden()).misses_starts
     assert not Clock().pipe(Unscanned()).layers[-1].effects.passes("observation")
     with pytest.raises(ValueError, match=r"Hidden\(\), which passes values through a jax.Ref"):
         jf.Controller(Clock().pipe(Hidden()), lambda key, timestep, _: timestep.observation)

@@ -11,7 +11,7 @@ import pytest
 from flax import serialization
 
 import jaxframes as jf
-from tests.envs import KEY, Clock, Dice, Team, same
+from tests.envs import KEY, Clock, Dice, Team, fails_when_run, same
 from tests.pipe.test_sharding import TRAFFIC, four_devices
 from tests.replay.test_replay import fill, pixels
 
@@ -120,15 +120,13 @@ def test_small_priorities_survive_huge_ones(prioritised):
     same(np.unique(replay.sample_sequences(buffer, KEY, 99, 2).probability), [0.2, 0.8], 1e-6)
 
 
-@pytest.mark.parametrize("bad", [-1.0, np.nan, np.inf])
+@pytest.mark.parametrize("bad", [-1.0, np.nan, np.inf, 3e38])
 def test_a_bad_priority(prioritised, bad):
     _, replay, _, buffer, index = prioritised
-    with pytest.raises(ValueError, match=rf"priorities=\[{bad}, 2\] is out of range"):
+    with pytest.raises(ValueError, match=re.escape(f"priorities=[{bad}, 2] is out of range")):
         replay.set_priorities(buffer, index[:2], [bad, 2])
-    with pytest.warns(UserWarning, match="negative or not finite"):
-        buffer = jax.jit(replay.set_priorities)(buffer, index[:2], jnp.array([bad, 2]))
-        jax.effects_barrier()
-    assert chances(replay, buffer) == pytest.approx({0: 1 / 7, 1: 4 / 7, 2: 1 / 7, 3: 1 / 7})
+    with fails_when_run("negative or not finite"):
+        jax.jit(replay.set_priorities)(buffer, index[:2], jnp.array([bad, 2]))
 
 
 def test_a_state_with_options_is_saved_in_every_way(prioritised):
@@ -277,7 +275,7 @@ ERRORS = {
     r"AutoReset\(final_mask=True\)": lambda: jf.Replay(
         masked(jf.AutoReset()), 9, action_masks=True
     ),
-    r"Unmask\(\) changes the mask": lambda: jf.Replay(
+    r"Unmask\(\) changes action_mask": lambda: jf.Replay(
         masked(jf.AutoReset(final_mask=True), Unmask()), 9, action_masks=True
     ),
     r"no info\['agent_done'\]": lambda: jf.Replay(Clock(), 9, agent_done=True),

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxframes as jf
-from tests.envs import KEY, Clock, same
+from tests.envs import KEY, Clock, fails_when_run, same
 
 INTEGERS = ["int8", "uint8", "int16", "uint16", "int32", "uint32"]
 FLOATS = ["float16", "bfloat16", "float32"]
@@ -75,7 +75,10 @@ STREAMS = {
     "area": (jf.Resize(1, method="area"), lambda x, _: x.mean((1, 2), keepdims=True)),
     "linear": (jf.Resize((2, 2)), halved_rows),
     "gray": (jf.Grayscale(), gray),
-    "frozen": (jf.freeze(jf.Normalize(), (np.full((4, 2, 3), 2.0**24), 4.0)), standardised),
+    "frozen": (
+        jf.freeze(jf.Normalize(clip=None), (np.full((4, 2, 3), 2.0**24), 4.0)),
+        standardised,
+    ),
     "smooth": (jf.Smooth(0.75), smoothed),
     "limit": (jf.Smooth(0.75, max_change=1e5), lambda x, y: smoothed(x, y, 1e5)),
     "ramp": (jf.Interpolate(2), lambda x, _: np.stack([(earlier(x) + x) / 2, x], 1)),
@@ -209,13 +212,13 @@ def test_other_narrow_draws_are_unbiased():
     assert 10 < jax.jit(rare)(jnp.bfloat16(1e-3), jax.random.split(KEY, 20_000)).sum() < 35
 
 
-def test_noise_is_shared_across_a_reset_only_after_it():
+def test_two_episodes_share_no_noise():
     def across(*transforms):
         env = Clock(1).pipe(*transforms)
         timestep = env.step(KEY, env.init(KEY)[0], 0.0)[1]
         return float(timestep.final_observation - timestep.observation)
 
-    assert across(jf.AutoReset(), jf.Noise(1.0)) == pytest.approx(1)  # As released seeds have it.
+    assert across(jf.AutoReset(), jf.Noise(1.0)) != pytest.approx(1, abs=0.01)
     assert across(jf.Noise(1.0), jf.AutoReset()) != pytest.approx(1, abs=0.01)
 
 
@@ -232,9 +235,8 @@ def test_what_the_dtype_cannot_hold_is_refused():
         jf.Flatten()(mixed)
     with pytest.raises(ValueError, match="uint32 and signed"):
         Clock(view=lambda t: mixed).pipe(jf.Flatten())
-    with pytest.warns(UserWarning, match="uint32 and signed"):
+    with fails_when_run("uint32 and signed"):
         jax.block_until_ready(jf.Flatten().offline(mixed, [1]))
-        jax.effects_barrier()
     same(jf.Flatten()(mixed | {"a": np.uint32([7])}), [7, -1])
 
 

@@ -88,7 +88,8 @@ def test_accuracy_past_two_to_the_31():
     env = Constant().pipe(jf.Normalize()).vectorize(64, params=np.float32(10))
     state, _ = env.init(KEY)
     # As after 2**32 samples of 10, where adding 64 no longer changes a float32.
-    state = state._replace(statistics=(state.statistics[0]._replace(count=jnp.float32(2**32)),))
+    many = jnp.float32(2**32)
+    state = state._replace(statistics=(state.statistics[0]._replace(count=many, counts=many),))
     (statistics,) = jf.get_statistics(after_many(state, env, 1.0, 2**20))
     share = 2**26 / (2**32 + 2**26)
     same(statistics[:3], (10 + share, share * (1 - share), 2**32 + 2**26), 1e-6)
@@ -169,3 +170,31 @@ def test_freezing_for_a_structured_observation():
 def test_statistics_that_are_bad_or_ambiguous_are_refused(statistics, message):
     with pytest.raises(ValueError, match=message):
         jf.freeze(jf.Normalize(), statistics)
+
+
+@pytest.mark.parametrize("bad", [np.inf, np.nan, 1.7e9])
+def test_a_bad_element_is_left_out_by_itself(bad):
+    xs = np.float32([[1, bad, 10], [3, bad, bad], [5, bad, 20]])
+    statistics = jf.fit_statistics(jf.Normalize(), xs)
+    same((statistics.mean, statistics.counts, statistics.count), ([3, 0, 15], [3, 0, 2], 3), 1e-6)
+    same(statistics.variance, [8 / 3, 0, 25], 1e-6)
+
+
+def test_outputs_are_clipped_unless_that_is_turned_off():
+    for clip, expected in ({}, 10), ({"clip": None}, 50):
+        same(jf.freeze(jf.Normalize(**clip), (0.0, 1.0)).init(50.0)[1], expected)
+
+
+def test_a_channels_statistics_hold_for_each_of_its_pixels():
+    statistics = {"mean": [1.0, 2.0, 3.0], "variance": [1.0, 4.0, 16.0], "count": 1e9}
+    env = Clock(view=lambda t: jnp.full((2, 2, 3), 5.0)).pipe(jf.Normalize())
+    for _, start in jf.freeze(env, statistics).init(KEY), env.init(KEY, statistics=statistics):
+        same(start.observation, np.broadcast_to([4, 1.5, 0.5], (2, 2, 3)), 1e-6)
+
+
+def test_statistics_that_would_be_lost_are_refused():
+    with pytest.raises(ValueError, match="count=None"):
+        Clock().pipe(jf.Normalize()).init(KEY, statistics=jf.Statistics(1.0, 4.0))
+    with pytest.raises(ValueError, match="whose spread float32 would round away"):
+        jf.fit_statistics(jf.Normalize(), 3e8 + np.arange(4.0))
+    same(jf.fit_statistics(jf.Normalize(), np.full(4, 0.1)).mean, 0.1, 1e-6)

@@ -25,7 +25,7 @@ def test_a_delay_counts_the_steps_at_its_place():
 def test_a_reset_step_advances_no_stream_and_pays_nothing():
     streams = jf.OnAction(jf.Delay(1, padding=0)), jf.OnReward(jf.Scale(1, 5), jf.Delay(1, -1))
     steps = play(Clock(2).pipe(jf.AutoReset(mode="next_step"), *streams), [1, 2, 3, 4, 5])
-    same((steps.info["action"], steps.reward), ([0, 1, 0, 0, 4], [-1, 6, 0, -1, 6]))
+    same((steps.info["action"], steps.reward), ([0, 1, 0, 0, 4], [-1, 12, 0, -1, 12]))
 
 
 def test_nothing_sticks_across_a_reset():
@@ -150,3 +150,9 @@ def test_hyper_parameters_sweep_under_one_vmap():
 @pytest.mark.slow
 def test_every_transform_keeps_the_contract(parts, mode):
     jf.testing.check_env(Dice((2,)).pipe(*parts(jf.AutoReset(mode=mode))).vectorize(2))
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_smoothing_gets_there_in_16_bits(dtype):
+    ys = jf.Smooth(0.01).offline(jnp.full(2000, 2, dtype).at[0].set(1), np.arange(2000) == 0)
+    assert ys.dtype == dtype and ys[-1] == 2

@@ -101,7 +101,7 @@ class OnlyTheObservation(jf.StepTransform):
 TRANSFORMS = {
     "lets a value cross": Spent(lambda total, action: total + action, None),
     "other values after a reset than after init": Spent(lambda total, _: total + 1, 1.0),
-    "final_observation at step 1 differs": OnlyTheObservation(),
+    "changes the observation of each step, but not the first": OnlyTheObservation(),
 }
 
 

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import jaxframes as jf
-from tests.envs import Slope, roll, same, standing
+from tests.envs import KEY, Slope, roll, same, standing
 
 
 def measured(timestep, state, action):
@@ -44,3 +44,13 @@ def test_two_stand_side_by_side_under_their_prefixes():
 def test_errors(transforms, message):
     with pytest.raises(ValueError, match=message):
         Slope().pipe(jf.Rewrite(measured), *transforms)
+
+
+@pytest.mark.parametrize(("reward", "total"), [(0.1, 5000), (np.inf, np.inf)])
+def test_long_sums_do_not_drift(reward, total):
+    env = Slope(50_000).with_params(Slope(50_000).params | {"slope": reward})
+    pipe = env.pipe(jf.EpisodeStats(), jf.Trial(1), jf.AutoReset())
+    info = roll(pipe, 50_000, policy=standing, record=())[0].timestep.info
+    scores = jf.evaluate(env, standing, KEY, 1)
+    sums = info["episode_return"], info["returns_by_episode"][0], scores.episode_return[0]
+    same(sums, (total,) * 3, 2e-7)

@@ -1,5 +1,3 @@
-import warnings
-
 import gymnasium
 import jax
 import jax.numpy as jnp
@@ -9,7 +7,7 @@ from jax.sharding import Mesh
 from scipy.stats import chisquare
 
 import jaxframes as jf
-from tests.envs import KEY, Cliff, DrawnSlope, Slope, roll, same, standing, windy
+from tests.envs import KEY, Cliff, DrawnSlope, Slope, fails_when_run, roll, same, standing, windy
 
 TABLE = Slope().params | {"slope": jnp.array([10.0, 20.0, 30.0])}
 
@@ -182,34 +180,24 @@ def test_the_gradient_reaches_the_row_that_ran():
     same(jax.jit(jax.grad(on_table))(jnp.array([0.3, 0.5])), [0, plain], 1e-6)
 
 
-@pytest.mark.parametrize(("asked", "row"), [(3, 2), (-1, 0), (np.uint32(2**32 - 1), 0)])
-def test_a_level_out_of_range_warns_and_reports_the_row_that_ran(asked, row):
-    env = Slope(1).pipe(
-        jf.Levels(Slope(1).params | {"slope": TABLE["slope"]}, advance=lambda *_: asked)
-    )
-    with pytest.warns(UserWarning, match="outside the 3 that there are"):
-        steps = run(env.pipe(jf.AutoReset()).vectorize(2), 2)
-        jax.effects_barrier()
-    same((steps.info["level"][1], steps.reward[1]), ([row] * 2, [10 * row + 10] * 2))
+@pytest.mark.parametrize("asked", [3, -1, np.uint32(2**32 - 1)])
+def test_a_level_out_of_range_raises(asked):
+    levels = jf.Levels(Slope(1).params | {"slope": TABLE["slope"]}, advance=lambda *_: asked)
+    with fails_when_run("outside the 3 that there are"):
+        run(Slope(1).pipe(levels, jf.AutoReset()).vectorize(2), 2)
 
 
-def test_a_level_that_no_episode_reaches_does_not_warn():
+def test_a_level_that_no_episode_reaches_is_no_fault():
     levels = jf.Levels(TABLE, advance=lambda key, level, last: jnp.where(last.done, 1, 99))
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        assert run(Slope().pipe(levels, jf.AutoReset()), 3).info["level"].tolist() == [0, 0, 1]
-        jax.effects_barrier()
-    assert not caught
+    assert run(Slope().pipe(levels, jf.AutoReset()), 3).info["level"].tolist() == [0, 0, 1]
 
 
 @pytest.mark.parametrize("bad", [[0.0, 0, 0], [1.0, -1, 1], [1, np.nan, 1], [1, np.inf, 1]])
-def test_bad_weights_raise_or_if_traced_warn_and_give_nan(bad):
+def test_bad_weights_raise_also_if_traced(bad):
     with pytest.raises(ValueError, match="give no chances"):
         jf.Levels(TABLE, weights=bad)
-    with pytest.warns(UserWarning, match="bad weights"):
-        timestep = first_step_by(jnp.array(bad))
-        jax.effects_barrier()
-    assert np.isnan(timestep.reward) and timestep.info["level"] == -1
+    with fails_when_run("bad weights"):
+        first_step_by(jnp.array(bad))
 
 
 @jax.jit

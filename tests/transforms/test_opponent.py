@@ -11,7 +11,7 @@ from jax.tree_util import Partial
 import jaxframes as jf
 from jaxframes.adapters.foreign import copied
 from tests import reference
-from tests.envs import KEY, Clock, roll, same
+from tests.envs import KEY, Clock, fails_when_run, roll, same
 
 MODES = ["same_step", "next_step"]
 
@@ -175,13 +175,13 @@ def test_new_weights_need_no_new_compilation():
     assert len(traces) == 1 and views[0] != views[1]
 
 
-def test_a_window_warns_unless_an_opponent_is_beneath_it():
+def test_a_window_is_refused_unless_an_opponent_is_beneath_it():
     for layers in (
         [jf.FrameStack(2)],
         [jf.AutoReset(), jf.Delay(1)],
         [jf.Hold(2), jf.Opponent(None)],
     ):
-        with pytest.warns(UserWarning, match="mixes their views"):
+        with pytest.raises(ValueError, match="would show each the others' views"):
             Race().pipe(*layers)
     with warnings.catch_warnings(action="error"):
         Race().pipe(jf.Scale(2), jf.Opponent(None), jf.AutoReset(), jf.FrameStack(2))
@@ -191,10 +191,15 @@ def test_a_window_warns_unless_an_opponent_is_beneath_it():
 @pytest.mark.every_jax
 def test_a_turn_that_never_comes_back():
     env = Race(goal=2**30).pipe(jf.Opponent(lambda *_: 2))
-    with pytest.warns(UserWarning, match="did not come back to player=0"):
-        _, timestep = jax.block_until_ready(env.step(KEY, env.init(KEY)[0], 0))
-        jax.effects_barrier()
-    assert timestep.truncated and np.isnan(timestep.reward)
+    with fails_when_run("did not come back to player=0"):
+        env.step(KEY, env.init(KEY)[0], 0)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_reset_says_who_sees_the_final_observation(mode):
+    steps = roll(Race(4).pipe(jf.AutoReset(mode=mode)), 9)[1]
+    same(steps.info["final_player"][steps.valid], steps.next_observation[steps.valid] % 10)
+    assert "final_player" not in roll(Race().pipe(jf.Opponent(None), jf.AutoReset()), 1)[1].info
 
 
 ERRORS = {

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxframes as jf
-from tests.envs import KEY, Clock, Dice, Team, play, roll, same
+from tests.envs import KEY, Clock, Dice, Team, fails_when_run, play, roll, same
 
 
 def lags(delay):
@@ -55,9 +55,8 @@ def test_a_delay_beyond_its_capacity():
         jax.jit(jf.Delay)(2)
     run = jax.jit(lambda n: jf.Delay(n, capacity=2).offline([1, 2, 3, 4], [1, 0, 0, 0]))
     same(run(1), [1, 1, 2, 3])
-    with pytest.warns(UserWarning, match="num_steps does not fit capacity=2"):
-        same(run(3), [1, 1, 1, 2])
-        jax.effects_barrier()
+    with fails_when_run("num_steps does not fit capacity=2"):
+        run(3)
 
 
 def test_a_default_pose_as_padding():
@@ -121,12 +120,10 @@ def test_the_previous_action_goes_into_a_chosen_entry():
     same(joined, {"actor": {"x": [[1]]}, "critic": [[1, 5]]})
 
 
-def test_freezing_a_channel_that_never_varied_warns():
+def test_freezing_a_channel_that_never_varied_leaves_its_scale():
     env = Clock(view=lambda t: jnp.array([t, 3], float)).pipe(jf.Normalize())
     statistics = jf.get_statistics(roll(env, 5)[0])
-    with pytest.warns(UserWarning, match=r"never varied at \[\[1\]\].* 0.01 there becomes 100"):
-        jf.freeze(env, statistics)
-    assert jf.freeze(jf.Normalize(epsilon=1e-2), statistics).init([0.0, 3.01])[1][1] < 0.11
+    assert jf.freeze(jf.Normalize(), statistics).init([0.0, 3.25])[1][1] == 0.25
 
 
 def test_a_final_mask_is_padded_and_grouped_as_the_mask_is():

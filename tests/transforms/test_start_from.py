@@ -150,3 +150,18 @@ def test_it_keeps_the_contract():
 def test_errors(transforms, message):
     with pytest.raises(ValueError, match=message):
         Slope().pipe(transforms)
+
+
+@pytest.mark.parametrize("keep_keys", [False, True])
+def test_a_stored_state_meets_new_chance_events(keep_keys):
+    class Keyed(Slope):
+        def init(self, key):
+            state, start = super().init(key)
+            return state | {"rng": jax.random.key_data(key), "chance": key}, start
+
+    stored = Keyed().init(KEY)[0]
+    start = jf.StartFrom(lambda *_: stored, observe=Slope().observe, keep_keys=keep_keys)
+    state = Keyed().pipe(start).vectorize(3).init(KEY)[0].env
+    for keys in state["rng"], jax.random.key_data(state["chance"]):
+        assert len(np.unique(keys, axis=0)) == (1 if keep_keys else 3)
+    same(state["x"], [stored["x"]] * 3)

@@ -92,3 +92,20 @@ def test_errors():
         jf.Trial(0)
     with pytest.raises(ValueError, match="wrong order"):
         Slope().pipe(jf.AutoReset(), jf.Trial(2))
+
+
+@pytest.mark.third_party
+@pytest.mark.parametrize(
+    ("name", "field"),
+    [
+        ("GaussianBandit", "mu"),
+        pytest.param("BernoulliBandit", "reward_probs", marks=pytest.mark.slow),
+        pytest.param("MetaMaze", "goal", marks=pytest.mark.slow),
+        pytest.param("PointRobot", "goal", marks=pytest.mark.slow),
+    ],
+)
+def test_a_task_that_gymnax_draws_into_its_state_holds(name, field):
+    env = jf.from_gymnax(f"{name}-misc").pipe(jf.TimeLimit(1), jf.Trial(3), jf.AutoReset())
+    tasks = np.asarray(getattr(roll(env.vectorize(8), 6, record="env_state")[1].env_state, field))
+    same(tasks, np.repeat(tasks[::3], 3, 0))
+    assert (tasks[0] != tasks[3]).any()

@@ -124,7 +124,7 @@ def test_every_state_that_the_third_release_added_gives_its_results(name, tmp_pa
 def test_a_released_trials_returns_are_unknown_until_its_next_episode():
     env, like, _ = saved_starts.trials()
     carry = jf.from_checkpoint(env, third_release("trials")["checkpoint"], like=like)["carry"]
-    num_ended, returns = carry.state.transforms[0]
+    num_ended, returns, _ = carry.state.transforms[0]
     same(returns, np.where(np.arange(3) <= np.asarray(num_ended)[:, None], np.nan, 0), 0, True)
     assert np.isfinite(saved_starts.going_on(env, carry)[0].state.transforms[0].returns).all()
 
@@ -159,6 +159,7 @@ def test_a_bare_state_opens_where_its_fields_have_changed():
     same(jf.from_checkpoint(env, saved["flax"], like=like), unpickle(saved["pickle"]))
 
 
+@pytest.mark.third_party
 @pytest.mark.parametrize(
     ("place", "transform"),
     [
