@@ -239,7 +239,18 @@ def tally(seed, folder=None):
     return refusals
 
 
-REFUSALS = {}
+REFUSALS = {
+    0: ["compact", "replay", "controller"],
+    2: ["offline_at"],
+    3: [],
+    9: [],
+    14: [],
+    34: ["compact", "replay"],
+    47: ["controller"],
+    50: ["compact", "replay"],
+    331: ["offline_at"],
+    342: ["offline_at"],
+}
 
 
 @pytest.mark.integration
