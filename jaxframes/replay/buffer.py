@@ -20,7 +20,7 @@ from jaxframes.replay import filling, futures, samplers, sequences, store, trans
 from jaxframes.replay.columns import INFO, Columns, listed
 from jaxframes.replay.devices import sharded
 from jaxframes.replay.observations import Observations, newest_frames, readable_stacks
-from jaxframes.replay.priorities import MAX_PRIORITY, Priorities
+from jaxframes.replay.priorities import MAX_TOTAL, Priorities
 from jaxframes.replay.raw_values import RawValues
 from jaxframes.replay.store import ReplayState, View
 from jaxframes.streams.window import span
@@ -275,7 +275,7 @@ class Replay(Module):
             The new state.
 
         Raises:
-            ValueError: For a priority outside 0 to 1e28.
+            ValueError: For a priority outside 0 to `1e38 / capacity`.
         """
         if self.priority_exponent is None:
             raise ValueError("priority_exponent=None, so draws are uniform. Pass one to Replay.")
@@ -286,7 +286,7 @@ class Replay(Module):
                 "index, and one priority for each draw."
             )
         if not checks.is_traced(priorities):
-            checks.number("priorities", priorities, 0, MAX_PRIORITY)
+            checks.number("priorities", priorities, 0, MAX_TOTAL / self.capacity)
         return self._set_priorities(state, index.astype(jnp.int32).ravel(), values.ravel())
 
     @property
@@ -384,11 +384,12 @@ class Replay(Module):
         values = priorities ** jnp.asarray(self.priority_exponent, jnp.float32)
         # Only a priority of 0 is never drawn, though 0 ** 0 is 1 and a small power may underflow.
         values = jnp.where(priorities == 0, 0, jnp.maximum(values, 1e-30))
-        is_fine = (priorities >= 0) & (jnp.maximum(priorities, values) <= MAX_PRIORITY)
+        most = MAX_TOTAL / self.capacity
+        is_fine = (priorities >= 0) & (jnp.maximum(priorities, values) <= most)
         checks.raise_if(
             (~is_fine & (index >= 0)).any(),
             "priorities has a value that is negative or not finite, or is above "
-            f"{MAX_PRIORITY:.0e}. Pass the absolute error, and check the loss for NaNs.",
+            f"{most:.0e}. Pass the absolute error, and check the loss for NaNs.",
         )
         trees = samplers.with_priorities(View(state), index, values, is_fine)
         return state._replace(priorities=trees)

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 
 from jaxframes.base.unroll import scan_unrolled_on_gpu, search_sorted
 
-# The sum of 2**31 such priorities still fits float32.
-MAX_PRIORITY = 1e28
+# The priorities of a full buffer may add up to this, which float32 holds with room to spare.
+MAX_TOTAL = 1e38
 
 
 class Priorities(NamedTuple):
