@@ -101,6 +101,8 @@ def used(name, env, value):
         result = [
             x._replace(info=jax.tree.map(lambda flag, x=x: flag & x.done, x.info)) for x in result
         ]
+    if name == "delay":  # It paid its first reward twice, and never its last. Each is 1.
+        result = [x._replace(reward=x.reward + x.info["opening"] - x.done) for x in result]
     return [np.asarray(leaf) for leaf in jax.tree.leaves(result)]
 
 

@@ -1,4 +1,4 @@
-"""Gives the states of version 0.1.0 the counts, rounding and width that they have gained."""
+"""Gives the states of version 0.1.0 the counts, rounding, limits and width that they lack."""
 
 import re
 from collections.abc import Mapping
@@ -42,6 +42,9 @@ def with_sums(leaves: dict[str, Any], expected: Mapping[str, Any]) -> dict[str, 
             is_narrow = leaves[name].dtype in (np.float16, jnp.bfloat16) and dtype == np.float32
             if is_narrow and not re.search(r"\b(env|observation|frames|values)\b", name):
                 migrated[name] = leaves[name].astype(dtype)  # A `Smooth`'s.
+        elif re.search(r"\bafter\.\d+\b.*\.clip$", name):
+            # A compact rollout's frozen `Normalize` had no limit by default.
+            migrated[name] = np.full(shape, np.inf, dtype)
         elif found := re.fullmatch(r"(.*?)(counts|rounding\.3)", name):
             source = found[1] + ("count" if found[2] == "counts" else "rounding.2")
             if source in leaves:

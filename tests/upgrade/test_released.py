@@ -28,7 +28,10 @@ def same_results(actual, released):
 @pytest.mark.third_party
 @pytest.mark.parametrize("name", saved_objects.NAMES)
 @pytest.mark.every_jax
-def test_every_stored_form_gives_the_released_results(name):
+def test_every_stored_form_gives_the_released_results(name, monkeypatch):
+    if name in ("random", "groups"):  # There, a final observation shared the next one's noise.
+        for module in "stream", "statistics":
+            monkeypatch.setattr(f"jaxframes.core.{module}.key_for_final", lambda key: key)
     saved = serialization.msgpack_restore((saved_objects.FOLDER / f"{name}.msgpack").read_bytes())
     env, like = saved_objects.stored(name)
     checkpoint = serialization.msgpack_restore(saved["checkpoint"])
@@ -39,9 +42,11 @@ def test_every_stored_form_gives_the_released_results(name):
         values.append(jf.from_checkpoint(env, saved["flax"], like=like))
     values.append(jf.from_checkpoint(env, values[1], like=like))
     for value in values:
-        assert list(map(jax.typeof, jax.tree.leaves(value))) == list(
-            map(jax.typeof, jax.tree.leaves(like))
-        )
+        # A pickled Normalize still has no limit, and so no leaf for one.
+        has_clip = name != "compact-frozen" or value is not values[1]
+        leaves = jax.tree.leaves_with_path(like)
+        expected = [x for path, x in leaves if has_clip or "clip" not in str(path[-1])]
+        assert list(map(jax.typeof, jax.tree.leaves(value))) == list(map(jax.typeof, expected))
         same_results(saved_objects.used(name, env, value), saved["results"])
     if name in saved_objects.PICKLED_ENVS:
         old_env = unpickle(saved["pickled env"])
