@@ -84,7 +84,7 @@ class CompactObservations(Module):
             for at, frames in by_path(self.frames).items()
         )
         for order in filter(is_at_hand, self.order.values() if fits else ()):
-            fits &= int(np.max(order)) == len(order) - 1
+            fits &= int(np.asarray(order).max()) == len(order) - 1
         if not fits:
             raise ValueError(
                 "These compact observations were cut or indexed along time, or have another axis "

@@ -134,6 +134,8 @@ def check_stream(stream: StreamTransform, spec: PyTree, key: jax.Array) -> None:
 
     state, _ = _started(stream, _at(xs, 0), key)
     ys, next_ys, expected, both = jax.lax.scan(step, state, (xs, first, next_xs))[1]
+    if stream.stochastic:  # The final output has draws of its own.
+        both, expected = both[:1], expected[:1]
     same_values(both, expected, f"{stream!r}'s step_with_final differs from its step.")
     bounds = named_leaves("y", declared)
     for name, leaf in named_leaves("y", ys).items():
