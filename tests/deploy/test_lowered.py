@@ -82,7 +82,12 @@ def cases_for(dtype):
     return [name for name, case in CASES.items() if dtype in case.dtypes and name not in lacking]
 
 
-@pytest.mark.parametrize("dtype", ALL)
+RARE = "float64", "int64", "int8", "bfloat16"
+
+
+@pytest.mark.parametrize(
+    "dtype", [pytest.param(name, marks=[pytest.mark.every_jax] * (name in RARE)) for name in ALL]
+)
 def test_under_onnxruntime(dtype):
     with jax.enable_x64("64" in dtype):  # Its sine and cosine are only so near to their zeros.
         check(cases_for(dtype), dtype, floor=1e-15 * (dtype == "float64"))

@@ -361,7 +361,7 @@ ANYWHERE = [
 def test_random_pipes_have_the_masked_values_and_gradients(seed):
     rng = np.random.default_rng(seed)
     beneath = rng.permutation([BEFORE[seed], rng.choice(BEFORE[:3]), rng.choice(ANYWHERE)])
-    above = rng.choice(ANYWHERE, 2, replace=False)
+    above = rng.choice([*ANYWHERE[:-1], lambda: jf.EpisodeStats(prefix="outer")], 2, replace=False)
 
     def run(strategy, weight, offset):
         def made(make):
