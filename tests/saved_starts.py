@@ -132,6 +132,24 @@ def filled_replay():
     return env, replay.fill(env), use
 
 
+def exports():
+    """The states of two exports, each of which adds its own reset."""
+    scaling = jf.freeze(jf.Normalize(), (np.ones(4, np.float32), np.full(4, 4, np.float32)))
+    env = jf.from_gymnax("CartPole-v1").pipe(
+        jf.EpisodeStats(), scaling, jf.Noise(0.0), jf.Smooth(0.5), jf.FrameStack(2)
+    )
+    env, action = env.vectorize(2), jnp.ones(2, int)
+    export, vector = jf.to_gymnax(env), jf.to_gymnasium(env)
+    vector.reset(seed=0)
+    vector.step(action)
+
+    def use(states):
+        vector.state = states[1]
+        return export.step(KEY, states[0], action)[0], vector.step(action)[0]
+
+    return env, (export.step(KEY, export.reset(KEY)[1], action)[1], vector.state), use
+
+
 # Each gives the env, what a user would store, and a function of that which goes on from it.
 KINDS = {
     kind.__name__: kind
@@ -145,6 +163,7 @@ KINDS = {
         grouped_windows,
         readme,
         filled_replay,
+        exports,
     )
 }
 PICKLED_ENVS = ["trials", "lasting", "chunks", "opponent", "delays", "grouped_windows"]

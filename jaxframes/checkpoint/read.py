@@ -101,7 +101,7 @@ def _as_saved(leaf: Any, entry: dict[str, Any]) -> Any:
     return np.asarray(entry.get("value", leaf)).astype(dtype)
 
 
-def read_bare_state(saved: PyTree, expected: Leaves) -> tuple[Header, Leaves]:
+def read_bare_state(saved: PyTree, pipe: Pipe, expected: Leaves) -> tuple[Header, Leaves]:
     """Flax and orbax keep each leaf's path, whichever containers they give back."""
     entries: Header = {}
     leaves: Leaves = {}
@@ -117,5 +117,5 @@ def read_bare_state(saved: PyTree, expected: Leaves) -> tuple[Header, Leaves]:
     if leaves.keys() != expected.keys() or any(x.dtype.itemsize == 2 for x in leaves.values()):
         from jaxframes.upgrade import format_1
 
-        leaves = format_1.migrate_leaves(leaves, expected)
+        leaves = format_1.migrate_leaves(leaves, expected, pipe)
     return {"leaves": entries}, leaves

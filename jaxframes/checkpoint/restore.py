@@ -57,7 +57,7 @@ def from_checkpoint(env: Env, checkpoint: PyTree, like: PyTree = None) -> PyTree
             "to_checkpoint gave, or a file's bytes. For a state that was saved bare, pass like=."
         )
     else:
-        header, leaves = read_bare_state(saved, expected)
+        header, leaves = read_bare_state(saved, env.pipe(), expected)
     if different := sorted(leaves.keys() ^ expected.keys()):
         raise ValueError(
             f"checkpoint is of another pipe, or of another tree than like: they differ in the "

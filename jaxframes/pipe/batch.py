@@ -65,9 +65,8 @@ class OneEnv(Module):
             key, number, counted, states, inputs, params = own
             pooled = pooling(join_arrays(layout, arrays), self.axis_names, counted)
             origin = None if number is None else EnvKey(key, batch_key, number)
-            outermost = layers_of(with_own_params(env, params), pooled, Brief(key_origin=origin))[
-                -1
-            ]
+            brief = Brief(key_origin=origin)
+            outermost = layers_of(with_own_params(env, params), pooled, brief)[-1]
             nested = states and put_shared(nest(*states), statistics)
             nested, timestep = fn(outermost, key, nested, inputs)
             nested, new = take_shared(nested)

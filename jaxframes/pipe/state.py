@@ -36,14 +36,14 @@ def unnest(state: Pair, depth: int) -> tuple[PyTree, tuple[PyTree, ...]]:
     return join_report(*state), tuple(reversed(own_states))
 
 
-def bare_state(state: Pair, depth: int) -> PyTree:
-    """The bare env's, within the state of the layer at this depth."""
-    return state[0] if depth == 1 else bare_state(state[0], depth - 1)
+def base_state(state: Pair, depth: int) -> Pair:
+    """The bare env's state and the report, within the state of the layer at this depth."""
+    return state if depth == 1 else base_state(state[0], depth - 1)
 
 
 def report_in(state: Pair, depth: int) -> Any:
-    """The report within the state of the layer at this depth, or None."""
-    return state[1] if depth == 1 else report_in(state[0], depth - 1)
+    """None where nothing is reported."""
+    return base_state(state, depth)[1]
 
 
 def with_report(state: Pair, depth: int, report: Report | None) -> Pair:

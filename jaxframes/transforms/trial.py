@@ -18,7 +18,7 @@ from jaxframes.pipe.fresh_starts import with_fresh_starts
 from jaxframes.pipe.layer import Layer, as_layer, told
 from jaxframes.pipe.restarts import require_no_reset_beneath
 from jaxframes.pipe.start_plan import Strategy
-from jaxframes.pipe.state import bare_state
+from jaxframes.pipe.state import base_state
 from jaxframes.pipe.turns import decision_of, with_decision
 
 EPISODE_DONE, EPISODE_TERMINATED, RETURNS = (
@@ -78,9 +78,8 @@ class Trial(Transform):
         inner, timestep = env.init(key)
         zeros = zeros_like(jax.tree.map(for_summing, timestep.reward))
         returns = repeated(zeros, self._num_returns) if self._num_returns else None
-        return (inner, TrialState(jnp.zeros((), jnp.int32), returns, returns)), _reported(
-            timestep, returns
-        )
+        own = TrialState(jnp.zeros((), jnp.int32), returns, returns)
+        return (inner, own), _reported(timestep, returns)
 
     def step(self, env: Env, key: jax.Array, state: Pair, action: PyTree) -> tuple[Pair, TimeStep]:
         def step() -> tuple[PyTree, TimeStep]:
@@ -103,10 +102,8 @@ class Trial(Transform):
 
         current = inner, decision_of(env, timestep)
         inner, decision = with_fresh_starts(start, again, current, self.strategy, step_work)
-        timestep = with_decision(timestep, decision)
-        return (inner, TrialState(num_ended, returns, rounding)), _reported(
-            timestep, returns
-        )._replace(
+        timestep = _reported(with_decision(timestep, decision), returns)
+        return (inner, TrialState(num_ended, returns, rounding)), timestep._replace(
             final_observation=timestep.observation,
             terminated=timestep.terminated & ~again,
             truncated=timestep.truncated & ~again,
@@ -122,7 +119,7 @@ def _on_same_draws(env: Env, state: Pair) -> Layer:
     """Only the bare env's are kept, so that a `Levels` beneath still chooses its own."""
     if (bare := base_of(env).bare).params is None:
         return as_layer(env)
-    state = bare_state(state, as_layer(env).depth)
+    state = base_state(state, as_layer(env).depth)[0]
     fields = bare.task_fields if isinstance(bare, DrawsTask) else ()
     task = {name: getattr(bare.backend_state(state), name) for name in fields}
     return told(env, drawn=bare.backend_params(state), task=task)

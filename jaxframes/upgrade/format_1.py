@@ -17,8 +17,9 @@ from jaxframes.base import checks
 from jaxframes.base.module import Module
 from jaxframes.multiagent.group import default_group_map
 from jaxframes.pipe.pipe import Pipe
+from jaxframes.upgrade.exports import with_reset_moved
 from jaxframes.upgrade.rings import with_queues, with_row_numbers
-from jaxframes.upgrade.sums import with_sums
+from jaxframes.upgrade.sums import with_counts, with_limits, with_rounding, with_wide_filters
 from jaxframes.upgrade.trials import with_trial_entries
 
 Header = dict[str, Any]
@@ -28,6 +29,8 @@ ANY = "any"  # Format 1's word for a float, an array or a function.
 UNRECORDED = "strategy", "keep_raw", "group_map"
 FIRST_ATARI = ["FrameSkip", "Grayscale", "Resize", "FrameStack"]
 RAW_TRANSFORMS = "the transforms with keep_raw=True, whose inputs replay stores,"
+MIGRATIONS: Any = with_queues, with_trial_entries, with_wide_filters, with_limits, with_counts
+MIGRATIONS += with_rounding, with_row_numbers
 
 
 def verified(header: Header, leaves: Leaves) -> Leaves:
@@ -58,9 +61,10 @@ def _checksum(header: Header, leaves: Leaves) -> str:
     return f"{total:08x}"
 
 
-def migrate_leaves(leaves: Leaves, expected: Leaves) -> Leaves:
+def migrate_leaves(leaves: Leaves, expected: Leaves, pipe: Pipe) -> Leaves:
     """Format 2's leaves, named and shaped as those `expected`. Any that already are stay."""
-    for migration in with_queues, with_trial_entries, with_sums, with_row_numbers:
+    leaves = with_reset_moved(leaves, expected, pipe)
+    for migration in MIGRATIONS:
         leaves = migration(leaves, expected)
     return leaves
 
@@ -78,7 +82,7 @@ def migrate(
     description |= _arguments("transforms", _in_order_of(pipe, layers), pipe.transforms)
     description |= _groups(header, pipe, present)
     description |= _settings(header.get("settings", {}), pipe, present)
-    leaves, keys = migrate_leaves(leaves, expected), header.get("keys", {})
+    leaves, keys = migrate_leaves(leaves, expected, pipe), header.get("keys", {})
     entries = {
         name: {"key": keys.get(name), "host": name in header.get("wide", ())} for name in leaves
     }

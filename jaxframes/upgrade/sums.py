@@ -33,27 +33,51 @@ def pipe_state(env: Any, transforms: tuple[Any, ...], statistics: Any) -> PipeSt
     return PipeState(env, tuple(map(own, transforms)), statistics)
 
 
-def with_sums(leaves: dict[str, Any], expected: Mapping[str, Any]) -> dict[str, Any]:
-    """Leaves by dotted path."""
-    migrated = dict(leaves)
-    for name, like in expected.items():
-        shape, dtype = np.shape(like), getattr(like, "dtype", None)
-        if name in leaves:
-            is_narrow = leaves[name].dtype in (np.float16, jnp.bfloat16) and dtype == np.float32
-            if is_narrow and not re.search(r"\b(env|observation|frames|values)\b", name):
-                migrated[name] = leaves[name].astype(dtype)  # A `Smooth`'s.
-        elif re.search(r"\bafter\.\d+\b.*\.clip$", name):
-            # A compact rollout's frozen `Normalize` had no limit by default.
-            migrated[name] = np.full(shape, np.inf, dtype)
-        elif found := re.fullmatch(r"(.*?)(counts|rounding\.3)", name):
-            source = found[1] + ("count" if found[2] == "counts" else "rounding.2")
-            if source in leaves:
-                migrated[name] = _for_each_element(leaves[source], shape)
-        elif (own := name.partition("rounding")[0]) != name and (
-            f"{own}episode_length" in leaves or f"{own}num_ended" in leaves
-        ):
-            migrated[name] = np.zeros(shape, dtype)
-    return migrated
+# These take leaves by dotted path.
+
+
+def with_wide_filters(leaves: dict[str, Any], expected: Mapping[str, Any]) -> dict[str, Any]:
+    """A `Smooth` of 16-bit values kept its state in 16 bits."""
+    return leaves | {
+        name: leaf.astype(np.float32)
+        for name, leaf in leaves.items()
+        if leaf.dtype in (np.float16, jnp.bfloat16)
+        and getattr(expected.get(name), "dtype", None) == np.float32
+        and not re.search(r"\b(env|observation|frames|values)\b", name)
+    }
+
+
+def with_limits(leaves: dict[str, Any], expected: Mapping[str, Any]) -> dict[str, Any]:
+    """A compact rollout's frozen `Normalize` had no limit by default."""
+    return leaves | {
+        name: np.full(np.shape(expected[name]), np.inf, getattr(expected[name], "dtype", None))
+        for name in expected.keys() - leaves.keys()
+        if re.search(r"\bafter\.\d+\b.*\.clip$", name)
+    }
+
+
+def with_counts(leaves: dict[str, Any], expected: Mapping[str, Any]) -> dict[str, Any]:
+    """All the elements of running statistics shared one count."""
+    sources = {
+        name: found[1] + ("count" if found[2] == "counts" else "rounding.2")
+        for name in expected.keys() - leaves.keys()
+        if (found := re.fullmatch(r"(.*?)(counts|rounding\.3)", name))
+    }
+    return leaves | {
+        name: _for_each_element(leaves[source], np.shape(expected[name]))
+        for name, source in sources.items()
+        if source in leaves
+    }
+
+
+def with_rounding(leaves: dict[str, Any], expected: Mapping[str, Any]) -> dict[str, Any]:
+    """The sums of `EpisodeStats` and `Trial` kept no record of what rounding dropped."""
+    return leaves | {
+        name: np.zeros(np.shape(expected[name]), expected[name].dtype)
+        for name in expected.keys() - leaves.keys()
+        if (own := name.partition("rounding")[0]) != name
+        and (f"{own}episode_length" in leaves or f"{own}num_ended" in leaves)
+    }
 
 
 def _for_each_element(count: Any, shape: tuple[int, ...]) -> Any:

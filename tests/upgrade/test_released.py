@@ -118,8 +118,8 @@ def test_every_state_that_the_third_release_added_gives_its_results(name, tmp_pa
     opened, *others = (jf.from_checkpoint(env, form, like=blank) for form in forms)
     same_results(saved_starts.results(use, opened), saved["results"])
     saved_again = jf.from_checkpoint(env, jf.to_checkpoint(env, opened), like=blank)
-    # A pickle does not say which count is a trial's, so only `from_checkpoint` can complete that.
-    for value in (*others, *forms[-1:] * (name != "trials"), saved_again):
+    # A pickle does not say which transform owns which state, so these need `from_checkpoint`.
+    for value in (*others, *forms[-1:] * (name not in ("trials", "exports")), saved_again):
         same(value, opened, equal_nan=name == "trials")
     if name in saved_starts.PICKLED_ENVS:
         envs = unpickle(saved["pickled env"]), env
