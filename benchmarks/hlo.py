@@ -117,6 +117,15 @@ class Program:
         inside = (part for name in one.called("calls") for part in self.computations[name])
         return [one, *(deeper for part in inside for deeper in self._parts(part))]
 
+    def _untouched(self, one: Instruction) -> int:
+        """A scatter works in place, but is priced as if it read and wrote its whole operand."""
+        parts = {part.name: part for part in self._parts(one)}
+        return sum(
+            max(x.num_bytes - parts[update].num_bytes, 0)
+            for x in parts.values()
+            if x.opcode == "scatter" and (update := re.findall(r"%([\w.-]+)", x.rest)[2]) in parts
+        )
+
     def _kernel_cost(self, one: Instruction) -> Cost | None:
         chip, opcodes = self.chip, [part.opcode for part in self._parts(one)]
         if FREE.fullmatch(one.opcode) or re.search('"(AllocateBuffer|ConcatBitcast)"', one.rest):
@@ -129,6 +138,9 @@ class Program:
         copies = one.opcode in ("copy", "reshape")
         if estimate:
             microseconds = float(estimate[1]) / chip.units_per_microsecond
+            microseconds = max(
+                microseconds - 2 * self._untouched(one) / chip.bytes_per_microsecond, 0
+            )
         else:
             microseconds = copies * 2 * one.num_bytes / chip.bytes_per_microsecond
         return Cost(

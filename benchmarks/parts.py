@@ -229,8 +229,8 @@ CASES = {
     "offline-vectors-32": lambda: offline((128, 1024, 4), jnp.float32, 32),
     "offline-breakout": lambda: offline((32, 1024, 10, 10, 4), jnp.float32),
     "offline-pixels": lambda: offline((32, 256, 84, 84), jnp.uint8),
-    "replay-cartpole": lambda: replay(tasks.cartpole, cpu=0.95, gpu=0.7),
-    "replay-pixels": lambda: replay(tasks.rendered),
+    "replay-cartpole": lambda: replay(tasks.cartpole, cpu=1, gpu=0.8),
+    "replay-pixels": lambda: replay(tasks.rendered, gpu=0.8),
     **{
         f"{part}-{network}": functools.partial(*job, network)
         for part, job in {

@@ -62,7 +62,7 @@ def playing_back(num_envs: int | None) -> Case:
 
 def futures(env: jf.Env, episode_length: int) -> Case:
     env = env.pipe(jf.TimeLimit(episode_length), jf.AutoReset(), jf.FrameStack(4)).vectorize(16)
-    replay = jf.Replay(env, 16 * 2048, keep_terminal=True, min_episode_length=episode_length)
+    replay = jf.Replay(env, 16 * 2048, min_episode_length=episode_length)
     action = jnp.zeros((16, *env.action_spec.shape), env.action_spec.dtype)
 
     def add(carry: PyTree, key: jax.Array) -> PyTree:
@@ -80,13 +80,11 @@ def futures(env: jf.Env, episode_length: int) -> Case:
             # The batch is carried, so it is made whole.
             blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(draw, None, KEY)[0])
             batch = jax.lax.scan(draw, blank, jax.random.split(KEY, NUM_DRAWS))[0]
-            return batch if future is None else (batch[:7], batch[7:])
+            return batch._replace(future_observation=None, future_offset=None), batch[-2:]
 
-        return jitted(
-            run, buffer, probed=False, check=lambda ours, plain: equal(ours[0], tuple(plain))
-        )
+        return jitted(run, buffer, probed=False, check=lambda ours, plain: equal(ours[0], plain[0]))
 
-    return Case({"ours": side("uniform"), "plain": side(None)}, {("ours", "plain"): 1 / 1.6})
+    return Case({"ours": side("uniform"), "plain": side(None)}, {("ours", "plain"): 1 / 1.4})
 
 
 CASES = {

@@ -1,4 +1,4 @@
-"""Adding and sampling in a full buffer, beside flashbax's own buffers of whole stacks."""
+"""Replay beside flashbax's own buffers of whole stacks, and `extend` beside a scan of `add`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxframes as jf
-from benchmarks.harness import Case, Side
-from benchmarks.tasks import KEY
+from benchmarks.harness import Case, Side, identical
+from benchmarks.tasks import KEY, cartpole
 from jaxframes.base.trees import PyTree
 
 NUM_ENVS, LENGTH, NUM_STEPS = 16, 1024, 64
@@ -107,7 +107,53 @@ def beside_flashbax(sequences: bool, prioritised: bool) -> Case:
     return Case({"ours": own, "flashbax": other}, {("ours", "flashbax"): 1}, limits)
 
 
+def _adding(env: jf.Env, length: int, exponent: float | None, at_once: bool) -> Side:
+    """Adds 128 steps to a donated buffer. A scan is given just the timesteps, made beforehand."""
+    replay = jf.Replay(env, length * (env.num_envs or 1), priority_exponent=exponent)
+    start = env.init(KEY)
+    (_, last, _), steps = jax.jit(lambda: jf.rollout(env, None, KEY, 128, start=start))()
+    # The rollout ends where it began, so that each run goes on from the one before.
+    last = last._replace(observation=start[1].observation, first=start[1].first)
+
+    def later(xs: jax.Array, x: jax.Array) -> jax.Array:
+        return jnp.concatenate([xs[1:], x[None]])
+
+    seen = later(steps.observation, last.observation), later(steps.first, last.first), None
+    outcome = steps.valid, steps.reward, steps.terminated, steps.truncated
+    timesteps = jf.TimeStep(*seen, *outcome, steps.next_observation, {})
+
+    def one_by_one(buffer: PyTree, *inputs: PyTree) -> PyTree:
+        return jax.lax.scan(lambda x, step: (replay.add(x, *step), None), buffer, inputs)[0]
+
+    use, inputs = (
+        (replay.extend, (steps, last)) if at_once else (one_by_one, (steps.action, timesteps))
+    )
+    buffer = replay.init(start[1])
+    program = jax.jit(use, donate_argnums=0).lower(buffer, *inputs).compile()
+
+    def run() -> PyTree:
+        nonlocal buffer
+        buffer = program(buffer, *inputs)
+        return buffer
+
+    memory = program.memory_analysis()
+    peak = memory.argument_size_in_bytes + memory.temp_size_in_bytes
+    return Side(run, peak_bytes=peak, check=identical, hlo=program.as_text)
+
+
+def extending(env: jf.Env, num_envs: int, exponent: float | None = None) -> Case:
+    env = env.pipe(jf.TimeLimit(32), jf.AutoReset(), jf.FrameStack(4)).vectorize(num_envs)
+    sides = {name: _adding(env, 512, exponent, name == "extend") for name in ("extend", "add")}
+    sides["ten times the capacity"] = large = _adding(env, 5120, exponent, True)
+    large.check, growth = None, large.peak_bytes / sides["extend"].peak_bytes
+    targets = {("extend", "add"): 1, ("ten times the capacity", "extend"): 0.1}
+    return Case(sides, targets, {"memory at ten times the capacity": (growth, 10)})
+
+
 CASES = {
+    "extend-cartpole": lambda: extending(cartpole().env, 128),
+    "extend-priorities": lambda: extending(cartpole().env, 128, EXPONENT),
+    "extend-pixels": lambda: extending(Screen(), NUM_ENVS),
     "flashbax-transitions": lambda: beside_flashbax(False, False),
     "flashbax-sequences": lambda: beside_flashbax(True, False),
     "flashbax-priorities": lambda: beside_flashbax(False, True),

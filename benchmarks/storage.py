@@ -113,7 +113,7 @@ def replay_growth() -> Case:
             carry, batches = program(carry)
             return batches
 
-        while not carry[1].is_full:
+        while carry[1].num_added < capacity // 100:
             run()
         return Side(run, hlo=program.as_text)
 

@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 import jaxframes as jf
 
-NUM_ENVS, BATCH_SIZE, STEPS_PER_TARGET = 32, 64, 125
+NUM_ENVS, BATCH_SIZE, ROLLOUT_LENGTH, STEPS_PER_TARGET = 32, 64, 5, 125
 Curve = tuple[np.ndarray, np.ndarray]
 
 
@@ -50,36 +50,45 @@ def train(total_steps: int = 500_000, seed: int = 0, exponent: float = 0.5) -> C
         weights = (batch.probability.min() / batch.probability) ** 0.5
         return jnp.mean(weights * optax.huber_loss(errors)), abs(errors) + 1e-3
 
+    def explore(
+        params: ArrayTree, epsilon: float, key: jax.Array, timestep: jf.TimeStep, _: None
+    ) -> jax.Array:
+        explore_key, action_key = jax.random.split(key)
+        return jnp.where(
+            jax.random.bernoulli(explore_key, epsilon, (NUM_ENVS,)),
+            jax.random.randint(action_key, (NUM_ENVS,), 0, env.action_spec.n),
+            network.apply(params, timestep.observation).argmax(-1),
+        )
+
     @functools.partial(jax.jit, donate_argnums=0)  # Donation lets the buffer change in place.
     def run_round(carry: ArrayTree, key: jax.Array, epsilon: float) -> ArrayTree:
         target = carry[0][0]
 
-        def step(carry: ArrayTree, key: jax.Array) -> ArrayTree:
-            (params, moments), state, observation, buffer = carry
-            explore_key, action_key, env_key, sample_key = jax.random.split(key, 4)
-            action = jnp.where(
-                jax.random.bernoulli(explore_key, epsilon, (NUM_ENVS,)),
-                jax.random.randint(action_key, (NUM_ENVS,), 0, env.action_spec.n),
-                network.apply(params, observation).argmax(-1),
-            )
-            state, timestep = env.step(env_key, state, action)
-            buffer = replay.add(buffer, action, timestep)
-            batch = replay.sample(buffer, sample_key, BATCH_SIZE)
+        def learn(carry: ArrayTree, key: jax.Array) -> ArrayTree:
+            (params, moments), buffer = carry
+            batch = replay.sample(buffer, key, BATCH_SIZE)
             gradient, errors = jax.grad(loss, has_aux=True)(params, target, batch)
-            buffer = replay.set_priorities(buffer, batch.index, errors)
-            # Until there is a transition to draw, the batch is not valid and its loss is NaN.
-            gradient = jax.tree.map(lambda x: jnp.where(batch.valid.all(), x, 0), gradient)
             change, moments = optimizer.update(gradient, moments)
-            carry = (optax.apply_updates(params, change), moments), state, timestep.observation
-            return (*carry, buffer), (timestep.info["episode_return"], timestep.done)
+            learner = optax.apply_updates(params, change), moments
+            return (learner, replay.set_priorities(buffer, batch.index, errors)), None
 
-        carry, (returns, done) = jax.lax.scan(step, carry, jax.random.split(key, STEPS_PER_TARGET))
+        def collect_and_learn(carry: ArrayTree, key: jax.Array) -> ArrayTree:
+            (learner, buffer, start), (env_key, key) = carry, jax.random.split(key)
+            policy = functools.partial(explore, learner[0], epsilon)
+            end, steps = jf.rollout(env, policy, env_key, ROLLOUT_LENGTH, start=start)
+            buffer = replay.extend(buffer, steps, end.timestep)
+            keys = jax.random.split(key, ROLLOUT_LENGTH)  # One update for each step of the batch.
+            (learner, buffer), _ = jax.lax.scan(learn, (learner, buffer), keys)
+            return (learner, buffer, end[:2]), (steps.info["episode_return"], steps.done)
+
+        keys = jax.random.split(key, STEPS_PER_TARGET // ROLLOUT_LENGTH)
+        carry, (returns, done) = jax.lax.scan(collect_and_learn, carry, keys)
         return carry, jnp.mean(returns, where=done)
 
     env_key, network_key, test_key, *keys = jax.random.split(jax.random.key(seed), rounds + 3)
     (state, timestep), curve = env.init(env_key), np.zeros(rounds)
     params = network.init(network_key, timestep.observation)
-    carry = (params, optimizer.init(params)), state, timestep.observation, replay.init(timestep)
+    carry = (params, optimizer.init(params)), replay.init(timestep), (state, timestep)
     for i, key in enumerate(tqdm(keys, mininterval=5, leave=False)):
         carry, curve[i] = run_round(carry, key, exploration(i))
 

@@ -56,7 +56,8 @@ def run(env, state, times):
 
 def filled_replay():
     env = clock(jf.TimeLimit(3), RESET, jf.FrameStack(2))
-    replay, (state, start) = jf.Replay(env, 12, min_episode_length=3), env.init(KEY)
+    replay = jf.Replay(env, 12, min_episode_length=3, keep_terminal=False)
+    state, start = env.init(KEY)
     buffer = replay.init(start)
     for timestep in run(env, state, range(8))[1]:
         buffer = replay.add(buffer, timestep.info["action"], timestep)

@@ -30,7 +30,7 @@ with jax.log_compiles():
 @pytest.mark.every_jax
 def test_a_second_process_finds_a_training_step_with_replay(tmp_path):
     # These options warn through a callback, which older versions never cache.
-    options = {"priority_exponent": 0.5, "keep_terminal": True}
+    options = {"priority_exponent": 0.5}
     script = SCRIPT.format(options=options if jax.__version_info__ >= (0, 12) else {})
     settings = {
         "JAX_COMPILATION_CACHE_DIR": str(tmp_path),

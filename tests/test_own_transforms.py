@@ -144,13 +144,14 @@ def test_compact_rollouts_and_checkpoints(name):
 @pytest.mark.slow
 def test_replay(name):
     env = Dice((2,)).pipe(*PIPES[name]()).vectorize(3)
-    options = {"discount": 0.5, "min_episode_length": 1, "keep_terminal": True}
+    options = {"discount": 0.5, "min_episode_length": 1}
     if name in CHANGES_THE_STACK:
         with pytest.warns(UserWarning, match="frames for each step instead of 1. Move"):
             replay = jf.Replay(env, 60, **options)
     elif name == "normaliser":
-        with pytest.warns(UserWarning, match="keep_raw=True"):
-            replay = jf.Replay(env, 60, **options)
+        with pytest.raises(ValueError, match="keep_raw=True"):
+            jf.Replay(env, 60, **options)
+        replay = jf.Replay(env, 60, allow_stale=True, **options)
     else:
         replay = jf.Replay(env, 60, **options)
     buffer, *history = fill(env, replay, 33)
@@ -158,7 +159,7 @@ def test_replay(name):
     expected = tuple(map(np.array, zip(*(real[a.tobytes()][1] for a in batch.action), strict=True)))
     same((batch.observation, batch.reward, batch.next_observation), expected[:3], 1e-6)
     if name not in (*CHANGES_THE_STACK, "override"):
-        assert buffer.slots.frame.shape == (3, 20, 2)
+        assert buffer.frames.shape[2:] == (2,)
 
 
 @pytest.mark.parametrize("make", [lambda: Motion(1, 2), frozen, lambda: DoubledStack(2)])

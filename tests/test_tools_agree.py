@@ -82,18 +82,20 @@ def compact(pipe, steps):
 def replay(pipe, steps):
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Replay cannot read single frames")
-        store = jf.Replay(pipe, NUM_STEPS + 1, min_episode_length=1, keep_terminal=True, extras=0)
+        store = jf.Replay(pipe, NUM_STEPS + 1, min_episode_length=1, extras=0)
 
     def step(carry, t):
         state, timestep = pipe.step(KEY, carry[0], jnp.asarray(steps.action)[t])
-        return (state, store.add(carry[1], jnp.zeros(2), timestep, extras=t)), None
+        return (state, store.add(carry[1], jnp.zeros(2), timestep, extras=t), timestep), None
 
     def drawn():
-        state, start = pipe.init(KEY)
-        buffer = jax.lax.scan(step, (state, store.init(start)), jnp.arange(NUM_STEPS))[0][1]
-        return store.sample(buffer, KEY, 200)
+        (state, start), times = pipe.init(KEY), jnp.arange(NUM_STEPS)
+        _, added, last = jax.lax.scan(step, (state, store.init(start), start), times)[0]
+        extended = store.extend(store.init(start), steps, last, extras=times)
+        return store.sample(added, KEY, 200), store.sample(extended, KEY, 200)
 
-    batch = jax.device_get(jax.jit(drawn)())
+    batch, other = jax.device_get(jax.jit(drawn)())
+    same(other._replace(action=None), batch._replace(action=None), 1e-4)
     assert set(batch.extras) == set(np.flatnonzero(steps.valid))
     for name in ("observation", "next_observation", "reward"):
         same(getattr(batch, name), getattr(steps, name)[batch.extras], 1e-4)

@@ -3,7 +3,6 @@
 import difflib
 import math
 import operator
-import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -242,27 +241,21 @@ def flag(name: str, value: object) -> bool:
 
 
 def raise_if(is_bad: Any, message: str) -> None:
-    """Raises a ValueError. From a compiled program, that comes within JAX's runtime error."""
+    """Raises a ValueError. From a compiled program, that comes within JAX's runtime error.
+
+    Before jax 0.12, its callback keeps a program out of the persistent cache.
+    """
 
     def fail() -> None:
         raise ValueError(message)
 
-    _call_if(is_bad, fail)
-
-
-def warn_if(is_bad: jax.Array, message: str) -> None:
-    _call_if(is_bad, lambda: warnings.warn(message, stacklevel=1))
-
-
-def _call_if(is_bad: jax.Array, fn: Callable[[], None]) -> None:
-    """Before jax 0.12, its callback keeps a program out of the persistent cache."""
-    if is_at_hand(is_bad):
-        return fn() if is_bad else None
-
     def call(_: jax.Array) -> jax.Array:
-        jax.debug.callback(fn)
+        jax.debug.callback(fail)
         return jnp.zeros_like(is_bad)
 
-    # Not `cond`, which under vmap would call the host at every step.
-    with jax.named_scope(CHECK_SCOPE):
-        jax.lax.while_loop(lambda is_bad: is_bad, call, is_bad)
+    if not is_at_hand(is_bad):
+        # Not `cond`, which under vmap would call the host at every step.
+        with jax.named_scope(CHECK_SCOPE):
+            jax.lax.while_loop(lambda is_bad: is_bad, call, is_bad)
+    elif is_bad:
+        fail()

@@ -290,7 +290,7 @@ def conform(name: str, value: PyTree, spec: PyTree, batch: tuple[int, ...] = ())
         if array.shape == () and shape == (1,) and not batch and jax.typeof(array).weak_type:
             array = array.reshape(shape)
         if array.shape != shape:
-            envs = f", one for each of {batch[0]} envs" if batch else ""
+            envs = f", one for each of {batch[0]} envs" if len(batch) == 1 else ""
             raise ValueError(f"{where} has shape {array.shape}. Pass shape {shape}{envs}.")
         # By the given dtype, since jnp.asarray narrows NumPy's int64 without a check.
         dtype = getattr(raw, "dtype", array.dtype)

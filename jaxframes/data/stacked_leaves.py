@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from jaxframes.base.module import Module
 from jaxframes.base.platforms import computed_once
-from jaxframes.base.trees import Path, PyTree, by_path, get_entry, set_entry
+from jaxframes.base.trees import Path, PyTree, by_path, set_entry
 from jaxframes.core.stream import Part, StreamTransform
 from jaxframes.pipe.containers import Chain
 from jaxframes.pipe.layer import Layer
@@ -31,16 +31,14 @@ class StackedLeaf(Module):
         self.after: tuple[StreamTransform, ...] = ()
         self.undo: Any = None  # For replay: the inverse of those streams, if they have one.
 
-    def rebuild(
-        self, back: Callable[[jax.Array], jax.Array], age: jax.Array, newest: Any = None
-    ) -> PyTree:
+    def rebuild(self, back: Callable[[jax.Array], jax.Array], age: jax.Array) -> PyTree:
         """The observations of samples of these ages. `back([samples, slots])` gives frames."""
         back = functools.partial(slots.gathered, back)
         if self.members:
             age = jnp.repeat(age[:, None], self.members, axis=1)
-            stacks = rebuilt(self.stack, lambda lags: back(lags[:, 0]).swapaxes(1, 2), age, newest)
+            stacks = rebuilt(self.stack, lambda lags: back(lags[:, 0]).swapaxes(1, 2), age)
         else:
-            stacks = rebuilt(self.stack, back, age, newest)
+            stacks = rebuilt(self.stack, back, age)
         # Fused with its reader, a CPU's gather goes element by element, and is six times as slow.
         stacks = computed_once(stacks)
         if not self.after:
@@ -54,16 +52,11 @@ def rebuild_all(
     newest: PyTree,
     back: Callable[[StackedLeaf, jax.Array], jax.Array],
     age: jax.Array,
-    stored: bool = True,
 ) -> PyTree:
-    """Whole observations, from `newest`, which has one frame in place of each stack.
-
-    If that frame is not `stored` where `back` looks, it is put in.
-    """
+    """Whole observations, from `newest`, which has one frame in place of each stack."""
     observation = newest
     for leaf in leaves:
-        latest = None if stored else get_entry(newest, leaf.path)
-        stacks = leaf.rebuild(functools.partial(back, leaf), age, latest)
+        stacks = leaf.rebuild(functools.partial(back, leaf), age)
         observation = set_entry(observation, leaf.path, stacks)
     return observation
 

@@ -1,7 +1,5 @@
 """A replay buffer that stores each frame once."""
 
-import functools
-import warnings
 from typing import Any, Literal, TypeAlias
 
 import jax
@@ -10,56 +8,62 @@ import jax.numpy as jnp
 from jaxframes.base import checks
 from jaxframes.base.module import Module, compiled
 from jaxframes.base.static import Static
-from jaxframes.base.trees import Numbers, PyTree, repeated
-from jaxframes.core.env import Env, batch_shape, require_env
-from jaxframes.core.specs import conform, describe, shapes_of
-from jaxframes.core.timestep import TimeStep, map_observations
-from jaxframes.data.play_back import InOrder
-from jaxframes.pipe.pipe import Pipe, known_time_limit, with_transforms
-from jaxframes.replay import filling, futures, samplers, sequences, store, transitions
-from jaxframes.replay.columns import INFO, Columns, listed
+from jaxframes.base.trees import Numbers, PyTree
+from jaxframes.core.env import Env, require_env
+from jaxframes.core.timestep import TimeStep
+from jaxframes.data.trajectory import Trajectory
+from jaxframes.replay import (
+    filling,
+    rollouts,
+    samplers,
+    sequences,
+    transitions,
+    write_back,
+    writing,
+)
+from jaxframes.replay.columns import Columns
 from jaxframes.replay.devices import sharded
-from jaxframes.replay.observations import Observations, newest_frames, readable_stacks
-from jaxframes.replay.priorities import MAX_TOTAL, Priorities
-from jaxframes.replay.raw_values import RawValues
-from jaxframes.replay.store import ReplayState, View
-from jaxframes.streams.window import span
-from jaxframes.transforms.added_reset import with_reset
+from jaxframes.replay.futures import checked_future, with_future
+from jaxframes.replay.intake import Intake, require_fit
+from jaxframes.replay.observations import Observations
+from jaxframes.replay.resizing import resized
+from jaxframes.replay.sequences import Sequences
+from jaxframes.replay.store import MAX_CAPACITY, ReplayState, View, num_frames
+from jaxframes.replay.transitions import Transitions
 
 
 class Replay(Module):
-    """Replay of a pipe's transitions or sequences, at about one frame for each step.
+    """A replay buffer of a pipe's transitions or sequences, at about one frame for each step.
 
-    A draw never crosses the write position or an overwritten frame. A transition never crosses an
-    episode boundary, and is never a step that is not `valid`. Jit `add` and `set_priorities` with
-    the state donated, and they work in place. A sharded batch's steps stay on its devices.
+    It keeps each episode's true final observation, and a transition never crosses an episode
+    boundary. Jit the methods that return a state with that donated, and they work in place. A
+    sharded batch's steps stay on its devices.
 
     Args:
         env: The pipe that the timesteps come from.
         capacity: How many timesteps to hold, over all envs.
         n_step: The most steps that a sampled transition's reward sums.
         discount: The discount per step.
-        min_episode_length: Leaves room for one final frame in this many steps. A same-step reset
-            needs that room for each truncation. If it runs out, `state.num_lost` grows.
-        keep_terminal: Keep the final frames of terminations too. Without this their
-            `next_observation`, which is never bootstrapped from, repeats the frame before. With
-            it, drawing warns while `min_episode_length` leaves them too little room.
+        min_episode_length: Leaves room for one final frame in this many steps. Where episodes are
+            shorter on average, the oldest steps leave sooner.
+        keep_terminal: False saves the final frames of terminations that a reset replaced. Their
+            `next_observation`, which is never bootstrapped from, then repeats the frame before.
         extras: One env's example of what `add` stores with each action, such as a recurrent state.
         action_masks: Store the legal actions of each observation and of its successor.
         agent_done: Store each agent's flag from `info["agent_done"]`.
         priority_exponent: Draw in proportion to `priority ** priority_exponent`. A new step gets
             the highest priority so far, which at first is 1.
+        allow_stale: Store what a live normaliser gives, though its statistics move on.
 
     Attributes:
         State: The type of its state, for annotations.
 
     Raises:
-        ValueError: If the observations cannot be rebuilt exactly, or the env lacks what an option
-            stores.
+        ValueError: If the observations cannot be rebuilt exactly, the env lacks what an option
+            stores, or a live normaliser lacks `keep_raw=True`.
 
     Warns:
-        UserWarning: If stacks must be stored whole, a live normaliser lacks `keep_raw=True`, or the
-            env's time limit will overflow the room for final frames.
+        UserWarning: If stacks must be stored whole.
 
     >>> env = jf.from_gymnax("CartPole-v1").pipe(jf.AutoReset(), jf.FrameStack(3)).vectorize(2)
     >>> replay = jf.Replay(env, 1000)
@@ -81,17 +85,16 @@ class Replay(Module):
         n_step: int = 1,
         discount: float = 0.99,
         min_episode_length: int = 20,
-        keep_terminal: bool = False,
+        keep_terminal: bool = True,
         extras: PyTree = None,
         action_masks: bool = False,
         agent_done: bool = False,
         priority_exponent: float | None = None,
+        allow_stale: bool = False,
     ) -> None:
         require_env(env)
         pipe, num_envs = env.pipe(), env.num_envs or 1
-        # An index must tell a step from the one that overwrites it.
-        most = 2**31 - 1 if priority_exponent is None else 2**29
-        self.capacity = checks.count("capacity", capacity, high=most)
+        self.capacity = checks.count("capacity", capacity, high=MAX_CAPACITY)
         self.n_step = checks.count("n_step", n_step, high=checks.MAX_WINDOW)
         self.discount = checks.scalar("discount", discount, 0, 1)
         self.min_episode_length = checks.count("min_episode_length", min_episode_length)
@@ -99,35 +102,27 @@ class Replay(Module):
         self.priority_exponent: Any = None
         if priority_exponent is not None:
             self.priority_exponent = checks.scalar("priority_exponent", priority_exponent, 0)
-        self._columns = Columns(extras, action_masks, agent_done)
-        self._columns.check(pipe)
-        self._resets_in_next_step = pipe.reset_mode == "next_step"
-
-        self._redone = RawValues.of(pipe)
-        stored = with_transforms(pipe, pipe.transforms[: self._redone.depth])
-        self._leaves = readable_stacks(stored)
-        self._batch, self._sharding = batch_shape(env), pipe.batch.sharding
-        self._observation, self._action = shapes_of((stored.observation_spec, env.action_spec))
-        frames = jax.eval_shape(
-            lambda x: newest_frames(self._leaves, repeated(x, 1)), self._observation
-        )
-        checks.fits_memory("capacity", self.capacity, (frames, self._action, self._columns.extras))
-        self._reach = self._redone.reach + max((span(x.stack) - 1 for x in self._leaves), default=0)
+        self.allow_stale = checks.flag("allow_stale", allow_stale)
+        self._intake = intake = Intake.of(pipe, Columns(extras, action_masks, agent_done))
+        self._shaping, self._sharding = filling.shaping_transforms(pipe), pipe.batch.sharding
+        each = intake.frame, intake.action, intake.columns.extras
+        checks.fits_memory("capacity", self.capacity, each)
         self._length = -(-self.capacity // num_envs)
         self._require_room("one transition", self.n_step)
-        self._warn_of_short_episodes(pipe)
-        self._redone.warn_of_stale()
+        if not self.allow_stale:
+            intake.raw.require_none_stale()
 
     def init(self, timestep: TimeStep) -> ReplayState:
         """An empty buffer, about to record the step taken from `timestep`."""
-        like = self._action, self._columns.extras
-        action, extras = jax.tree.map(lambda x: jnp.zeros(self._batch + x.shape, x.dtype), like)
-        return self._init(*self._checked(timestep, action, extras))
+        return self._init(self._intake.checked_timestep(timestep))
 
     def add(
         self, state: ReplayState, action: PyTree, timestep: TimeStep, *, extras: PyTree = None
     ) -> ReplayState:
         """Records `action` and the timestep that it gave. Add every step, in order.
+
+        If you start an episode yourself, add its first timestep too, with any action. Otherwise
+        the steps whose observations hold its first frame cannot be stored.
 
         Args:
             state: The buffer's state.
@@ -141,13 +136,43 @@ class Replay(Module):
         Raises:
             ValueError: If an argument has another form than the pipe's, or than the example.
         """
-        return self._add(state, *self._checked(timestep, action, extras))
+        return self._add(state, *self._intake.checked(timestep, action, extras))
+
+    def extend(
+        self,
+        state: ReplayState,
+        trajectory: Trajectory,
+        timestep: TimeStep,
+        *,
+        extras: PyTree = None,
+    ) -> ReplayState:
+        """Adds a whole rollout, as `add` would each step. It may also come from fresh envs.
+
+        Args:
+            state: The buffer's state.
+            trajectory: What `rollout` recorded.
+            timestep: The one that the rollout ended on: `carry.timestep`.
+            extras: With leaves `[time, envs, ...]`. By default the policy's, if any are stored.
+
+        Returns:
+            The new state.
+
+        Raises:
+            ValueError: If the record lacks a field that the buffer stores, or is another pipe's.
+        """
+        intake = self._intake
+        takes_own = extras is None and intake.columns.extras is not None
+        fields = [*intake.fields, "extras"] if takes_own else intake.fields
+        steps = rollouts.time_major(trajectory, fields, intake.batch)
+        checked = intake.checked_timestep(timestep)
+        extended = self._extend(state, steps, checked, steps.extras if takes_own else extras)
+        rollouts.require_ends_on(steps, timestep)
+        return extended
 
     def fill(self, pipe: Env, *, key: jax.Array | None = None) -> ReplayState:
         """A buffer that holds all the steps of a recording, as if each had been added.
 
-        To go on with a live env, first `add` the timestep from its `init`, with any action.
-        Without that, its first steps are never drawn. No draw joins them to a recorded episode.
+        To go on with a live env, `extend` it, or first `add` the timestep from that env's `init`.
 
         Args:
             pipe: `from_episodes(...)`, with the transforms of this replay's own pipe. If that is
@@ -159,33 +184,32 @@ class Replay(Module):
             The buffer's state.
 
         Raises:
-            ValueError: If the buffer cannot hold every step and final frame, or for a pipe that
-                `play_back` refuses.
+            ValueError: If the buffer cannot hold every step, if the two pipes' transforms differ,
+                or for a pipe that `play_back` refuses.
         """
-        require_env(pipe)
-        if self._batch and pipe.num_envs is None:
-            pipe = pipe.vectorize(*self._batch, sharding=self._sharding)
-        if batch_shape(pipe) != self._batch:
-            raise ValueError(
-                f"pipe has num_envs={pipe.num_envs}, unlike this Replay's. Pass a single env."
-            )
-        pipe = with_reset(pipe.pipe(), "next_step" if self._resets_in_next_step else "same_step")
-        if self._columns.extras is not None:
-            raise ValueError("A recording has no extras, but this Replay stores some. Use add.")
-        self._columns.check(pipe)
-        player = InOrder(pipe)
+        player = filling.player_of(pipe, self._intake, self._sharding)
+        filling.require_same_transforms(player.pipe, self._shaping)
         filling.require_room(player, self.capacity, self._length)
-        state, end = filling.filled(
-            self, player, checks.key(jax.random.key(0) if key is None else key)
-        )
+        key = checks.key(jax.random.key(0) if key is None else key)
+        state, end = filling.filled(self, player, key)
         player.require_same_endings(end)
-        filling.require_final_frames(player, state)
+        filling.require_all_held(player, self._view(state))
         return state
 
-    def can_sample(self, state: ReplayState, length: int | None = None) -> jax.Array:
-        """Whether it holds enough steps for a whole stack and a transition, or `length` more."""
-        steps = self.n_step if length is None else self._checked_length(length)
-        return state.is_full | (state.cursor > self._reach + steps)
+    def resize(self, state: ReplayState) -> ReplayState:
+        """A buffer of this replay's capacity, from one of another capacity and the same options.
+
+        It has that buffer's newest steps, with their priorities and extras.
+        """
+        return self._resize(state)
+
+    def can_sample(
+        self, state: ReplayState, length: int | None = None, *, within_episode: bool = False
+    ) -> jax.Array:
+        """Whether `sample` has a transition to draw, or `sample_sequences` one of this `length`."""
+        length = None if length is None else self._checked_length(length)
+        within = checks.flag("within_episode", within_episode)
+        return self._can_sample(state, Static((length, within)))
 
     def sample(
         self,
@@ -195,8 +219,10 @@ class Replay(Module):
         *,
         statistics: PyTree = None,
         future: Literal["uniform", "final"] | float | None = None,
-    ) -> Any:
-        """Draws transitions with replacement, uniformly or by priority.
+        n_step: int | jax.Array | None = None,
+        discount: float | jax.Array | None = None,
+    ) -> Transitions:
+        """Samples a minibatch of transitions with replacement, uniformly or by priority.
 
         Args:
             state: The buffer's state.
@@ -206,28 +232,24 @@ class Replay(Module):
             future: Also draw a later observation of each one's episode: any with the same chance
                 ("uniform"), the last ("final"), or for a discount, the one k steps on in proportion
                 to `discount ** k`. An episode that has not ended counts as far as it goes.
+            n_step: A horizon of up to the constructor's. It may be traced, for a schedule.
+            discount: In place of the constructor's. It may be traced too.
 
         Returns:
-            `Transitions`, or `TransitionsWithOptions` if an option stores more. With `future`,
-            `TransitionsWithFuture`.
+            The `Transitions`.
 
         Raises:
             ValueError: If there is nothing to draw. Under `jit` such draws are not `valid`. Also
-                for `future`, unless the buffer keeps each episode's true final frame.
+                for a longer horizon, and for `future` with `keep_terminal=False`.
         """
-        if future is None:
-            return self._drawn(state, key, batch_size, None, statistics)
-        if not (self.keep_terminal or self._resets_in_next_step):
-            raise ValueError(
-                f"future={future!r} needs each episode's true final frame, but this Replay drops "
-                "those of terminations. Pass keep_terminal=True, and a min_episode_length to suit."
-            )
-        way = (
-            Static(checks.choice("future", future, ("uniform", "final")))
-            if isinstance(future, str | bool)
-            else checks.scalar("future", future, 0, 1)
-        )
-        return self._drawn(state, key, batch_size, None, statistics, way)
+        keeps_finals = self.keep_terminal or self._intake.reset_mode == "next_step"
+        horizon = transitions.checked_horizon(n_step, self.n_step)
+        discount = self.discount if discount is None else checks.scalar("discount", discount, 0, 1)
+        options = horizon, discount, checked_future(future, keeps_finals)
+        size = Static(checks.count("batch_size", batch_size))
+        batch = Replay._sample(self._scaling(statistics), state, checks.key(key), size, *options)
+        _require_found(batch.index, state, "transition")
+        return batch
 
     def sample_sequences(
         self,
@@ -238,8 +260,8 @@ class Replay(Module):
         *,
         statistics: PyTree = None,
         within_episode: bool = False,
-    ) -> sequences.Sequences:
-        """Draws runs of `length` consecutive steps of one env, as `sample` draws transitions.
+    ) -> Sequences:
+        """Samples runs of `length` consecutive steps of one env, as `sample` does transitions.
 
         A sequence starts at any `valid` step and has that step's priority. Inside it `first` marks
         the boundaries, and a next-step reset or an idle step is not `valid`. Each reward is one
@@ -251,8 +273,8 @@ class Replay(Module):
             batch_size: How many sequences.
             length: The steps in each.
             statistics: As for `sample`.
-            within_episode: Draw only sequences that lie in one episode. One that is shorter than
-                `length` is then never drawn.
+            within_episode: Start only where the episode has `length` more steps. One that is
+                shorter is then never drawn.
 
         Returns:
             A batch-major `Trajectory`, with leaves `[batch_size, length, ...]`.
@@ -261,7 +283,11 @@ class Replay(Module):
             ValueError: If the buffer cannot hold so long a sequence, or has none to draw.
         """
         length, within = self._checked_length(length), checks.flag("within_episode", within_episode)
-        return self._drawn(state, key, batch_size, length, statistics, within=within)
+        sizes = Static((checks.count("batch_size", batch_size), length, within))
+        batch = Replay._sample_sequences(self._scaling(statistics), state, checks.key(key), sizes)
+        episode = " in an episode with as many steps as the sequence" if within else ""
+        _require_found(batch.index, state, "sequence", episode)
+        return batch
 
     def set_priorities(self, state: ReplayState, index: Any, priorities: Numbers) -> ReplayState:
         """Gives drawn transitions or sequences new priorities, such as their absolute errors.
@@ -279,15 +305,27 @@ class Replay(Module):
         """
         if self.priority_exponent is None:
             raise ValueError("priority_exponent=None, so draws are uniform. Pass one to Replay.")
-        index, values = jnp.asarray(index), jnp.asarray(priorities, jnp.float32)
-        if index.shape != values.shape or not jnp.issubdtype(index.dtype, jnp.integer):
-            raise ValueError(
-                f"index is {describe(index)}, and priorities is {describe(values)}. Pass a batch's "
-                "index, and one priority for each draw."
-            )
-        if not checks.is_traced(priorities):
-            checks.number("priorities", priorities, 0, MAX_TOTAL / self.capacity)
-        return self._set_priorities(state, index.astype(jnp.int32).ravel(), values.ravel())
+        checked = write_back.checked_priorities(index, priorities, self.capacity)
+        return self._set_priorities(state, *checked)
+
+    def set_extras(self, state: ReplayState, index: Any, extras: PyTree) -> ReplayState:
+        """Writes extras back to drawn steps, as a world model does with its latents.
+
+        Args:
+            state: The buffer's state. Steps that it has since overwritten are left alone.
+            index: A batch's `index`.
+            extras: One for each transition, or with leaves `[batch, length, ...]` for sequences.
+                Where draws overlap, the last one counts.
+
+        Returns:
+            The new state.
+
+        Raises:
+            ValueError: If `extras` has another form than the example.
+        """
+        example = self._intake.columns.extras
+        index, extras = write_back.checked_extras(index, extras, example, self._length)
+        return self._set_extras(state, index, extras)
 
     @property
     def sharding(self) -> jax.sharding.NamedSharding | None:
@@ -295,11 +333,12 @@ class Replay(Module):
         return self._sharding
 
     @property
-    def _room(self) -> int:
-        return -(-self._length // self.min_episode_length)
+    def _num_frames(self) -> int:
+        num_endings = -(-self._length // self.min_episode_length)
+        return num_frames(self._length, num_endings, self._intake.reach)
 
     def _require_room(self, what: str, steps: int) -> None:
-        (num_envs,), needed = self._batch or (1,), self._reach + steps + 1
+        (num_envs,), needed = self._intake.batch or (1,), self._intake.reach + steps + 1
         if self._length < needed:
             raise ValueError(
                 f"capacity={self.capacity} leaves {self._length} steps for each of {num_envs} "
@@ -311,138 +350,104 @@ class Replay(Module):
         self._require_room(f"a sequence of length={length}", length)
         return length
 
-    def _warn_of_short_episodes(self, pipe: Pipe) -> None:
-        limit = known_time_limit(pipe)
-        if pipe.reset_mode == "same_step" and limit and self._room * limit < self._length - 1:
-            warnings.warn(
-                f"Episodes last at most {limit} steps, but min_episode_length="
-                f"{self.min_episode_length}, so truncations will lose their final frames and not "
-                f"be drawn. Pass min_episode_length={limit}.",
-                stacklevel=4,
-            )
+    def _view(self, state: ReplayState) -> View:
+        self._intake.require_own(state, self._length, self.priority_exponent is not None)
+        return View(state, self._intake.reach)
 
-    def _checked(
-        self, timestep: TimeStep, action: PyTree, extras: PyTree
-    ) -> tuple[TimeStep, PyTree, PyTree]:
-        """The three as they are stored, with an env axis."""
-        if not isinstance(timestep, TimeStep):
-            raise TypeError(f"timestep is a {type(timestep).__name__}. Pass the env's TimeStep.")
-        timestep = self._redone.before(timestep)
-        conform("timestep.observation", timestep.observation, self._observation, self._batch)
-        info = {k: x for k, x in timestep.info.items() if k in INFO}
-        inputs = (
-            timestep._replace(info=info),
-            conform("action", action, self._action, self._batch),
-            self._columns.checked_extras(extras, self._batch),
+    def _scaling(self, statistics: PyTree) -> "Replay":
+        return self._replace(_intake=self._intake._replace(raw=self._intake.raw.using(statistics)))
+
+    def _observations(self, view: View) -> Observations:
+        return Observations(
+            view, self._intake.leaves, self._intake.raw.stream, self._intake.raw.reach
         )
-        return inputs if self._batch else repeated(inputs, 1)
-
-    def _frames(self, timestep: TimeStep) -> TimeStep:
-        return map_observations(functools.partial(newest_frames, self._leaves), timestep)
-
-    def _require_own(self, state: ReplayState) -> None:
-        lead = (*(self._batch or (1,)), self._length)
-        one_env = jax.tree.map(lambda x: x.update(shape=(1, *x.shape)), self._observation)
-        frames = jax.eval_shape(functools.partial(newest_frames, self._leaves), one_env)
-        needed = describe(jax.tree.map(lambda x: x.update(shape=lead + x.shape[1:]), frames))
-        has_trees = state.priorities is not None
-        held = describe(state.slots.frame) + listed(set(state.columns), has_trees)
-        needed += listed(self._columns.names, self.priority_exponent is not None)
-        if held != needed:
-            raise ValueError(
-                f"state holds frames of {held}, but this Replay keeps {needed}. Pass a state from "
-                "its own init."
-            )
 
     @compiled
     @sharded(by_env=True)
-    def _init(self, timestep: TimeStep, action: PyTree, extras: PyTree) -> ReplayState:
-        columns, trees = self._columns.of(timestep, extras), None
-        if self.priority_exponent is not None:
-            trees = Priorities.empty(len(timestep.first), self._length)
-        sizes = self._length, self._room, self._reach
-        return store.started(self._frames(timestep), action, columns, trees, *sizes)
+    def _init(self, timestep: TimeStep) -> ReplayState:
+        intake = self._intake
+        blank = intake.action, intake.columns.extras
+        blank = jax.tree.map(lambda x: jnp.zeros(intake.batch + x.shape, x.dtype), blank)
+        start = intake.columns.steps(*intake.one_step(timestep, *blank))
+        sizes = self._length, self._num_frames, intake.reach
+        return writing.started(start, *sizes, self.priority_exponent is not None)
 
     @compiled
     @sharded(by_env=True)
-    def _add(
-        self, state: ReplayState, timestep: TimeStep, action: PyTree, extras: PyTree
-    ) -> ReplayState:
-        self._require_own(state)
-        columns = self._columns.of(timestep, extras, state)
-        lost = self._columns.incomplete(timestep)
-        frames = self._frames(timestep._replace(valid=timestep.valid & ~lost))
-        state = store.added(state, frames, action, columns, self._reach, self.keep_terminal)
-        return state._replace(num_lost=state.num_lost + lost.astype(jnp.int32))
+    def _add(self, state: ReplayState, *inputs: PyTree) -> ReplayState:
+        intake, view = self._intake, self._view(state)
+        steps = intake.columns.steps(
+            *intake.one_step(*inputs), view=view, keep_terminal=self.keep_terminal
+        )
+        require_fit(state, steps, "timestep")
+        return writing.appended(state, steps, view.reach)
+
+    @compiled
+    @sharded(by_env=True)
+    def _extend(self, state: ReplayState, trajectory: Trajectory, *rest: PyTree) -> ReplayState:
+        columns, view = self._intake.columns, self._view(state)
+        inputs, start = self._intake.all_steps(trajectory, *rest)
+        require_fit(state, columns.steps(*inputs), "trajectory")
+        opening = start and columns.steps(start, None, None)
+        state = rollouts.joined(view, trajectory.first[0].reshape(-1), opening)
+        steps = columns.steps(*inputs, view=self._view(state), keep_terminal=self.keep_terminal)
+        return writing.appended(state, steps, view.reach)
+
+    @compiled
+    @sharded(by_env=True)
+    def _resize(self, state: ReplayState) -> ReplayState:
+        self._intake.require_own(state, None, self.priority_exponent is not None)
+        return resized(View(state, self._intake.reach), self._length, self._num_frames)
 
     @compiled
     @sharded(by_env=True)
     def _set_priorities(
-        self, state: ReplayState, index: jax.Array, priorities: jax.Array
+        self, state: ReplayState, index: jax.Array, values: jax.Array
     ) -> ReplayState:
-        self._require_own(state)
-        values = priorities ** jnp.asarray(self.priority_exponent, jnp.float32)
-        # Only a priority of 0 is never drawn, though 0 ** 0 is 1 and a small power may underflow.
-        values = jnp.where(priorities == 0, 0, jnp.maximum(values, 1e-30))
-        most = MAX_TOTAL / self.capacity
-        is_fine = (priorities >= 0) & (jnp.maximum(priorities, values) <= most)
-        checks.raise_if(
-            (~is_fine & (index >= 0)).any(),
-            "priorities has a value that is negative or not finite, or is above "
-            f"{most:.0e}. Pass the absolute error, and check the loss for NaNs.",
-        )
-        trees = samplers.with_priorities(View(state), index, values, is_fine)
-        return state._replace(priorities=trees)
+        limits = self.priority_exponent, self.capacity
+        return write_back.with_priorities(self._view(state), index, values, *limits)
 
-    def _drawn(
-        self,
-        state: ReplayState,
-        key: jax.Array,
-        size: int,
-        length: int | None,
-        statistics: PyTree,
-        future: Any = None,
-        within: bool = False,
-    ) -> Any:
-        scaling = self._replace(_redone=self._redone.using(statistics))
-        sizes = Static((checks.count("batch_size", size), length, within))
-        batch = Replay._sample(scaling, state, checks.key(key), sizes, future)
-        if not checks.is_traced(batch) and not batch.valid.any():
-            raise ValueError(
-                f"state has no {'transition' if length is None else 'sequence'} to draw after "
-                f"{state.num_added} timesteps. Add more, until can_sample is true."
-                + " Within an episode, that must have as many steps as the sequence."
-                * within
-            )
-        if self.keep_terminal and self.min_episode_length > 1:
-            checks.warn_if(
-                state.finals.overflows.any(),
-                f"Episodes are shorter than min_episode_length={self.min_episode_length}, so some "
-                "endings have lost their final frames and are not drawn. Pass a lower one.",
-            )
-        return batch
+    @compiled
+    @sharded(by_env=True)
+    def _set_extras(self, state: ReplayState, index: jax.Array, extras: PyTree) -> ReplayState:
+        return write_back.with_extras(self._view(state), index, extras)
 
     @compiled
     @sharded(by_env=False)
-    def _sample(self, state: ReplayState, key: jax.Array, sizes: Static, future: Any) -> Any:
-        self._require_own(state)
-        view, (size, length, within), redone = View(state), sizes.value, self._redone
-        kind: Any = transitions if length is None else sequences
-        steps = length or self.n_step
-        can_draw = functools.partial(
-            sequences.can_draw_within if within else kind.can_draw, view, steps
-        )
-        # Of an episode as long as the sequence, only the first step will do.
-        tries = samplers.MAX_TRIES * (steps if within else 1)
-        if self.priority_exponent is None:
-            draws = samplers.uniformly(view, can_draw, key, size, length or 1, tries)
+    def _can_sample(self, state: ReplayState, options: Static) -> jax.Array:
+        view, (length, within) = self._view(state), options.value
+        if length is None:
+            return samplers.has_any(view, samplers.num_transitions(view, self.n_step))
+        if within:
+            return samplers.weights_within_episodes(view, length).any()
+        return samplers.has_any(view, samplers.num_sequences(view, length))
+
+    @compiled
+    @sharded(by_env=False)
+    def _sample(
+        self, state: ReplayState, key: jax.Array, size: Static, n_step: Any, discount: Any, way: Any
+    ) -> Transitions:
+        observations = self._observations(view := self._view(state))
+        most, n_step = (n_step.value,) * 2 if isinstance(n_step, Static) else (self.n_step, n_step)
+        draws = samplers.among_oldest(view, samplers.num_transitions(view, n_step), key, size.value)
+        row, scaled = view.row(draws.env, draws.slot), self._intake.raw.scaled
+        batch = transitions.rebuild(observations, scaled, draws, row, most, n_step, discount)
+        return batch if way is None else with_future(batch, observations, draws, row, way)
+
+    @compiled
+    @sharded(by_env=False)
+    def _sample_sequences(self, state: ReplayState, key: jax.Array, sizes: Static) -> Sequences:
+        view, (size, length, within) = self._view(state), sizes.value
+        if within:
+            draws = samplers.within_episodes(view, length, key, size)
         else:
-            draws = samplers.by_priority(view, can_draw, key, size, steps, self._reach, tries)
-        observations = Observations(view, self._leaves, redone.stream, redone.reach)
-        if length is not None:
-            return sequences.rebuild(observations, redone.scaled, draws, length)
-        batch = transitions.rebuild(observations, redone.scaled, draws, steps, self.discount)
-        if future is None:
-            return batch
-        way = future.value if isinstance(future, Static) else future
-        return futures.with_future(batch, observations, draws, key, way, self._reach)
+            draws = samplers.among_oldest(view, samplers.num_sequences(view, length), key, size)
+        return sequences.rebuild(self._observations(view), self._intake.raw.scaled, draws, length)
+
+
+def _require_found(index: jax.Array, state: ReplayState, what: str, where: str = "") -> None:
+    if not checks.is_traced(index) and (index < 0).all():
+        raise ValueError(
+            f"state has no {what} to draw{where} after {state.num_added} timesteps. Add more, "
+            "until can_sample is true."
+        )

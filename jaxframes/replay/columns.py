@@ -1,18 +1,21 @@
-"""What replay's options store beside each step: extras, action masks and the agents' flags."""
+"""What a buffer stores of each timestep: its frames, its flags and the columns beside its row."""
 
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from jaxframes.base import checks
 from jaxframes.base.module import Module
-from jaxframes.base.trees import PyTree, Tree, as_arrays, select, zero_where, zeros_like
+from jaxframes.base.tracing import scan
+from jaxframes.base.trees import PyTree, as_arrays, select, zero_where, zeros_like
 from jaxframes.core.specs import conform, describe, shapes_of
-from jaxframes.core.timestep import TimeStep
+from jaxframes.core.timestep import FLAGS, TimeStep
 from jaxframes.multiagent.dead import dead_agents
 from jaxframes.pipe.base_layer import start_shapes
 from jaxframes.pipe.pipe import Pipe
-from jaxframes.replay.store import ReplayState
+from jaxframes.replay.store import View
+from jaxframes.replay.writing import Flags, Steps
 from jaxframes.transforms.auto_reset import FINAL_MASK
 from jaxframes.transforms.trial import EPISODE_DONE, EPISODE_TERMINATED
 
@@ -31,9 +34,10 @@ class Columns(Module):
 
     @property
     def names(self) -> set[str]:
+        """Beside the action and the reward."""
         return {
             *["extras"] * (self.extras is not None),
-            *["action_mask", "next_action_mask"] * self.masks,
+            *["next_action_mask"] * self.masks,
             *["agent_done", "agent_terminated"] * self.agents,
         }
 
@@ -53,40 +57,48 @@ class Columns(Module):
             )
         return conform("extras", extras, self.extras, batch)
 
-    def of(
-        self, timestep: TimeStep, extras: PyTree, state: ReplayState | None = None
-    ) -> dict[str, PyTree]:
-        """The columns of the slot that follows `state`, or of the first slot."""
-        columns = {} if extras is None else {"extras": extras}
+    def steps(
+        self,
+        timesteps: TimeStep,
+        action: PyTree,
+        extras: PyTree,
+        *,
+        view: View | None = None,
+        keep_terminal: bool = True,
+    ) -> Steps:
+        """For timesteps `[time, envs]` of frames, which follow those of `view` if any."""
+        columns = {"action": action, "reward": timesteps.reward}
+        columns |= {} if extras is None else {"extras": extras}
+        is_whole = always = jnp.ones_like(timesteps.first)
+        mask = timesteps.action_mask if self.masks else None
         if self.masks:
-            mask, is_replaced = timestep.action_mask, timestep.first & timestep.valid
-            final = select(is_replaced, timestep.info.get(FINAL_MASK, mask), mask)
-            columns |= {"action_mask": mask, "next_action_mask": final}
+            is_replaced = timesteps.first & timesteps.valid
+            final = timesteps.info.get(FINAL_MASK, jax.tree.map(jnp.ones_like, mask))
+            columns["next_action_mask"] = select(is_replaced, final, mask)
+            if FINAL_MASK not in timesteps.info:  # `reset_where` replaced it.
+                is_whole = ~is_replaced | timesteps.terminated
         if self.agents:
-            flags = zero_where(~timestep.valid, timestep.info["agent_done"])
-            dead = dead_agents(timestep, zeros_like(flags) if state is None else _dead(state))
-            columns |= {"agent_done": _as_flags(flags), "agent_terminated": dead}
-        return columns
-
-    def incomplete(self, timestep: TimeStep) -> jax.Array:
-        """Where `reset_where` replaced a mask that a learner would bootstrap with."""
-        is_replaced = timestep.first & timestep.valid & ~timestep.terminated
-        return is_replaced & (self.masks and FINAL_MASK not in timestep.info)
+            columns |= _agents(timesteps, view)
+        keeps_final = always if keep_terminal else ~timesteps.terminated
+        given = {name: getattr(timesteps, name) for name in FLAGS}
+        flags = Flags(**given, keeps_final=keeps_final, is_whole=is_whole, follows=always)
+        return Steps(timesteps.observation, timesteps.final_observation, mask, flags, columns)
 
 
-def listed(names: set[str], has_trees: bool) -> str:
-    """The options of a state, for a message."""
-    return "".join(f" with {name}" for name in [*sorted(names), *["priorities"] * has_trees])
+def _agents(timesteps: TimeStep, view: View | None) -> dict[str, PyTree]:
+    flags = jax.tree.map(lambda x: x.astype(bool), timesteps.info["agent_done"])
+    was_dead = zeros_like(jax.tree.map(lambda x: x[0], flags))
+    if view is not None:
+        slot = (view.state.num_added - 1) % view.length
+        latest = jax.tree.map(lambda x: x[slot], view.state.columns["agent_terminated"])
+        was_dead = zero_where((view.head.age == 0) | view.head.is_last, latest)
 
+    def step(was_dead: PyTree, timestep: TimeStep) -> tuple[PyTree, Any]:
+        dead = dead_agents(timestep, was_dead)
+        return zero_where(timestep.first | timestep.done, dead), dead
 
-def _as_flags(tree: Tree) -> Tree:
-    return jax.tree.map(lambda x: x.astype(bool), tree)
-
-
-def _dead(state: ReplayState) -> Any:
-    """The agents that are out of each env's present episode."""
-    columns = state.slots.first, state.columns["agent_terminated"]
-    return zero_where(*jax.tree.map(lambda x: x[:, state.cursor - 1], columns))
+    dead = scan(step, was_dead, timesteps)[1]
+    return {"agent_done": zero_where(~timesteps.valid, flags), "agent_terminated": dead}
 
 
 def _require_masks(pipe: Pipe) -> None:

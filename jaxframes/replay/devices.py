@@ -6,15 +6,16 @@ from typing import Any
 
 import jax
 from jax.sharding import PartitionSpec
+from jax.tree_util import KeyPath
 
 from jaxframes.base.module import join_arrays, split_arrays
-from jaxframes.base.trees import PyTree
+from jaxframes.base.trees import PyTree, entry_path
 
 Method = Callable[..., PyTree]
 
 
 def sharded(*, by_env: bool) -> Callable[[Method], Method]:
-    """For a module with a `sharding`. `by_env` says that the method's results have an env axis."""
+    """For a module with a `sharding`. `by_env` says that the method returns a buffer."""
 
     def decorate(method: Method) -> Method:
         @functools.wraps(method)
@@ -24,21 +25,23 @@ def sharded(*, by_env: bool) -> Callable[[Method], Method]:
 
             layout, arrays = split_arrays(module)
 
-            def spec(x: Any) -> PartitionSpec:
-                return sharding.spec if by_env and x.ndim else PartitionSpec()
+            def spec(path: KeyPath, x: Any) -> PartitionSpec:
+                if not (by_env and x.ndim):
+                    return PartitionSpec()
+                is_time_major = entry_path(path)[0] in ("rows", "columns")
+                return PartitionSpec(None, *sharding.spec) if is_time_major else sharding.spec
 
             def placed(arrays: PyTree, *args: PyTree) -> PyTree:
-                return jax.tree.map(
-                    lambda x: jax.lax.with_sharding_constraint(x, sharding.update(spec=spec(x))),
-                    method(join_arrays(layout, arrays), *args),
-                )
+                result = method(join_arrays(layout, arrays), *args)
+                places = jax.tree.map_with_path(lambda *x: sharding.update(spec=spec(*x)), result)
+                return jax.lax.with_sharding_constraint(result, places)
 
             if not jax.sharding.get_abstract_mesh().explicit_axes:
                 return placed(arrays, *args)
             # Under jax.set_mesh with explicit axes, each gather would need its own annotation.
             automatic = functools.partial(jax.sharding.auto_axes, placed)
             shapes = jax.eval_shape(automatic(out_sharding=PartitionSpec()), arrays, *args)
-            return automatic(out_sharding=jax.tree.map(spec, shapes))(arrays, *args)
+            return automatic(out_sharding=jax.tree.map_with_path(spec, shapes))(arrays, *args)
 
         return call
 

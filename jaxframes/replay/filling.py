@@ -1,5 +1,6 @@
 """Adds all the steps of a recording to a buffer."""
 
+import itertools
 from typing import Any
 
 import jax
@@ -8,10 +9,32 @@ import numpy as np
 from jaxframes.base import checks
 from jaxframes.base.module import compiled
 from jaxframes.base.tracing import scan
+from jaxframes.core.env import Env, batch_shape, require_env
 from jaxframes.data.play_back import InOrder, Place
 from jaxframes.data.recording import first_rows
+from jaxframes.pipe.layer import AnyTransform
 from jaxframes.pipe.masked import step_where
-from jaxframes.replay.store import ReplayState, closed
+from jaxframes.pipe.pipe import Pipe, each_layer
+from jaxframes.replay.intake import Intake
+from jaxframes.replay.store import ReplayState, View
+from jaxframes.replay.writing import closed
+from jaxframes.transforms.added_reset import with_reset
+
+
+def player_of(env: Env, intake: Intake, sharding: Any) -> InOrder:
+    """The recording, with as many envs as the buffer has, and with a reset."""
+    require_env(env)
+    if intake.batch and env.num_envs is None:
+        env = env.vectorize(*intake.batch, sharding=sharding)
+    if batch_shape(env) != intake.batch:
+        raise ValueError(
+            f"pipe has num_envs={env.num_envs}, unlike this Replay's. Pass a single env."
+        )
+    pipe = with_reset(env.pipe(), intake.reset_mode or "same_step")
+    if intake.columns.extras is not None:
+        raise ValueError("A recording has no extras, but this Replay stores some. Use add.")
+    intake.columns.check(pipe)
+    return InOrder(pipe)
 
 
 @compiled
@@ -34,26 +57,61 @@ def filled(replay: Any, player: InOrder, key: jax.Array) -> tuple[ReplayState, P
     return closed(buffer), progress
 
 
+def shaping_transforms(pipe: Pipe) -> tuple[AnyTransform, ...]:
+    """Those that change what a step's observation, action or reward means."""
+    return tuple(
+        entry
+        for entry, layer in each_layer(pipe)
+        if entry.stage != "reset"
+        and not (
+            layer.effects.num_substeps == 1
+            and layer.effects.passes_action
+            and all(map(layer.effects.passes, ("observation", "reward")))
+        )
+    )
+
+
+def require_same_transforms(pipe: Pipe, own: tuple[AnyTransform, ...]) -> None:
+    for given, needed in itertools.zip_longest(shaping_transforms(pipe), own):
+        if not _is_same(given, needed):
+            raise ValueError(
+                f"pipe has {given!r} where this Replay's pipe has {needed!r}, so its steps would "
+                "be in other units. Give it the same transforms. If the recording already has "
+                "their effect, fill a Replay that is built on the recorded pipe: this one takes "
+                "that buffer."
+            )
+
+
+def _is_same(a: Any, b: Any) -> bool:
+    if jax.tree.structure(a) != jax.tree.structure(b):
+        return False
+    pairs = zip(jax.tree.leaves(a), jax.tree.leaves(b), strict=True)
+    return all(
+        checks.is_traced(x, y) or (np.shape(x) == np.shape(y) and np.allclose(x, y, 1e-6, 0, True))
+        for x, y in pairs
+    )
+
+
 def require_room(player: InOrder, capacity: int, length: int) -> None:
-    if player.num_steps < length:
+    if player.num_steps <= length:
         return
     steps, firsts = player.lengths, np.ravel(player.firsts)
-    # The slots that each episode's env has filled by that episode's end.
+    # The rows that each episode's env has filled by that episode's end.
     starts = first_rows(steps)
     opening = np.searchsorted(starts, firsts[np.searchsorted(firsts, starts[:-1], "right") - 1])
     resets = (np.arange(len(steps)) - opening) * (player.pipe.reset_mode == "same_step")
-    beyond = np.argmax(starts[1:] - starts[opening] - resets > length)
+    beyond = np.argmax(starts[1:] - starts[opening] - resets - 1 > length)
     raise ValueError(
         f"capacity={capacity} is too little for the {steps.sum():,} recorded steps: episode "
         f"{beyond} is the first that does not fit. Pass a capacity of at least "
-        f"{(player.num_steps + 1) * len(firsts)}."
+        f"{player.num_steps * len(firsts)}."
     )
 
 
-def require_final_frames(player: InOrder, state: ReplayState) -> None:
+def require_all_held(player: InOrder, view: View) -> None:
     fewest = player.lengths.min()
     message = (
         f"Episode {player.lengths.argmin()} has only {fewest} steps, and the buffer has too little "
-        f"room for the final frames. Pass min_episode_length={fewest}."
+        f"room for the final frames. Pass min_episode_length={fewest}, or a larger capacity."
     )
-    checks.raise_if(state.num_lost.any(), message)
+    checks.raise_if(view.num_held.sum() < int(player.lengths.sum()), message)

@@ -1,7 +1,6 @@
 """Which frame of each observation replay stores, and how it rebuilds the observation."""
 
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,11 +12,9 @@ from jaxframes.data.dataset import last_outputs
 from jaxframes.data.stacked_leaves import StackedLeaf, rebuild_all, rings, stacked_leaves
 from jaxframes.pipe.containers import Chain
 from jaxframes.pipe.pipe import Pipe, outside_user_axes
-from jaxframes.replay.store import View
+from jaxframes.replay.store import Row, View, at
 from jaxframes.replay.undo import undo_of
 from jaxframes.streams.window import knows_newest, span
-
-Times = Callable[[jax.Array], jax.Array]  # From lags `[samples, n]` to the times of those frames.
 
 
 def readable_stacks(pipe: Pipe) -> tuple[StackedLeaf, ...]:
@@ -40,7 +37,7 @@ def readable_stacks(pipe: Pipe) -> tuple[StackedLeaf, ...]:
                 f"Replay cannot read single frames out of what follows {leaf.stack!r}, so it "
                 f"stores {frames:.3g} frames for each step instead of 1. {fix}, or set its "
                 "keep_raw=True.",
-                stacklevel=4,
+                stacklevel=5,
             )
     return tuple(readable)
 
@@ -76,25 +73,33 @@ class Observations:
     ) -> None:
         self.view, self.leaves, self.stream, self.reach = view, leaves, stream, reach
 
-    def at(self, env: jax.Array, times: Times, age: jax.Array, newest: PyTree = None) -> PyTree:
-        """`newest` stands in for the frame at lag 0, which a reset may have replaced."""
-        latest = self._added(env, times, age, jnp.zeros_like(age), newest)
+    def before(self, env: jax.Array, row: Row) -> PyTree:
+        """The observations that these rows' steps were taken from."""
+        return self._at(env, row.frame, row.age, row.frame)
+
+    def after(self, env: jax.Array, row: Row, is_step: Any = True) -> PyTree:
+        """Their successors. Where a final frame was not kept, the one before it stands in."""
+        step = jnp.asarray(is_step, jnp.int32)
+        newest = row.frame + row.has_successor.astype(jnp.int32)
+        return self._at(env, row.frame + step, row.age + step, newest)
+
+    def _at(self, env: jax.Array, frame: jax.Array, age: jax.Array, newest: jax.Array) -> PyTree:
+        def added(lag: jax.Array) -> PyTree:
+            """What was added `lag` steps earlier."""
+
+            def read(rings: PyTree, lags: jax.Array) -> PyTree:
+                places = jnp.minimum((frame - lag)[:, None] - lags, newest[:, None])
+                return at(rings, env[:, None], self.view.wrapped(places))
+
+            def back(leaf: StackedLeaf, lags: jax.Array) -> jax.Array:
+                return read(get_entry(frames, leaf.path), lags)
+
+            latest = jax.tree.map(lambda x: x[:, 0], read(frames, 0 * lag[:, None]))
+            return rebuild_all(self.leaves, latest, back, age - lag)
+
+        frames = self.view.state.frames
         if self.stream is None:
-            return latest
+            return added(0 * age)
         lags = jnp.arange(self.reach, -1, -1, dtype=age.dtype)[:, None]
-        past = jax.vmap(lambda lag: self._added(env, times, age, jnp.minimum(lag, age)))(lags[:-1])
-        snippets = jax.tree.map(lambda older, x: jnp.concatenate([older, x[None]]), past, latest)
+        snippets = jax.vmap(added)(jnp.minimum(lags, age[None]))
         return last_outputs(self.stream, snippets, lags >= age[None])
-
-    def _added(
-        self, env: jax.Array, times: Times, age: jax.Array, lag: jax.Array, newest: PyTree = None
-    ) -> PyTree:
-        frames, stored = self.view.state.slots.frame, newest is None
-
-        def back(leaf: Any, lags: jax.Array) -> jax.Array:
-            return self.view.at(
-                get_entry(frames, leaf.path), env[:, None], times(lags + lag[:, None])
-            )
-
-        newest = self.view.at(frames, env, times(lag[:, None])[:, 0]) if stored else newest
-        return rebuild_all(self.leaves, newest, back, age - lag, stored)

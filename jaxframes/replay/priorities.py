@@ -1,7 +1,7 @@
-"""A sum tree for each env, over the slots that its steps were taken from (Schaul et al., 2016).
+"""A sum tree for each env, over the slots of its rows (Schaul et al., 2016).
 
 We recompute each parent from its children, because adding differences drifts in float32 until
-empty slots are drawn. Draws leave out the slots around the write position.
+empty slots are drawn.
 """
 
 from typing import Any, NamedTuple
@@ -26,20 +26,40 @@ class Priorities(NamedTuple):
         num_nodes = 2 ** ((length - 1).bit_length() + 1) - 1
         return cls(jnp.zeros((num_envs, num_nodes), jnp.float32), jnp.ones((), jnp.float32))
 
+    @classmethod
+    def over(cls, leaves: jax.Array, highest: jax.Array) -> "Priorities":
+        """The trees of these priorities, `[envs, slots]`."""
+        length = leaves.shape[1]
+        levels = [jnp.pad(leaves, [(0, 0), (0, 2 ** (length - 1).bit_length() - length)])]
+        while levels[0].shape[1] > 1:
+            levels.insert(0, levels[0][:, ::2] + levels[0][:, 1::2])
+        return cls(jnp.concatenate(levels, axis=1), highest)
+
     @property
     def depth(self) -> int:
         return self.nodes.shape[1].bit_length() - 1
 
+    def leaves(self, length: int) -> jax.Array:
+        return self.nodes[:, 2**self.depth - 1 :][:, :length]
+
     def of(self, env: jax.Array, slot: jax.Array) -> jax.Array:
         return self.nodes[env, 2**self.depth - 1 + slot]
 
-    def with_new_steps(self, slot: jax.Array, drawable: jax.Array) -> "Priorities":
-        """Every env's `slot` gets the highest priority so far, or none."""
+    def with_new_steps(self, slots: jax.Array, listed: jax.Array, length: int) -> "Priorities":
+        """A run of slots in a ring of `length` gets the highest priority so far, or none."""
         # Counted from 1, a node's parent is its half, and its sibling differs in the last bit.
-        path = (2**self.depth + slot) >> jnp.arange(self.depth + 1, dtype=jnp.int32)
-        leaf = jnp.where(drawable, self.highest, 0)[:, None]
-        sums = jnp.cumsum(jnp.concatenate([leaf, self.nodes[:, (path[:-1] ^ 1) - 1]], 1), 1)
-        return self._replace(nodes=self.nodes.at[:, path - 1].set(sums, unique_indices=True))
+        leaves, values = 2**self.depth + slots, jnp.where(listed, self.highest, 0)
+        if len(slots) == 1:
+            path = leaves >> jnp.arange(self.depth + 1, dtype=jnp.int32)
+            sums = jnp.cumsum(jnp.concatenate([values, self.nodes[:, (path[:-1] ^ 1) - 1]], 1), 1)
+            return self._replace(nodes=self.nodes.at[:, path - 1].set(sums, unique_indices=True))
+        nodes = self.nodes.at[:, leaves - 1].set(values, unique_indices=True)
+        ends = jnp.append(leaves[-1], 2**self.depth + jnp.array([0, length - 1], jnp.int32))
+        for level in range(1, self.depth + 1):
+            # These reach every node above the run, also where it wraps around.
+            parents = jnp.concatenate([leaves[:: 2**level], ends]) >> level
+            nodes = nodes.at[:, parents - 1].set(nodes[:, 2 * parents - 1] + nodes[:, 2 * parents])
+        return self._replace(nodes=nodes)
 
     def updated(
         self, env: jax.Array, slot: jax.Array, values: jax.Array, kept: jax.Array
@@ -60,30 +80,30 @@ class Priorities(NamedTuple):
 
 
 class Stretch:
-    """Draws from `count` slots of each env's ring, from `start` on, by their priorities."""
+    """Draws by priority from each env's `count` slots of its ring, from its `start` on."""
 
     def __init__(self, tree: Priorities, start: jax.Array, count: jax.Array, length: int) -> None:
         # The few subtrees that cover exactly those slots. Subtracting the others from the root
         # would round the small priorities away.
-        levels = jnp.arange(tree.depth + 1, dtype=jnp.int32)[None]
-        lows = jnp.stack([start, 0 * start])[:, None] + 2**tree.depth
-        highs = jnp.stack([start + count, start + count - length]).clip(0, length)[:, None]
+        levels = jnp.arange(tree.depth + 1, dtype=jnp.int32)[None, None]
+        lows = jnp.stack([start, 0 * start], 1)[..., None] + 2**tree.depth
+        highs = jnp.stack([start + count, start + count - length], 1).clip(0, length)[..., None]
         low, high = -(-lows >> levels), (highs + 2**tree.depth) >> levels
-        covers = jnp.stack([low % 2 == 1, high % 2 == 1]) & (low < high)[None]
-        self.tree, self.roots = tree, jnp.where(covers, jnp.stack([low, high - 1]), 1).ravel()
-        self.masses = jnp.where(covers.ravel()[None], tree.nodes[:, self.roots - 1], 0)
+        covers = jnp.hstack([(x & 1 == 1) & (low < high) for x in (low, high)])
+        covers, roots = (jax.lax.collapse(x, 1) for x in (covers, jnp.hstack([low, high - 1])))
+        self.tree, self.roots = tree, jnp.where(covers, roots, 1)
+        masses = jnp.take_along_axis(tree.nodes, self.roots - 1, 1, mode="clip")
+        self.masses = jnp.where(covers, masses, 0)
         self.by_env = self.masses.sum(axis=1)
         self.total = self.by_env.sum()
 
     def draw(self, key: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
         """Envs and slots."""
         nodes, depth = self.tree.nodes, self.tree.depth
-        # In (0, 1], so that a draw never lands on what has no mass.
         shares = 1 - jax.random.uniform(key, (depth + 2, size), jnp.float32)
-        by_env = jnp.cumsum(self.by_env)
-        env = search_sorted(by_env, shares[-1] * by_env[-1])
-        by_root = jnp.cumsum(self.masses[env], axis=1)
-        root = self.roots[(by_root >= shares[-2, :, None] * by_root[:, -1:]).argmax(axis=1)]
+        env = search_sorted(bounds := _bounds(self.by_env), shares[-1] * bounds[-1])
+        bounds = _bounds(self.masses[env])
+        root = self.roots[env, (bounds >= shares[-2, :, None] * bounds[:, -1:]).argmax(axis=1)]
 
         def descend(node: jax.Array, share: jax.Array) -> tuple[jax.Array, Any]:
             left, right = nodes[env, 2 * node - 1], nodes[env, 2 * node]
@@ -91,3 +111,9 @@ class Stretch:
             return jnp.where(node < 2**depth, child, node), None
 
         return env, scan_unrolled_on_gpu(descend, root, shares[:depth], most=depth)[0] - 2**depth
+
+
+def _bounds(masses: jax.Array) -> jax.Array:
+    """Running sums that rise only where there is mass, in whatever order XLA adds."""
+    sums = jnp.where(masses > 0, jnp.cumsum(masses, axis=-1), 0)
+    return jax.lax.cummax(sums, masses.ndim - 1)

@@ -1,6 +1,5 @@
 """The layers that replay applies to each draw, when it stores the values from before them."""
 
-import warnings
 from typing import Any, NoReturn, Self
 
 import jax
@@ -64,13 +63,12 @@ class RawValues(Module):
             places=tuple(n for i in (*streams, *paying) for n, x in enumerate(owners) if x == i),
         )
 
-    def warn_of_stale(self) -> None:
+    def require_none_stale(self) -> None:
         for name in self.stale:
-            warnings.warn(
-                f"Replay stores what {name} gives, so each draw stays scaled by the statistics of "
-                "the time when it was added. Set its keep_raw=True and pass statistics= to sample, "
-                "or freeze it.",
-                stacklevel=4,
+            raise ValueError(
+                f"Replay would store what {name} gives, so each draw would stay scaled by the "
+                "statistics of the time when it was added. Set its keep_raw=True and pass "
+                "statistics= to sample, or freeze it. If you mean it, pass allow_stale=True."
             )
 
     def before(self, timestep: TimeStep) -> TimeStep:

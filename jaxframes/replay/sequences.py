@@ -1,4 +1,4 @@
-"""Rebuilds runs of consecutive steps of one env, across episode boundaries."""
+"""Rebuilds runs of consecutive rows of one env, across episode boundaries."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,85 +9,74 @@ import jax.numpy as jnp
 from jaxframes.base.trees import PyTree, select, zero_where
 from jaxframes.data.trajectory import FIELDS, Trajectory
 from jaxframes.replay.columns import AT_THE_END
-from jaxframes.replay.observations import Observations, Times
+from jaxframes.replay.observations import Observations
 from jaxframes.replay.samplers import Draws
-from jaxframes.replay.store import UNJOINED, View
+from jaxframes.replay.store import Row, View, at, in_slots, wrapped
 
 ADDED = (*AT_THE_END, "index", "probability")
 
 
 class Sequences(Trajectory):
-    """A batch-major `Trajectory` from replay, with leaves `[sequences, steps, ...]`.
+    """A batch-major `Trajectory` from a replay buffer, with leaves `[sequences, steps, ...]`.
 
-    It also has the fields of `TransitionsWithOptions`, which are None for an option that is off.
-    `index` and `probability` are those of each sequence's first step, and have no time axis.
+    It also has the masks, agents' flags, `index` and `probability` of `Transitions`. The last two
+    are those of each sequence's first step, and have no time axis.
     """
 
     leaf_fields = (*FIELDS, *ADDED)
+    next_action_mask: PyTree
+    agent_done: PyTree
+    agent_terminated: PyTree
+    index: jax.Array
+    probability: Any
 
     def __init__(self, **fields: PyTree) -> None:
         super().__init__(batched=True, time_axis=1, info={}, **fields)
         vars(self).update({name: fields.get(name) for name in ADDED})
 
 
-def can_draw(view: View, length: int, env: jax.Array, time: jax.Array) -> jax.Array:
-    steps = view.steps_after(env, time, length)
-    is_whole = view.has_successor(env, steps) & (steps.final_number != UNJOINED)
-    return view.has_past(env, time) & steps.valid[:, 0] & is_whole.all(axis=1)
-
-
-def can_draw_within(view: View, length: int, env: jax.Array, time: jax.Array) -> jax.Array:
-    """The same, where only the last step may end the episode, and no idle one starts another."""
-    steps = view.steps_after(env, time, length)
-    ends = (steps.terminated | steps.truncated | steps.first)[:, :-1].any(axis=1)
-    return can_draw(view, length, env, time) & ~ends & (steps.valid | ~steps.first)[:, -1]
+def is_joined(view: View, env: jax.Array, slots: jax.Array, is_there: Any = True) -> jax.Array:
+    """For runs of rows: true up to an episode whose start the buffer was never given."""
+    rows = view.row(env, slots)
+    is_break = (is_there & ~rows.has_start & (rows.age == 0)).at[:, 0].set(False)
+    ahead = jnp.arange(slots.shape[1], dtype=jnp.int32)[None]
+    return ahead < jnp.where(is_break, ahead, slots.shape[1]).min(axis=1, keepdims=True)
 
 
 def rebuild(
     observations: Observations, scaled: Callable[[PyTree], PyTree], draws: Draws, length: int
 ) -> Sequences:
-    view, (env, start, found, index, probability) = observations.view, draws
-    times = start[:, None] + jnp.arange(length + 1, dtype=jnp.int32)[None]
-    slots, columns = view.at(
-        (view.state.slots._replace(frame=None), view.columns), env[:, None], times
-    )
-    before, after = (
-        jax.tree.map(lambda x, part=part: x[:, part], (slots, columns))
-        for part in (slice(-1), slice(1, None))
-    )
-    # An idle step repeats a frame, so a stack passes over its slot.
-    is_new = (slots.valid | slots.first).at[:, 0].set(True)
-    new_times = jnp.take_along_axis(times, jnp.argsort(~is_new, axis=1, stable=True), axis=1)
-    ranks = jnp.cumsum(is_new, axis=1, dtype=jnp.int32) - 1
-    rows = jnp.repeat(jnp.arange(len(env), dtype=jnp.int32), length)
+    view, env, found = observations.view, draws.env[:, None], draws.found
+    # Past the joined rows a sequence is held at its end, as an env without a reset is.
+    ahead = jnp.arange(length, dtype=jnp.int32)[None]
+    joined = is_joined(view, env, wrapped(draws.slot[:, None] + ahead, view.length))
+    last = joined.sum(axis=1, keepdims=True, dtype=jnp.int32) - 1
+    slots = wrapped(draws.slot[:, None] + jnp.minimum(ahead, last), view.length)
+    rows, columns = view.row(env, slots), in_slots(view.state.columns, slots, env)
+    valid = rows.listed & joined
+    moved = rows.has_successor.astype(jnp.int32)
+    held = rows._replace(frame=view.wrapped(rows.frame + moved), age=rows.age + moved)
+    seen = select(joined, rows, held)
+    # A step that is not valid leads to the same observation, or to a new episode's first.
+    start = rows._replace(frame=view.wrapped(held.frame + 1), age=0 * rows.age)
+    leaving = select(valid, rows, select(rows.restarts, start, held))
+    leaving = leaving._replace(has_successor=valid & rows.has_successor)
 
-    def looking_back(rank: jax.Array) -> Times:
-        def at(lags: jax.Array) -> jax.Array:
-            wanted = rank.reshape(-1, 1) - lags
-            return new_times[rows[:, None], jnp.maximum(wanted, 0)] + jnp.minimum(wanted, 0)
+    def each(read: Callable[..., PyTree], rows: Row, *more: jax.Array) -> PyTree:
+        flat = jax.tree.map(jnp.ravel, (jnp.broadcast_to(env, slots.shape), rows, *more))
+        return jax.tree.map(lambda x: x.reshape(*slots.shape, *x.shape[1:]), read(*flat))
 
-        return at
-
-    def rebuilt(rank: jax.Array, age: jax.Array, newest: PyTree = None) -> PyTree:
-        flat = observations.at(env[rows], looking_back(rank), age.ravel(), newest)
-        return jax.tree.map(lambda x: x.reshape(*age.shape, *x.shape[1:]), flat)
-
-    steps: Any = after[0]
-    reward = zero_where(~steps.valid, scaled(steps.reward))
+    reward = zero_where(~valid, scaled(columns.pop("reward")))
     return Sequences(
-        observation=rebuilt(ranks[:, :-1], before[0].age),
-        first=before[0].first,
-        action=steps.action,
+        observation=each(observations.before, seen),
+        first=rows.first & joined,
+        action_mask=at(view.state.masks, env, rows.frame),
         reward=select(found, reward, jax.tree.map(lambda x: jnp.full_like(x, jnp.nan), reward)),
-        terminated=steps.terminated,
-        truncated=steps.truncated,
-        valid=steps.valid & found[:, None],
-        next_observation=rebuilt(
-            ranks[:, 1:],
-            jnp.where(steps.valid, before[0].age + 1, steps.age),
-            view.successor(env[rows], times[:, 1:].ravel()),
-        ),
-        index=index,
-        probability=probability,
-        **after[1] | {"action_mask": before[1].get("action_mask")},
+        terminated=rows.terminated,
+        truncated=rows.truncated,
+        valid=valid & found[:, None],
+        next_observation=each(observations.after, leaving, valid),
+        index=jnp.where(found, view.index(draws.env, draws.slot), -1),
+        probability=draws.probability,
+        **columns,
     )

@@ -1,255 +1,181 @@
-"""What a replay buffer holds, how a step is written, and how it is read by time."""
+"""What a replay buffer holds, and how it is read.
 
+Each env has two rings. `frames` holds each observation's newest frame once, final frames among the
+rest, so a stack is a run of neighbours. `rows` holds one row for each timestep that was added.
+Endings take a second frame, so short episodes lap the frames first, and push out the oldest steps.
+
+The steps that can start a draw are listed in order. Each env's are then one stretch of its list,
+and a draw needs no search and no second try.
+"""
+
+import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jaxframes.base.platforms import by_platform, in_rows
-from jaxframes.base.trees import PyTree, Tree, select
-from jaxframes.core.timestep import FLAGS, TimeStep
+from jaxframes.base.platforms import by_platform
+from jaxframes.base.trees import PyTree, Tree
 from jaxframes.replay.priorities import Priorities
 
 CLIPPED: dict[str, Any] = {"mode": "clip", "wrap_negative_indices": False}
-NO_PAST = 2**30  # The age of a slot that nothing follows from. No stored past covers it.
-UNJOINED = -2  # The final number of the next slot, if that is in mid-episode.
+# The parts of `links`. Each is a ring as long as the frames.
+SLOTS = 0  # By a step's rank: the slot of its row.
+ENDS = 1  # By episode: twice the rank after its last step, and 1 if that has no final frame.
+RANKS = 2  # By frame: the rank of the first step that was taken from it or from a later one.
+NUM_LINKS, NUM_WORDS, NUM_FLAGS = 3, 4, 7
+MAX_CAPACITY = 2**29  # An index must tell a step from the one that overwrites it.
+MAX_AGE = 2 ** (31 - NUM_FLAGS) - 1
 
 
-class Slot(NamedTuple):
-    """One env's timestep: the observation's newest frame, and the transition that led to it."""
+class Row(NamedTuple):
+    """An observation, and the step that was taken from it. It is stored as four integers."""
 
-    frame: PyTree
-    age: jax.Array  # Steps since the episode's start, up to the stack's reach.
-    unbroken: jax.Array  # How many of the slots before it hold its past, up to the same.
-    first: jax.Array
-    valid: jax.Array
-    action: PyTree
-    reward: PyTree
+    frame: jax.Array  # These three are places in rings as long as the frames.
+    rank: jax.Array
+    episode: jax.Array
+    age: jax.Array  # How many of the frames before it are of its episode.
+    has_start: jax.Array  # False for an episode that was joined after its start.
+    is_last: jax.Array  # No step follows from this observation.
+    listed: jax.Array  # The step is valid, and both its observations can be rebuilt.
     terminated: jax.Array
     truncated: jax.Array
-    final_number: jax.Array  # Which of this env's final frames is the successor, or negative.
-
-
-class FinalFrames(NamedTuple):
-    """For each env, a small ring of the last frames that resets replaced."""
-
-    frames: PyTree
-    num_saved: jax.Array
-    num_expired: jax.Array  # How many of them belong to transitions that have left the buffer.
+    restarts: jax.Array  # The step's timestep is `first`.
+    has_successor: jax.Array  # The next frame is the step's own successor.
 
     @property
-    def room(self) -> int:
-        return jax.tree.leaves(self.frames)[0].shape[1]
+    def first(self) -> jax.Array:
+        return self.has_start & (self.age == 0)
 
     @property
-    def _period(self) -> int:
-        """Frames are numbered modulo this: as many whole laps as fit in int32."""
-        return (2**31 - 1) // self.room * self.room
+    def words(self) -> list[jax.Array]:
+        flags = (x.astype(jnp.int32) << i for i, x in enumerate(self[-NUM_FLAGS:]))
+        return [*self[:3], sum(flags, self.age << NUM_FLAGS)]
 
-    def at(self, env: jax.Array, number: jax.Array) -> PyTree:
-        return jax.tree.map(lambda ring: ring[env, number % self.room], self.frames)
+    def packed(self) -> jax.Array:
+        return jnp.stack(self.words, axis=-1)
 
-    def after(self, number: jax.Array) -> jax.Array:
-        return jnp.where(number >= self._period - 1, number - (self._period - 1), number + 1)
-
-    def between(self, earlier: jax.Array, later: jax.Array) -> jax.Array:
-        return jnp.where(later < earlier, later - earlier + self._period, later - earlier)
-
-    @property
-    def overflows(self) -> jax.Array:
-        """For each env, whether a transition in the buffer has lost its final frame."""
-        return self.between(self.num_expired, self.num_saved) > self.room
+    @classmethod
+    def unpacked(cls, words: jax.Array) -> "Row":
+        frame, rank, episode, marks = jnp.unstack(words, axis=-1)
+        flags = (marks & 2**i > 0 for i in range(NUM_FLAGS))
+        return cls(frame, rank, episode, marks >> NUM_FLAGS, *flags)
 
 
 class ReplayState(NamedTuple):
-    """A ring of slots, whose leaves are `[envs, time, ...]`, and the final frames beside it.
+    """A buffer's state. `rows` and `columns` are `[time, envs, ...]`, and the rest `[envs, ...]`.
 
     Attributes:
-        num_added: How many timesteps were added. It wraps around after 2**31, which does no harm.
-        num_lost: For each env, how many transitions could no longer be drawn because their
-            final frame was overwritten. If it grows, lower `min_episode_length`.
-        columns: What the options store with each slot: extras, masks and the agents' flags.
+        num_added: How many timesteps were added. It wraps around after about `2**31 / num_envs`,
+            which does no harm.
+        frames: The ring of frames, and `masks` the legal actions of each, or None.
+        head: The `Row` of each env's latest observation, from which no step was taken yet.
+        rows: The ring of packed `Row`s.
+        columns: The action, the reward and what the options store, beside each row.
+        links: The rings `SLOTS`, `ENDS` and `RANKS`, end to end, so that one write serves them all.
         priorities: The sum trees, or None where draws are uniform.
     """
 
-    slots: Slot
-    cursor: jax.Array
-    is_full: jax.Array
-    finals: FinalFrames
     num_added: jax.Array
-    num_lost: jax.Array
+    frames: PyTree
+    masks: PyTree
+    head: jax.Array
+    rows: jax.Array
     columns: dict[str, PyTree]
+    links: jax.Array
     priorities: Priorities | None
 
 
+def num_frames(length: int, num_endings: int, reach: int) -> int:
+    """Enough for the whole stacks before and after each of `length` steps."""
+    return reach + length + num_endings + 1
+
+
+def period_of(num_envs: int, length: int) -> int:
+    """`num_added` counts as many whole laps of the rows as an index can tell apart."""
+    return 2**31 // max(num_envs, 2) // length * length
+
+
 class View:
-    """Reads the store with time counted from its oldest slot."""
+    """Reads a state whose stacks look `reach` steps back."""
 
-    def __init__(self, state: ReplayState) -> None:
-        self.state, self.columns = state, state.columns
-        self.priorities: Priorities = state.priorities  # type: ignore[assignment]
-        self.num_envs, self.length = state.slots.age.shape
-        self.filled = jnp.where(state.is_full, self.length, state.cursor)
+    def __init__(self, state: ReplayState, reach: int) -> None:
+        self.state, self.reach, self.head = state, reach, Row.unpacked(state.head)
+        self.length, self.num_envs = state.rows.shape[:2]
+        self.num_frames = state.links.shape[1] // NUM_LINKS
+        self.period = period_of(self.num_envs, self.length)
 
-    def slot(self, time: jax.Array) -> jax.Array:
-        """For a time that the store holds. Any other is read from wherever this is clipped to."""
-        slot = self.state.cursor - self.filled + time
-        return jnp.where(slot < 0, slot + self.length, slot)
+    def wrapped(self, place: jax.Array) -> jax.Array:
+        """A place in a ring as long as the frames, from one that is less than a lap outside."""
+        return wrapped(place, self.num_frames)
 
-    def time(self, slot: jax.Array) -> jax.Array:
-        return (slot - self.state.cursor + self.filled) % self.length
+    def row(self, env: jax.Array, slot: jax.Array) -> Row:
+        return Row.unpacked(in_slots(self.state.rows, slot, env))
 
-    def at(self, tree: Tree, env: jax.Array, time: jax.Array) -> Tree:
-        slot = self.slot(time)
+    def rows_back(self, count: int) -> Row:
+        """Each env's row from `count` adds ago. One that was never written is not listed."""
+        return Row.unpacked(self.state.rows[(self.state.num_added - count) % self.length])
 
-        def by_pair() -> Tree:
-            return jax.tree.map(lambda x: x.at[env, slot].get(**CLIPPED), tree)
+    def link(self, part: int, env: jax.Array, place: jax.Array) -> jax.Array:
+        return at(self.state.links, env, part * self.num_frames + self.wrapped(place))
 
-        def by_row() -> Tree:
-            row = env.astype(jnp.uint32) * self.length + slot.astype(jnp.uint32)
-            # Or a CPU works it out again for each element that it reads.
-            row = jax.lax.optimization_barrier(row)
-            return jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2).at[row].get(**CLIPPED), tree)
+    def each_link(self, part: int, place: jax.Array) -> jax.Array:
+        """`link` for every env, which a sharded batch reads on its own devices."""
+        read = jax.vmap(lambda ring, place: ring.at[place].get(**CLIPPED))
+        return read(self.state.links, part * self.num_frames + self.wrapped(place))
 
-        return by_platform(cpu=by_row, gpu=by_pair, tpu=by_pair)
+    @functools.cached_property
+    def num_held(self) -> jax.Array:
+        """For each env, how many listed steps still have their rows and all their frames."""
+        by_rows = self.rows_back(self.length).rank
+        by_frames = self.each_link(RANKS, self.head.frame + 1 + self.reach)
+        return jnp.minimum(*(self.wrapped(self.head.rank - x) for x in (by_rows, by_frames)))
 
-    def steps_after(self, env: jax.Array, time: jax.Array, count: int) -> Slot:
-        """The next `count` slots, without their frames. None beyond the newest is `valid`."""
-        times = time[:, None] + jnp.arange(1, count + 1, dtype=jnp.int32)[None]
-        steps = self.at(self.state.slots._replace(frame=None), env[:, None], times)
-        return steps._replace(valid=steps.valid & (times < self.filled))
+    def holds(self, env: jax.Array, row: Row) -> jax.Array:
+        return row.listed & (self.wrapped(self.head.rank[env] - row.rank) <= self.num_held[env])
 
-    def has_past(self, env: jax.Array, time: jax.Array) -> jax.Array:
-        """Whether the frames that a slot's observation is made of are all there."""
-        age, unbroken = self.at((self.state.slots.age, self.state.slots.unbroken), env, time)
-        return age <= jnp.minimum(unbroken, time)
+    def steps_left(self, env: jax.Array, row: Row) -> tuple[jax.Array, jax.Array]:
+        """The steps in its episode from this one on, and 1 if the last has no final frame."""
+        head = Row.unpacked(self.state.head[env])
+        end = jnp.where(
+            row.episode == head.episode, 2 * head.rank, self.link(ENDS, env, row.episode)
+        )
+        return self.wrapped((end >> 1) - row.rank), end & 1
 
-    def has_successor(self, env: jax.Array, steps: Slot) -> jax.Array:
-        """False for each of `steps_after` whose final frame has been overwritten."""
-        finals = self.state.finals
-        saved_since = finals.between(steps.final_number, finals.num_saved[env][:, None])
-        return (steps.final_number < 0) | (saved_since <= finals.room)
+    def index(self, env: jax.Array, slot: jax.Array) -> jax.Array:
+        """Names a step, apart from those that will overwrite it."""
+        cursor = self.state.num_added % self.length
+        number = self.state.num_added - cursor + slot - jnp.where(slot < cursor, 0, self.length)
+        return wrapped(number, self.period) * self.num_envs + env
 
-    def successor(self, env: jax.Array, time: jax.Array) -> PyTree:
-        """The frame that the step into this slot led to, before any reset."""
-        before, last = (self.at(self.state.slots, env, t) for t in (time - 1, time))
-        final = self.state.finals.at(env, last.final_number)
-        replaced = select(last.final_number >= 0, final, before.frame)
-        return select(last.first & last.valid, replaced, last.frame)
-
-
-def _slot(timestep: TimeStep, action: PyTree, **fields: jax.Array) -> Slot:
-    fields |= {name: getattr(timestep, name) for name in (*FLAGS, "reward")}
-    return Slot(frame=timestep.observation, action=action, **fields)
+    def located(self, index: jax.Array, ahead: Any = 0) -> tuple[jax.Array, ...]:
+        """The env and slot of the row `ahead` of an index's, and whether it is still there."""
+        number, env = jnp.divmod(index, self.num_envs)
+        age = (self.state.num_added - 1 - number - ahead) % self.period
+        return env, (number + ahead) % self.length, (index >= 0) & (age < self.length)
 
 
-def started(
-    timestep: TimeStep,
-    action: PyTree,
-    columns: Any,
-    trees: Priorities | None,
-    length: int,
-    room: int,
-    reach: int,
-) -> ReplayState:
-    """A store of one slot. The timestep holds frames in the place of observations."""
-    num_envs = len(timestep.first)
-
-    def zeros() -> jax.Array:
-        return jnp.zeros(num_envs, jnp.int32)
-
-    slot = _slot(
-        timestep._replace(valid=jnp.zeros_like(timestep.valid)),
-        action,
-        # In mid-episode the past is unknown, so assume that a whole stack of it is missing.
-        age=jnp.where(timestep.first, zeros(), reach),
-        unbroken=zeros(),
-        final_number=zeros() - 1,
-    )
-
-    def ring(tree: Tree, size: int) -> Tree:
-        return jax.tree.map(lambda x: jnp.zeros((num_envs, size, *x.shape[1:]), x.dtype), tree)
-
-    state = ReplayState(
-        ring(slot, length),
-        cursor=jnp.zeros((), jnp.int32),
-        is_full=jnp.asarray(False),
-        finals=FinalFrames(ring(slot.frame, room), zeros(), zeros()),
-        num_added=jnp.zeros((), jnp.int32),
-        num_lost=zeros(),
-        columns=ring(columns, length),
-        priorities=trees,
-    )
-    return _written(state, slot, columns)
+def in_slots(rings: Tree, slot: jax.Array, env: jax.Array) -> Tree:
+    """Reads rings `[time, envs]`. Flattened as in `at`, a sharded one would be sent whole."""
+    return jax.tree.map(lambda ring: ring.at[slot, env].get(**CLIPPED), rings)
 
 
-def added(
-    state: ReplayState,
-    timestep: TimeStep,
-    action: PyTree,
-    columns: Any,
-    reach: int,
-    keep_terminal: bool,
-) -> ReplayState:
-    """The store with one more slot, and with the final frame if a reset replaced it."""
-    age, unbroken = (x[:, state.cursor - 1] for x in (state.slots.age, state.slots.unbroken))
-    # After a closed slot, this one is no step, and ends any episode that was open.
-    follows = age != NO_PAST
-    is_unjoined = ~follows & ~timestep.first
-    timestep = timestep._replace(
-        valid=timestep.valid & follows, truncated=timestep.truncated | is_unjoined
-    )
-    saves = timestep.valid & timestep.first & (~timestep.terminated | keep_terminal)
-    older = jnp.minimum(age + timestep.valid.astype(jnp.int32), reach)
-    slot = _slot(
-        timestep,
-        action,
-        age=jnp.where(timestep.first, 0, older),
-        # An idle step repeats a frame, so stacks cannot be read across it.
-        unbroken=jnp.where(timestep.valid, jnp.minimum(unbroken + 1, reach), 0),
-        final_number=jnp.where(saves, state.finals.num_saved, jnp.where(is_unjoined, UNJOINED, -1)),
-    )
-    if state.priorities:
-        taken_from = (state.cursor - 1) % state.slots.age.shape[1]
-        drawable = timestep.valid & (age <= unbroken)
-        state = state._replace(priorities=state.priorities.with_new_steps(taken_from, drawable))
-    state, finals = _written(state, slot, columns), state.finals
+def at(rings: Tree, env: jax.Array, place: jax.Array) -> Tree:
+    """Reads rings `[envs, places]`."""
 
-    place = jnp.where(saves, finals.num_saved % finals.room, finals.room)
-    save = jax.vmap(lambda ring, place, frame: ring.at[place].set(frame, mode="drop"))
-    frames = jax.tree.map(lambda a, x: save(a, place, x), finals.frames, timestep.final_observation)
-    # The transition that led to the oldest slot began in one that is gone.
-    leaving = jnp.where(state.is_full, state.slots.final_number[:, state.cursor], -1)
-    num_expired = jnp.where(leaving < 0, finals.num_expired, finals.after(leaving))
-    lost = saves & (finals.between(num_expired, finals.num_saved) >= finals.room)
-    num_saved = jnp.where(saves, finals.after(finals.num_saved), finals.num_saved)
-    return state._replace(
-        finals=FinalFrames(frames, num_saved, num_expired),
-        num_lost=state.num_lost + lost.astype(jnp.int32),
-    )
+    def by_pair(ring: jax.Array) -> jax.Array:
+        return ring.at[env, place].get(**CLIPPED)
+
+    def by_row(ring: jax.Array) -> jax.Array:
+        row = env.astype(jnp.uint32) * jnp.uint32(ring.shape[1]) + place.astype(jnp.uint32)
+        # Or a CPU works it out again for each element that it reads.
+        row = jax.lax.optimization_barrier(row) if ring.ndim > 2 else row
+        return jax.lax.collapse(ring, 0, 2).at[row].get(**CLIPPED)
+
+    flat, paired = (functools.partial(jax.tree.map, way, rings) for way in (by_row, by_pair))
+    return by_platform(cpu=flat, gpu=paired, tpu=paired)
 
 
-def closed(state: ReplayState) -> ReplayState:
-    """The store, in which whatever is added next does not follow from the newest frame."""
-    age = state.slots.age.at[:, state.cursor - 1].set(NO_PAST)
-    return state._replace(slots=state.slots._replace(age=age))
-
-
-def _written(state: ReplayState, slot: Slot, columns: Any) -> ReplayState:
-    old, rows = (
-        (state.slots, state.columns),
-        jax.tree.map(lambda x: x[:, None], (slot, columns)),
-    )
-
-    def write(ring: jax.Array, row: jax.Array) -> jax.Array:
-        return jax.lax.dynamic_update_slice_in_dim(ring, row, state.cursor, 1)
-
-    slots, columns = in_rows(jax.tree.map(write, old, in_rows(rows)))
-    is_last = state.cursor == slots.age.shape[1] - 1
-    return state._replace(
-        slots=slots,
-        cursor=jnp.where(is_last, 0, state.cursor + 1),
-        is_full=state.is_full | is_last,
-        num_added=state.num_added + 1,
-        columns=columns,
-    )
+def wrapped(place: jax.Array, size: int | jax.Array) -> jax.Array:
+    """`place % size` without a division, for a place that is less than a lap outside."""
+    return jnp.where(place < 0, place + size, jnp.where(place < size, place, place - size))

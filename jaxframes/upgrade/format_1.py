@@ -18,6 +18,7 @@ from jaxframes.base.module import Module
 from jaxframes.multiagent.group import default_group_map
 from jaxframes.pipe.pipe import Pipe
 from jaxframes.upgrade.exports import with_reset_moved
+from jaxframes.upgrade.replay import with_indices, with_replay_states
 from jaxframes.upgrade.rings import with_queues, with_row_numbers
 from jaxframes.upgrade.sums import with_counts, with_limits, with_rounding, with_wide_filters
 from jaxframes.upgrade.trials import with_trial_entries
@@ -30,7 +31,7 @@ UNRECORDED = "strategy", "keep_raw", "group_map"
 FIRST_ATARI = ["FrameSkip", "Grayscale", "Resize", "FrameStack"]
 RAW_TRANSFORMS = "the transforms with keep_raw=True, whose inputs replay stores,"
 MIGRATIONS: Any = with_queues, with_trial_entries, with_wide_filters, with_limits, with_counts
-MIGRATIONS += with_rounding, with_row_numbers
+MIGRATIONS += with_rounding, with_row_numbers, with_replay_states, with_indices
 
 
 def verified(header: Header, leaves: Leaves) -> Leaves:

@@ -12,14 +12,18 @@ from jaxframes.pipe.batch import Batch
 from jaxframes.pipe.host import HostBatch, HostEnv
 from jaxframes.pipe.pipe import Pipe
 from jaxframes.pipe.state import PipeState
+from jaxframes.replay.buffer import Replay
 from jaxframes.replay.columns import Columns
+from jaxframes.replay.intake import Intake
 from jaxframes.replay.raw_values import RawValues
 from jaxframes.replay.store import ReplayState
+from jaxframes.replay.transitions import Transitions
 from jaxframes.streams.moments import Statistics
 from jaxframes.streams.ring import Ring
 from jaxframes.transforms.auto_reset import AutoResetState
 from jaxframes.transforms.opponent import OpponentState
 from jaxframes.transforms.trial import Trial
+from jaxframes.upgrade.replay import replay_state, transitions
 from jaxframes.upgrade.rings import ring_or_queue
 from jaxframes.upgrade.sums import pipe_state, statistics
 
@@ -29,6 +33,8 @@ RENAMED = {
     "Redone": "replay.raw_values.RawValues",
     "ReplayStateWithOptions": "replay.store.ReplayState",
     "StaggeredState": "transforms.auto_reset.AutoResetState",
+    "TransitionsWithFuture": "replay.transitions.Transitions",
+    "TransitionsWithOptions": "replay.transitions.Transitions",
     "data.replay.store.View": "replay.store.View",
     "export.onnx.graph.View": "deploy.onnx.graph.View",
     "export.onnx.indexing.Rows": "deploy.onnx.indexing.Rows",
@@ -39,7 +45,8 @@ RECORDS: dict[type, Callable[..., Any]] = {
     AutoResetState: lambda *fields: AutoResetState._make((*fields, None)[:3]),
     PipeState: pipe_state,
     Statistics: statistics,
-    ReplayState: lambda *fields: ReplayState._make((*fields, {}, None)[:8]),
+    ReplayState: replay_state,
+    Transitions: transitions,
     OpponentState: lambda *fields: OpponentState._make((*fields, None, None)[:6]),
     Ring: ring_or_queue,
 }
@@ -72,6 +79,8 @@ GAINED: dict[str, dict[str, Any]] = {
     "RawValues": NO_RAW_VALUES,
     "Replay": {
         "priority_exponent": None,
+        "allow_stale": True,
+        "_shaping": (),
         "_columns": Columns(),
         "_redone": RawValues(**NO_RAW_VALUES),
         "_sharding": None,
@@ -157,6 +166,11 @@ def _complete(item: object) -> None:
         changes["order"] = CompactObservations(item.leaves, item.frames, item.age, item.time).order
     if isinstance(item, Trial) and "strategy" not in vars(item):
         changes |= Trial(int(item.n)).__getstate__()
+    if isinstance(item, Replay) and "_intake" not in vars(item):
+        old = vars(item) | changes
+        old["mode"] = "next_step" if old["_resets_in_next_step"] else "same_step"
+        names = "_columns", "_redone", "_leaves", "_batch", "_observation", "_action", "mode"
+        changes["_intake"] = Intake(*(old[name] for name in names))
     if isinstance(item, Pipe) and isinstance(item.env, HostEnv):
         batch = item.batch
         if type(batch) is Batch:

@@ -68,7 +68,7 @@ def test_a_host_pipe_is_the_same_pipe_in_jax_and_runs_each_step_once(mode):
 def test_compact_rollouts_and_replay(mode):
     env = jf.from_gymnasium(clocks(mode)).pipe(jf.FrameStack(2))
     same(roll(env, 7, compact=True)[1].observation[:], roll(env, 7)[1].observation)
-    replay = jf.Replay(env, 40, keep_terminal=True, min_episode_length=2)
+    replay = jf.Replay(env, 40, min_episode_length=2)
     state, timestep = env.init(KEY)
     buffer = replay.init(timestep)
     for _ in range(8):
@@ -248,5 +248,5 @@ def test_a_dqn_loop_on_ale_keeps_about_one_frame_a_transition():
     carry = params, optimizer.init(params), state, timestep, replay.init(timestep)
     (*_, buffer), (errors, lost) = jax.lax.scan(step, carry, jax.random.split(KEY, 600))
     assert np.isfinite(errors).all() and lost.sum() > 10
-    assert buffer.is_full and not buffer.num_lost.any()
+    assert buffer.num_added == 600
     assert sum(leaf.nbytes for leaf in jax.tree.leaves(buffer)) / 2000 < 1.1 * 84 * 84

@@ -32,7 +32,9 @@ def test_a_released_checkpoint_goes_on_like_an_unbroken_run(name):
 def test_a_released_replay_buffer_opens():
     env, replay, buffer = saved_states.filled_replay()
     restored = jf.from_checkpoint(env, read("replay"), like=buffer)
-    same(replay.sample(restored, KEY, 20), replay.sample(buffer, KEY, 20))
+    ours, fresh = (jax.device_get(replay.sample(x, KEY, 200)) for x in (restored, buffer))
+    rows = (ours.index[:, None] == fresh.index[None]).argmax(axis=1)
+    same(ours, jax.tree.map(lambda x: x[rows], fresh))
 
 
 @pytest.mark.every_jax
@@ -414,7 +416,7 @@ def test_arrays_land_on_the_shardings_of_like(explicit):
             same(restored, fresh)
             for a, b in zip(jax.tree.leaves(restored), jax.tree.leaves(fresh), strict=True):
                 assert a.sharding.is_equivalent_to(b.sharding, a.ndim)
-        assert len(like[1].slots.frame.sharding.device_set) == 2
+        assert len(like[1].frames.sharding.device_set) == 2
         same(env.step(KEY, restored, jnp.zeros((4, 2))), env.step(KEY, state, jnp.zeros((4, 2))))
 
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import jaxframes as jf
 from tests.deploy.robots import Plant
 from tests.deploy.test_controller import Servo
-from tests.envs import KEY, roll, same
+from tests.envs import KEY, Clock, roll, same
 from tests.odd_transforms import Seniority
 from tests.test_own_transforms import ActionCost, Motion, ToUnitRange
 
@@ -170,11 +170,9 @@ def drawn(replay, buffer):
 @pytest.mark.parametrize(
     ("mode", "size", "options"),
     [
-        ("same_step", None, {"keep_terminal": True}),
+        ("same_step", None, {}),
         pytest.param("next_step", None, {"n_step": 2}, marks=pytest.mark.every_jax),
-        pytest.param(
-            "same_step", 2, {"keep_terminal": True, "priority_exponent": 1}, marks=pytest.mark.slow
-        ),
+        pytest.param("same_step", 2, {"priority_exponent": 1}, marks=pytest.mark.slow),
     ],
 )
 def test_a_filled_replay_draws_what_one_that_was_added_to_draws(mode, size, options):
@@ -230,7 +228,7 @@ def test_a_live_step_never_follows_from_a_recorded_frame():
 @pytest.mark.parametrize("ending", [None, "terminations"])
 def test_no_draw_joins_live_steps_to_a_recorded_episode(ending, with_start):
     pipe = jf.from_episodes([episode(30, 3, ending)]).pipe(jf.FrameStack(2))
-    replay = jf.Replay(pipe, 20, n_step=2, min_episode_length=1, keep_terminal=True)
+    replay = jf.Replay(pipe, 20, n_step=2, min_episode_length=1)
     buffer = replay.fill(pipe)
     if with_start:
         buffer = replay.add(buffer, 0, jf.TimeStep.start(np.array([50.0, 50.0])))
@@ -238,7 +236,7 @@ def test_no_draw_joins_live_steps_to_a_recorded_episode(ending, with_start):
         buffer = replay.add(buffer, 0, jf.TimeStep.transition(np.array([x - 1.0, x]), 0))
 
     batch = replay.sample(buffer, KEY, 200, future="final")
-    recorded, live = {30, 31, 32} if ending else {30, 31}, {50, 51} if with_start else set()
+    recorded, live = {30, 31, 32}, {50, 51} if with_start else set()
     assert set(batch.observation[:, -1].tolist()) == recorded | live | {52, 53}
     is_live = batch.observation[:, -1:] >= 50
     same(batch.future_observation, np.where(is_live, [54, 55], [32, 33]))
@@ -246,7 +244,8 @@ def test_no_draw_joins_live_steps_to_a_recorded_episode(ending, with_start):
 
     runs = replay.sample_sequences(buffer, KEY, 200, 3)
     in_order = np.diff(runs.observation[..., -1]) == 1
-    assert (in_order | runs.first[:, 1:]).all() and in_order.all() != with_start
+    is_held = ~runs.valid[:, 1:] & (runs.observation[:, 1:, -1] == 33)
+    assert (in_order | runs.first[:, 1:] | is_held).all() and runs.first[:, 1:].any() == with_start
     assert (np.ptp(runs.next_observation, axis=-1) <= 1).all()
 
 
@@ -317,8 +316,17 @@ ERRORS = {
     r"FrameSkip\(2\), which would change which steps": playing(jf.FrameSkip(2)),
     r"Perturb.*which would change which steps": playing(jf.Perturb(lambda key, row: row + 1)),
     "Episode 0 has 3 steps, but the pipe changes whether it ends after 2": playing(jf.TimeLimit(2)),
-    "episode 2 is the first that does not fit. Pass a capacity of at least 7": filling(6),
-    "Episode 1 has only 1 steps.*min_episode_length=1": filling(7, keep_terminal=True),
+    "episode 2 is the first that does not fit. Pass a capacity of at least 6": filling(5),
+    "Episode 1 has only 1 steps.*min_episode_length=1": filling(6),
+    r"has None where this Replay's pipe has Scale": lambda: jf.Replay(
+        jf.from_episodes(THREE).pipe(jf.Scale(2.0)), 99
+    ).fill(jf.from_episodes(THREE)),
+    r"has Scale\(3.0\) where this Replay's pipe has Scale\(2.0\)": lambda: jf.Replay(
+        jf.from_episodes(THREE).pipe(jf.Scale(2.0)), 99
+    ).fill(jf.from_episodes(THREE).pipe(jf.EpisodeStats(), jf.Scale(3.0))),
+    "has RescaleAction": lambda: jf.Replay(Clock().pipe(jf.RescaleAction(-1, 1)), 99).fill(
+        jf.from_episodes(THREE)
+    ),
 }
 
 

@@ -43,16 +43,13 @@ def test_draws_are_scaled_by_the_statistics_of_now():
 
 
 @pytest.mark.parametrize("live", [jf.Normalize(), jf.NormalizeReward(0.9)], ids=repr)
-def test_the_stale_way_warns(live):
-    with pytest.warns(UserWarning, match=rf"{re.escape(repr(live))} gives.* keep_raw=True"):
-        jf.Replay(Clock().pipe(live, jf.FrameStack(2)), 10)
-
-
-def test_a_time_limit_that_overflows_the_final_frames_warns():
-    env = Clock().pipe(jf.TimeLimit(5), jf.AutoReset())
-    with pytest.warns(UserWarning, match="Pass min_episode_length=5"):
-        jf.Replay(env, 100)
-    assert not fill(env, jf.Replay(env, 101, min_episode_length=5), 900)[0].num_lost.any()
+def test_stale_scales_are_refused_unless_they_are_meant(live):
+    env = Clock().pipe(live, jf.FrameStack(2))
+    with pytest.raises(ValueError, match=rf"{re.escape(repr(live))} gives.* keep_raw=True"):
+        jf.Replay(env, 10)
+    replay = jf.Replay(env, 10, allow_stale=True)
+    buffer, _, _, steps = fill(env, replay, 3)
+    same(np.unique(replay.sample(buffer, KEY, 30).reward), np.unique(steps.reward))
 
 
 def masked(*transforms):
@@ -72,12 +69,12 @@ def test_the_successors_mask_outlives_a_reset():
     assert batch.next_action_mask[:, 2].any()
 
 
-def test_a_step_whose_mask_a_manual_reset_replaced_is_counted_and_never_drawn():
+def test_a_step_whose_mask_a_manual_reset_replaced_is_never_drawn():
     env = masked()
     replay = jf.Replay(env, 10, action_masks=True)
     state, buffer = run(env, replay, 1)
     buffer = replay.add(buffer, 0, jf.reset_where(env, KEY, *env.step(KEY, state, 0), True)[1])
-    assert buffer.num_lost == 1 and not replay.sample(buffer, KEY, 30).observation.any()
+    assert not replay.sample(buffer, KEY, 30).observation.any()
 
 
 @pytest.fixture(scope="module")
@@ -103,7 +100,7 @@ def test_a_new_step_gets_the_highest_priority_so_far(prioritised):
     assert chances(replay, run(env, replay, 1, buffer, state)[1]) == pytest.approx(expected)
 
 
-@pytest.mark.parametrize("later", [5, 6, 12])
+@pytest.mark.parametrize("later", [6, 7, 12])
 def test_an_update_of_an_overwritten_step_does_nothing(prioritised, later):
     env, replay, state, buffer, index = prioritised
     buffer = run(env, replay, later, buffer, state)[1]
@@ -159,11 +156,12 @@ def test_every_option_still_takes_a_frame_a_transition_and_works_in_place():
     timestep = jax.eval_shape(env.init, KEY)[1]
     buffer = jax.eval_shape(replay.init, timestep)
     size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(buffer))
-    assert size / (8_200 - 4 * 6) < 1.1 * 84 * 84
+    assert size / 8_200 < 1.1 * 84 * 84
     for program in (
         jax.jit(replay.add, donate_argnums=0).lower(
             buffer, jnp.zeros(4), timestep, extras=jnp.zeros((4, 32))
         ),
+        jax.jit(replay.set_extras, donate_argnums=0).lower(buffer, np.arange(9), np.ones((9, 32))),
         jax.jit(replay.set_priorities, donate_argnums=0).lower(buffer, np.arange(9), np.ones(9)),
     ):
         memory = program.compile().memory_analysis()
@@ -187,7 +185,7 @@ def test_bytes_are_read_back_through_what_follows_the_stack(frames, after):
     env = Clock(view=view).pipe(jf.FrameStack(3), after)
     replay = jax.jit(lambda: jf.Replay(env, 20))() if frames == "bool" else jf.Replay(env, 20)
     buffer, _, _, steps = fill(env, replay, 12)
-    same(buffer.slots.frame[0, :13], jax.vmap(view)(jnp.arange(13)))
+    same(buffer.frames[0, 1:14], jax.vmap(view)(jnp.arange(13)))
     same(replay.sample_sequences(buffer, KEY, 1, 12).next_observation[0], steps.observation, 1e-6)
 
 
@@ -200,7 +198,7 @@ def test_what_cannot_be_read_back_warns_and_keep_raw_mends_it():
         jf.Replay(pipe(), 20)
     replay = jf.Replay(env := pipe(keep_raw=True), 20)
     buffer, _, _, steps = fill(env, replay, 12)
-    assert (buffer.slots.frame.shape, buffer.slots.frame.dtype) == ((1, 20, 2), "uint8")
+    assert (buffer.frames.shape[2:], buffer.frames.dtype) == ((2,), "uint8")
     same(replay.sample_sequences(buffer, KEY, 1, 12).next_observation[0], steps.observation, 1e-6)
 
 
@@ -227,11 +225,12 @@ def test_a_sharded_batch_keeps_its_replay_on_its_devices(exponent):
         same(results(mesh)[2:], jax.device_get((buffer, batch)), 1e-6)
     timestep = env.init(KEY)[1]
     for leaf in jax.tree.leaves((buffer, replay.init(timestep))):
-        assert leaf.addressable_shards[0].data.shape[:1] == (2,) * bool(leaf.ndim)
+        assert leaf.addressable_shards[0].data.size == (leaf.size // 4 if leaf.ndim else 1)
     add = jax.jit(replay.add).lower(buffer, jnp.zeros((8, 2)), timestep)
     assert not re.findall(TRAFFIC, add.compile().as_text())
     sample = jax.jit(replay.sample, static_argnums=2).lower(buffer, KEY, 4).compile()
-    assert not re.findall(r"\[8,(100|50|255)[],]", sample.as_text())  # Nothing holds a whole store.
+    whole_store = r"\[(8,(152|456|255)|100,8)[],]"
+    assert not re.findall(whole_store, sample.as_text())
 
 
 class Unmask(jf.StepTransform):
@@ -268,7 +267,7 @@ ERRORS = {
     r"holds no raw values": lambda: used(
         lambda replay, buffer, _: replay.sample(buffer, KEY, 1, statistics=(0.0, 1.0))
     ),
-    r"with priorities, but this Replay keeps": lambda: used(
+    r"with priorities for 1 envs, but this Replay keeps": lambda: used(
         lambda _, buffer, t: jf.Replay(Clock(), 9).add(buffer, 0, t), priority_exponent=1
     ),
     r"the env has no action masks": lambda: jf.Replay(Clock(), 9, action_masks=True),
@@ -331,43 +330,33 @@ def test_a_priority_of_zero_is_never_drawn_whatever_the_exponent(prioritised):
     assert [*chances(replay, replay.set_priorities(buffer, index, [0, 1e-30, 0, 0]))] == [1]
 
 
-@pytest.mark.parametrize("more", [1, 4])
-def test_priorities_find_their_steps_after_the_count_wraps(prioritised, more):
-    env, replay, state, buffer, _ = prioritised
-    buffer = run(env, replay, more, buffer._replace(num_added=jnp.int32(2**31 - 3)), state)[1]
+@pytest.mark.parametrize("before", [5, 3])
+def test_priorities_find_their_steps_after_the_count_wraps(prioritised, before):
+    env, replay, *_ = prioritised
+    state, buffer = run(env, replay, 0)
+    buffer = buffer._replace(num_added=jnp.int32(2**30 // 6 * 6 - before))
+    state, buffer = run(env, replay, 4, buffer, state)
     batch = replay.sample(buffer, KEY, 99)
-    buffer = replay.add(buffer, 0, env.step(KEY, state, 0)[1])
-    chosen = batch.observation == batch.observation.max()
-    drawn = chances(replay, replay.set_priorities(buffer, batch.index, 1e6 * chosen))
-    assert max(drawn, key=drawn.get) == 3 + more
+    buffer = run(env, replay, 2, buffer, state)[1]
+    drawn = chances(replay, replay.set_priorities(buffer, batch.index, 1 + batch.observation))
+    assert buffer.num_added == 6 - before
+    assert drawn == pytest.approx(dict(enumerate(np.array([1, 4, 9, 16, 1, 1]) / 32)))
 
 
 @pytest.mark.slow
-def test_final_frames_outlast_the_wrapping_of_their_count():
-    env = Dice(terminate=0.0, truncate=0.5).pipe(jf.AutoReset())
-    replay = jf.Replay(env, 12, min_episode_length=2)
-    plain = fill(env, replay, 20)[0]
-
-    class Old(jf.Replay):
-        def init(self, timestep):
-            state, count = super().init(timestep), jnp.full(1, 2**31 - 8)
-            return state._replace(finals=state.finals._replace(num_saved=count, num_expired=count))
-
-    old = fill(env, Old(env, 12, min_episode_length=2), 20)[0]
-    assert 0 < old.finals.num_saved[0] < 20
-    same(
-        (replay.sample(old, KEY, 99), old.num_lost), (replay.sample(plain, KEY, 99), plain.num_lost)
-    )
-
-
-@pytest.mark.slow
-def test_lost_terminations_warn():
-    env = Clock(5).pipe(jf.AutoReset())
-    replay = jf.Replay(env, 100, keep_terminal=True)
-    buffer = fill(env, replay, 99)[0]
-    for sample in replay.sample, jax.jit(replay.sample, static_argnums=2):
-        with pytest.warns(UserWarning, match="shorter than min_episode_length=20"):
-            jax.block_until_ready(sample(buffer, KEY, 999))
-            jax.effects_barrier()
-    replay = jf.Replay(env, 101, keep_terminal=True, min_episode_length=5)
-    assert abs(replay.sample(fill(env, replay, 100)[0], KEY, 999).terminated.mean() - 0.2) < 0.04
+@pytest.mark.parametrize("exponent", [None, 1])
+def test_a_rare_long_episode_is_always_found(exponent):
+    lengths = [3] * 150 + [5] + [3] * 150
+    rows = [
+        {"observations": np.arange(n + 1.0) + 10 * n, "actions": [0] * n, "rewards": [0] * n}
+        | {"terminations": np.arange(n) == n - 1, "truncations": [0] * n}
+        for n in lengths
+    ]
+    env = jf.from_episodes(rows)
+    replay = jf.Replay(env, 1000, min_episode_length=3, priority_exponent=exponent)
+    buffer = replay.fill(env)
+    batch = replay.sample_sequences(buffer, KEY, 2000, 4, within_episode=True)
+    assert batch.valid.all() and set(batch.observation[:, 0].tolist()) == {50, 51}
+    assert abs(batch.observation[:, 0].mean() - 50.5) < 0.04
+    assert exponent is None or (batch.probability == 0.5).all()
+    assert [bool(replay.can_sample(buffer, n, within_episode=True)) for n in (5, 6)] == [1, 0]

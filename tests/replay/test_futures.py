@@ -1,6 +1,7 @@
 """Later observations of a draw's episode, and sequences within one, against a plain loop."""
 
 import collections
+import os
 
 import jax
 import jax.numpy as jnp
@@ -60,21 +61,19 @@ def collected(env, replay, num_steps, idle=0.0):
 @pytest.mark.parametrize(
     ("mode", "idle", "options"),
     [
-        pytest.param("same_step", 0.2, {"keep_terminal": True}, marks=pytest.mark.every_jax),
+        pytest.param("same_step", 0.2, {}, marks=pytest.mark.every_jax),
         pytest.param("next_step", 0, {"n_step": 3}, marks=pytest.mark.every_jax),
         pytest.param(
             "next_step",
             0.3,
-            {"keep_terminal": True, "priority_exponent": 1},
+            {"priority_exponent": 1},
             marks=pytest.mark.slow,
         ),
-        pytest.param(
-            "same_step", 0, {"keep_terminal": True, "sharded": True}, marks=pytest.mark.slow
-        ),
+        pytest.param("same_step", 0, {"sharded": True}, marks=pytest.mark.slow),
         pytest.param(
             "same_step",
             0.2,
-            {"keep_terminal": True, "sharded": True, "priority_exponent": 1},
+            {"sharded": True, "priority_exponent": 1},
             marks=pytest.mark.slow,
         ),
     ],
@@ -108,7 +107,7 @@ def test_futures_and_sequences_match_a_plain_loop(mode, idle, options):
 @pytest.fixture(scope="module")
 def of_eight():
     env = Tagged(8, 8).pipe(jf.AutoReset(), jf.FrameStack(2)).vectorize(2)
-    replay = jf.Replay(env, 200, keep_terminal=True, min_episode_length=8)
+    replay = jf.Replay(env, 200, min_episode_length=8)
     return replay, collected(env, replay, 80)[0]
 
 
@@ -131,7 +130,7 @@ def test_offsets_pass_a_chi_squared_test(future, discount, of_eight):
 def test_a_future_leaves_the_draw_as_it_is_and_whole_episodes_can_be_drawn(of_eight):
     replay, buffer = of_eight
     batch = jax.jit(lambda discount: replay.sample(buffer, KEY, 50, future=discount))(0.0)
-    same(batch[:7], tuple(replay.sample(buffer, KEY, 50)))
+    same(batch[:-2], replay.sample(buffer, KEY, 50)[:-2])
     same(batch.future_observation, batch.next_observation)
     assert replay.sample_sequences(buffer, KEY, 50, 8, within_episode=True).first[:, 0].all()
     with pytest.raises(ValueError, match="as many steps as the sequence"):
@@ -151,18 +150,34 @@ def test_raw_futures_are_scaled_as_the_rest():
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:Episodes are shorter")
-def test_lost_final_frames_warn_and_are_no_futures():
-    env = Tagged(3, 3).pipe(jf.AutoReset(), jf.FrameStack(2)).vectorize(2)
-    replay = jf.Replay(env, 80, keep_terminal=True)
-    buffer, episodes = collected(env, replay, 30)
-    with pytest.warns(UserWarning, match="futures stop a step short"):
-        batch = jax.device_get(replay.sample(buffer, KEY, 50, future="final"))
-        jax.effects_barrier()
-    for (tag, t), later, offset in zip(
-        batch.observation[:, -1], batch.future_observation, batch.future_offset, strict=True
-    ):
-        same(later, episodes[tag][t + offset])
+@pytest.mark.parametrize("seed", range(int(os.environ.get("NUM_REPLAY_SEEDS", 4))))
+def test_episodes_of_any_length_are_held_whole_and_drawn_evenly(seed):
+    """On a random pipe, against a logged loop."""
+    rng = np.random.default_rng(seed)
+    mode, n_step = ("same_step", "next_step")[seed % 2], int(rng.integers(1, 5))
+    stack = jf.FrameStack(int(rng.integers(1, 5)), stride=int(rng.integers(1, 3)))
+    layers = [jf.AutoReset(mode=mode), stack][:: rng.choice([1, -1])]
+    env = Tagged(1, (3, 200, 1, 30, 9)[seed % 5]).pipe(*layers).vectorize(3)
+    capacity, fewest = int(rng.integers(150, 900)), int(rng.choice([1, 5, 20, 20, 200]))
+    replay = jf.Replay(env, capacity, n_step=n_step, min_episode_length=fewest)
+    buffer, episodes = collected(env, replay, int(rng.integers(300, 900)))
+    batch = jax.device_get(replay.sample(buffer, KEY, 30 * capacity))
+    index, rows, counts = np.unique(batch.index, return_index=True, return_counts=True)
+    assert stats.chisquare(counts).pvalue > 1e-4
+    drawn = {tuple(batch.observation[i, -1]): i for i in rows}
+    for (tag, t), i in drawn.items():
+        end = min(t + n_step, len(episodes[tag]) - 1)
+        same(
+            (batch.observation[i], batch.next_observation[i]),
+            (episodes[tag][t], episodes[tag][end]),
+        )
+        same(batch.reward[i], (0.99 ** np.arange(end - t)).sum(), 1e-6)
+    # No step is missing between each env's oldest and its newest.
+    for i in range(3):
+        own = rows[index % 3 == i]
+        (tags, times), gaps = batch.observation[own, -1].T, np.diff(batch.index[own]) // 3
+        same(gaps, 1 + (mode == "next_step") * (np.diff(tags) != 0))
+        assert len(times) >= capacity // 3 // 2 - n_step
 
 
 @pytest.mark.parametrize(

@@ -147,7 +147,6 @@ def check(mode, above, grouped, idle, n_step, exponent, length):
             n_step=n_step,
             discount=0.5,
             min_episode_length=1,
-            keep_terminal=True,
             extras={"t": 0, "env": 0},
             **options,
         )
@@ -171,22 +170,24 @@ def check(mode, above, grouped, idle, n_step, exponent, length):
             list(zip(t, env, strict=True)), priority(t, env) ** (exponent or 0)
         )
         if exponent is not None:
-            same(batch.probability / chances, np.ones(5000), 0.02 if idle else 1e-5)
-        assert after.valid[t, env].all() and t.min() > NUM_STEPS - LENGTH
-        if not idle:
-            inner = range(NUM_STEPS - LENGTH + 5, NUM_STEPS - max(n_step, length))
-            assert names >= {(t, env) for t, env in np.argwhere(after.valid) if t in inner}
+            same(batch.probability / chances, np.ones(5000), 1e-5)
+        assert after.valid[t, env].all() and t.min() >= NUM_STEPS - LENGTH
+        inner = range(NUM_STEPS - LENGTH, NUM_STEPS - max(n_step + 4 * idle, length))
+        assert names >= {(t, env) for t, env in np.argwhere(after.valid) if t in inner}
         return jax.device_get(batch), t, env
 
     batch, t, env = drawn(replay.sample)
-    last, reward = t.copy(), at(after.reward, t, env)
-    for k in range(1, n_step):
-        goes_on = (last == t + k - 1) & ~(after.terminated | after.truncated | after.first)[
-            last, env
-        ]
-        last += goes_on
-        more = jax.tree.map(lambda x, w=goes_on * 0.5**k: (x.T * w).T, at(after.reward, last, env))
-        reward = jax.tree.map(np.add, reward, more)
+    ends, runs = after.terminated | after.truncated | after.first, []
+    for begin, one in zip(t, env, strict=True):
+        times = begin + np.flatnonzero(after.valid[begin:, one])[:n_step]
+        runs.append([x for x in times if not ends[begin:x, one].any()])
+    last, count = np.array([(times[-1], len(times)) for times in runs]).T
+    reward = jax.tree.map(
+        lambda x: np.array(
+            [0.5 ** np.arange(len(i)) @ x[i, e] for i, e in zip(runs, env, strict=True)]
+        ),
+        after.reward,
+    )
     start, end = at(before, t, env), at(after, last, env)
     assert batch.valid.all() and end.valid.all()
     same(
@@ -195,7 +196,7 @@ def check(mode, above, grouped, idle, n_step, exponent, length):
         2e-6,
     )
     same((batch.action, batch.reward), (at(actions, t, env), reward), 1e-6)
-    same(batch.discount, 0.5 ** (last - t + 1) * ~end.terminated)
+    same(batch.discount, 0.5**count * ~end.terminated)
     same(batch.action_mask, start.action_mask)
     same(batch.next_action_mask, end.info["final_action_mask"])
     same(batch.agent_terminated, at(dead, last, env))
@@ -215,8 +216,8 @@ def check(mode, above, grouped, idle, n_step, exponent, length):
     real = end.final_observation, end.info["final_action_mask"], at(dead, t, env)
     same(at(ours, end.valid), at(real, end.valid), 2e-6)
     if above in ("stack", "bytes", "raw"):
-        frames = buffer.slots.frame["a" if grouped else "a_0"]["pixels"]
-        assert (frames.dtype, frames.shape) == ("uint8", (NUM_ENVS, LENGTH, *[2] * grouped, 2, 3))
+        frames = buffer.frames["a" if grouped else "a_0"]["pixels"]
+        assert (frames.dtype, frames.shape[2:]) == ("uint8", (*[2] * grouped, 2, 3))
 
 
 @pytest.mark.parametrize(

@@ -40,11 +40,11 @@ def happened(start, actions, steps, n_step, discount):
     found = {}
     for t, env in np.argwhere(steps.valid):
         reward = 0
-        for k, last in enumerate(range(t, min(t + n_step, len(actions)))):
+        for k, last in enumerate(t + np.flatnonzero(steps.valid[t:, env])[:n_step]):
             reward += discount**k * steps.reward[last, env]
-            if steps.done[last, env] or not steps.valid[last, env]:
+            if steps.done[last, env]:
                 break
-        if steps.valid[last, env] and (steps.done[last, env] or k == n_step - 1):
+        if steps.done[last, env] or k == n_step - 1:
             ended = steps.terminated[last, env]
             successor = steps.final_observation[last, env]
             row = observations[t, env], reward, successor, ended, discount ** (k + 1) * ~ended
@@ -65,24 +65,20 @@ def happened(start, actions, steps, n_step, discount):
 @pytest.mark.every_jax
 def test_draws_really_happened_and_are_uniform_after_several_wraps(mode, stack, n_step, idle):
     env = Dice((2,)).pipe(jf.AutoReset(mode=mode), stack).vectorize(3)
-    replay = jf.Replay(
-        env, 60, n_step=n_step, discount=0.5, min_episode_length=1, keep_terminal=True
-    )
+    replay = jf.Replay(env, 60, n_step=n_step, discount=0.5, min_episode_length=1)
     buffer, *history = fill(env, replay, 93, idle)
     real, batch = (
         happened(*history, n_step, 0.5),
         jax.device_get(replay.sample(buffer, KEY, 20_000)),
     )
-    assert batch.valid.all() and not buffer.num_lost.any()
+    assert batch.valid.all()
     names = [action.tobytes() for action in batch.action]
     expected = tuple(map(np.array, zip(*(real[name][1] for name in names), strict=True)))
     same((batch.observation, batch.next_observation), (expected[0], expected[2]))
     same((batch.reward, batch.terminated, batch.discount), (expected[1], *expected[3:]), 1e-6)
 
     counts = collections.Counter(names)
-    assert min(real[name][0] for name in counts) >= 93 - 19
-    if not idle:
-        assert {name for name, (t, _) in real.items() if t >= 93 - 17} <= set(counts)
+    assert {name for name, (t, _) in real.items() if t >= 93 - 20} == set(counts)
     mean = 20_000 / len(counts)
     assert sum((n - mean) ** 2 / mean for n in counts.values()) < 2 * len(counts)
 
@@ -95,25 +91,28 @@ def drawn(replay, buffer):
 def test_wrap_around():
     env = Clock(view=lambda t: t + 1).pipe(jf.FrameStack(3))
     replay = jf.Replay(env, 5)
-    same(drawn(replay, fill(env, replay, 6)[0]), [[3, 4, 5, 4, 5, 6], [4, 5, 6, 5, 6, 7]])
-
-
-@pytest.mark.parametrize(("truncates", "last"), [(True, [1, 2, 2, 3]), (False, [1, 2, 2, 2])])
-def test_a_successor_is_never_the_next_episodes_start(truncates, last):
-    env = Clock(3, truncates=truncates).pipe(jf.AutoReset(), jf.FrameStack(2))
-    replay = jf.Replay(env, 10)
-    same(drawn(replay, fill(env, replay, 4)[0]), [[0, 0, 0, 1], [0, 1, 1, 2], last])
-
-
-def test_an_overflow_of_final_frames_is_counted_and_never_drawn():
-    env = (
-        Dice((2,), terminate=0.0, truncate=1.0).pipe(jf.AutoReset(), jf.FrameStack(2)).vectorize(2)
+    same(
+        drawn(replay, fill(env, replay, 6)[0]),
+        np.maximum(np.arange(5)[:, None] + [0, 1, 2, 1, 2, 3], 1),
     )
-    replay = jf.Replay(env, 80)
-    buffer, _, _, steps = fill(env, replay, 9)
-    same(buffer.num_lost, [7, 7])
-    successors = np.unique(replay.sample(buffer, KEY, 200).next_observation[:, -1])
-    same(successors, np.unique(steps.final_observation[-2:, :, -1]))
+
+
+@pytest.mark.parametrize(
+    ("truncates", "options", "final"),
+    [(True, {"keep_terminal": False}, 3), (False, {}, 3), (False, {"keep_terminal": False}, 2)],
+)
+def test_a_successor_is_never_the_next_episodes_start(truncates, options, final):
+    env = Clock(3, truncates=truncates).pipe(jf.AutoReset(), jf.FrameStack(2))
+    replay = jf.Replay(env, 10, **options)
+    same(drawn(replay, fill(env, replay, 4)[0]), [[0, 0, 0, 1], [0, 1, 1, 2], [1, 2, 2, final]])
+
+
+def test_episodes_of_one_step_cost_capacity_and_lose_no_final_frame():
+    env = Dice((2,), terminate=0.5, truncate=1.0).pipe(jf.AutoReset(), jf.FrameStack(2))
+    replay = jf.Replay(env := env.vectorize(2), 80)
+    buffer, _, _, steps = fill(env, replay, 99)
+    successors = np.unique(replay.sample(buffer, KEY, 999).next_observation[:, -1])
+    same(successors, np.unique(steps.final_observation[-21:, :, -1]))
 
 
 def test_a_start_in_mid_episode_and_a_manual_reset():
@@ -152,7 +151,8 @@ def test_it_takes_a_frame_a_transition_and_adds_in_place():
     replay, (_, timestep) = jf.Replay(env, 2_000), env.init(KEY)
     buffer = fill(env, replay, 1_100)[0]
     size = sum(leaf.nbytes for leaf in jax.tree.leaves(buffer))
-    assert size / (2_000 - 4 * 4) < 1.1 * 84 * 84 and not buffer.num_lost.any()
+    assert size / 2_000 < 1.1 * 84 * 84
+    assert len(np.unique(jax.jit(lambda x: replay.sample(x, KEY, 40_000).index)(buffer))) == 2_000
     add = jax.jit(replay.add, donate_argnums=0).lower(buffer, jnp.zeros(4), timestep).compile()
     memory = add.memory_analysis()
     assert memory.alias_size_in_bytes > 0.99 * size and memory.temp_size_in_bytes < 0.02 * size
@@ -162,7 +162,7 @@ def test_sampling_too_early_cannot_pass_for_data():
     env = Clock().pipe(jf.FrameStack(2))
     replay = jf.Replay(env, 10)
     buffer = replay.init(env.init(KEY)[1])
-    assert not replay.can_sample(buffer) and replay.can_sample(fill(env, replay, 2)[0])
+    assert not replay.can_sample(buffer) and replay.can_sample(fill(env, replay, 1)[0])
     with pytest.raises(ValueError, match="no transition to draw"):
         replay.sample(buffer, KEY, 3)
     batch = jax.jit(replay.sample, static_argnums=2)(buffer, KEY, 3)
@@ -174,7 +174,7 @@ def test_bad_input():
         jf.Replay(pixels(), 16)
     with pytest.raises(ValueError, match=r"Normalize\(\) comes after FrameStack"):
         jf.Replay(pixels().pipe(jf.Normalize()), 100)
-    with pytest.raises(ValueError, match="Pass a state from its own init"):
+    with pytest.raises(ValueError, match="Pass a state from its own init, or from its resize"):
         jf.Replay(pixels(), 100).sample(jf.Replay(pixels(), 80).init(pixels().init(KEY)[1]), KEY, 2)
     with pytest.raises(ValueError, match=r"timestep.observation has shape \(\)"):
         jf.Replay(pixels(), 100).init(Clock().init(KEY)[1])

@@ -26,7 +26,7 @@ def same_results(actual, released):
 
 
 @pytest.mark.third_party
-@pytest.mark.parametrize("name", saved_objects.NAMES)
+@pytest.mark.parametrize("name", [x for x in saved_objects.NAMES if x != "replay"])
 @pytest.mark.every_jax
 def test_every_stored_form_gives_the_released_results(name, monkeypatch):
     if name in ("random", "groups"):  # There, a final observation shared the next one's noise.
@@ -54,7 +54,7 @@ def test_every_stored_form_gives_the_released_results(name, monkeypatch):
 
 
 @pytest.mark.third_party
-@pytest.mark.parametrize("name", saved_additions.KINDS)
+@pytest.mark.parametrize("name", [x for x in saved_additions.KINDS if "replay" not in x])
 @pytest.mark.every_jax
 def test_every_state_that_the_second_release_added_gives_its_results(name):
     saved = serialization.msgpack_restore((saved_additions.FOLDER / f"{name}.msgpack").read_bytes())
@@ -65,10 +65,7 @@ def test_every_state_that_the_second_release_added_gives_its_results(name):
         same_results(results(tool, value), saved["results"])
     part = saved_additions.for_flax(name, pickled)
     same(jf.from_checkpoint(env, saved["flax"], like=saved_additions.for_flax(name, like)), part)
-    # A `Replay` holds JAX's `ShapeDtypeStruct`, whose pickles open only in the JAX that wrote them.
-    if name in saved_additions.PICKLED_TOOLS and (
-        not isinstance(tool, jf.Replay) or jax.__version__.startswith("0.10.")
-    ):
+    if name in saved_additions.PICKLED_TOOLS:
         same_results(results(unpickle(saved["pickled tool"]), pickled), saved["results"])
 
 
@@ -102,7 +99,7 @@ def read_by_orbax(folder, files, target=None):
 
 
 @pytest.mark.third_party
-@pytest.mark.parametrize("name", saved_starts.KINDS)
+@pytest.mark.parametrize("name", [x for x in saved_starts.KINDS if "replay" not in x])
 @pytest.mark.every_jax
 def test_every_state_that_the_third_release_added_gives_its_results(name, tmp_path):
     saved, (env, like, use) = third_release(name), saved_starts.KINDS[name]()

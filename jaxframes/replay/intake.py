@@ -1,0 +1,194 @@
+"""Checks what a buffer is given against its pipe, and takes the frames out of the observations."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxframes.base.module import Module
+from jaxframes.base.trees import PyTree, Tree, repeated
+from jaxframes.core.env import ResetMode, batch_shape
+from jaxframes.core.specs import conform, describe, shapes_of
+from jaxframes.core.timestep import RAW, RAW_FINAL, RAW_REWARD, TimeStep, map_observations
+from jaxframes.data.stacked_leaves import StackedLeaf
+from jaxframes.data.trajectory import Trajectory
+from jaxframes.pipe.pipe import Pipe, with_transforms
+from jaxframes.replay.columns import INFO, Columns
+from jaxframes.replay.observations import newest_frames, readable_stacks
+from jaxframes.replay.raw_values import RawValues
+from jaxframes.replay.store import ReplayState
+from jaxframes.streams.window import span
+
+
+class Intake(Module):
+    """The form of a pipe's timesteps. `observation` is the one that is stored, which may be raw."""
+
+    def __init__(
+        self,
+        columns: Columns,
+        raw: RawValues,
+        leaves: tuple[StackedLeaf, ...],
+        batch: tuple[int, ...],
+        observation: PyTree,
+        action: PyTree,
+        reset_mode: ResetMode | None,
+    ) -> None:
+        self.columns, self.raw, self.leaves, self.batch = columns, raw, leaves, batch
+        self.observation, self.action, self.reset_mode = observation, action, reset_mode
+
+    @classmethod
+    def of(cls, pipe: Pipe, columns: Columns) -> "Intake":
+        columns.check(pipe)
+        raw = RawValues.of(pipe)
+        stored = with_transforms(pipe, pipe.transforms[: raw.depth])
+        observation, action = shapes_of((stored.observation_spec, pipe.action_spec))
+        leaves = readable_stacks(stored)
+        return cls(columns, raw, leaves, batch_shape(pipe), observation, action, pipe.reset_mode)
+
+    @property
+    def reach(self) -> int:
+        """How many earlier frames an observation is made of."""
+        return self.raw.reach + max((span(x.stack) - 1 for x in self.leaves), default=0)
+
+    @property
+    def frame(self) -> PyTree:
+        """The shapes of one."""
+
+        def newest(observation: PyTree) -> PyTree:
+            return jax.tree.map(
+                lambda x: x[0], newest_frames(self.leaves, repeated(observation, 1))
+            )
+
+        return jax.eval_shape(newest, self.observation)
+
+    def checked(
+        self, timestep: TimeStep, action: PyTree, extras: PyTree
+    ) -> tuple[TimeStep, PyTree, PyTree]:
+        """The three with only what is stored, and in its dtypes."""
+        return (
+            self.checked_timestep(timestep),
+            conform("action", action, self.action, self.batch),
+            self.columns.checked_extras(extras, self.batch),
+        )
+
+    def checked_timestep(self, timestep: TimeStep) -> TimeStep:
+        if not isinstance(timestep, TimeStep):
+            raise TypeError(f"timestep is a {type(timestep).__name__}. Pass the env's TimeStep.")
+        timestep = self.raw.before(timestep)
+        conform("timestep.observation", timestep.observation, self.observation, self.batch)
+        return timestep._replace(info={k: x for k, x in timestep.info.items() if k in INFO})
+
+    def one_step(self, timestep: TimeStep, *rest: PyTree) -> tuple[Any, ...]:
+        """Checked arguments with frames for observations, and leaves `[1, envs, ...]`."""
+        timestep, *others = self._by_env(repeated((timestep, *rest), 1))
+        return map_observations(self._frames, timestep), *others
+
+    @property
+    def fields(self) -> list[str]:
+        """What `extend` needs of a record, beside actions, rewards and flags."""
+        needs = {
+            "observation": not self.raw.stream,
+            "next_observation": not self.raw.stream and self.reset_mode == "same_step",
+            "action_mask": self.columns.masks,
+            "info": self.raw.stream or self.raw.rewards or self.columns.agents,
+        }
+        needs["info"] = needs["info"] or (self.columns.masks and self.reset_mode == "same_step")
+        return [name for name, is_needed in needs.items() if is_needed]
+
+    def all_steps(
+        self, steps: Trajectory, timestep: TimeStep, extras: PyTree
+    ) -> tuple[tuple[TimeStep, PyTree, PyTree], TimeStep | None]:
+        """`one_step` for each step of a time-major record, and the timestep that it began on.
+
+        A record has raw observations only from after its steps, so that is then None.
+        """
+        lead, (last,) = steps.first.shape, self.one_step(timestep)
+        action = conform("trajectory.action", steps.action, self.action, lead)
+        extras = self.columns.checked_extras(extras, lead)
+
+        def entry(name: str) -> PyTree:
+            if name not in steps.info:
+                raise ValueError(f"trajectory.info lacks {name!r}. Pass a rollout of this pipe.")
+            return steps.info[name]
+
+        def frames(name: str, observations: PyTree) -> PyTree:
+            conform(f"trajectory.{name}", observations, self.observation, lead)
+            return self._frames(self._by_env(observations))
+
+        def then(earlier: Tree, part: slice, latest: Tree) -> Tree:
+            return jax.tree.map(lambda xs, x: jnp.concatenate([xs[part], x]), earlier, latest)
+
+        before, later, earlier = None, slice(1, None), slice(-1)
+        if self.raw.stream:
+            seen = then(frames(f"info[{RAW!r}]", entry(RAW)), earlier, last.observation)
+            final = frames(f"info[{RAW_FINAL!r}]", entry(RAW_FINAL))
+        else:
+            before = frames("observation", steps.observation)
+            seen = then(before, later, last.observation)
+            final = then(seen, earlier, last.final_observation)
+            if steps.next_observation is not None:
+                final = frames("next_observation", steps.next_observation)
+        reward = entry(RAW_REWARD) if self.raw.rewards else steps.reward
+        info = {name: entry(name) for name in last.info if "info" in self.fields}
+        first, mask, reward, info = self._by_env((steps.first, steps.action_mask, reward, info))
+        valid, terminated, truncated = self._by_env(
+            (steps.valid, steps.terminated, steps.truncated)
+        )
+        starts = then(first, later, last.first)
+        masks = then(mask, later, last.action_mask) if self.columns.masks else None
+        timesteps = TimeStep(seen, starts, masks, valid, reward, terminated, truncated, final, info)
+        inputs = timesteps, *self._by_env((action, extras))
+        if before is None:
+            return inputs, None
+        start = timesteps._replace(observation=before, first=first, action_mask=mask)
+        start = start._replace(terminated=jnp.zeros_like(first), truncated=jnp.zeros_like(first))
+        return inputs, jax.tree.map(lambda x: x[:1], start)
+
+    def require_own(self, state: ReplayState, length: int | None, has_trees: bool) -> None:
+        """Raises unless `state` has these options, and rings of this `length` if one is given."""
+        if not isinstance(state, ReplayState):
+            raise TypeError(f"state is a {type(state).__name__}. Pass one from this Replay's init.")
+
+        def listed(frame: PyTree, extras: PyTree, names: set[str], has_trees: bool) -> str:
+            options = [*sorted(names - {"action", "reward", "extras"}), *["priorities"] * has_trees]
+            options += [] if extras is None else [f"extras of {describe(extras)}"]
+            return f"frames of {describe(frame)}" + "".join(f" with {x}" for x in options)
+
+        rows, num_envs = state.rows.shape[:2]
+        frame, extras = _one_of((state.frames, state.columns.get("extras")))
+        held = listed(frame, extras, set(state.columns), state.priorities is not None)
+        needed = listed(self.frame, self.columns.extras, self.columns.names, has_trees)
+        if (held, (num_envs,)) != (needed, self.batch or (1,)):
+            raise ValueError(
+                f"state holds {held} for {num_envs} envs, but this Replay keeps {needed} for "
+                f"{(self.batch or (1,))[0]}. Pass a state from its own init."
+            )
+        if length not in (None, rows):
+            raise ValueError(
+                f"state holds {rows} steps for each env, but this Replay keeps {length}. Pass a "
+                "state from its own init, or from its resize."
+            )
+
+    def _by_env(self, tree: Tree) -> Tree:
+        return tree if self.batch else jax.tree.map(lambda x: x[:, None], tree)
+
+    def _frames(self, observations: PyTree) -> PyTree:
+        return jax.vmap(functools.partial(newest_frames, self.leaves))(observations)
+
+
+def require_fit(state: ReplayState, steps: Any, source: str) -> None:
+    """Raises unless the steps have the very shapes and dtypes of those that the buffer holds."""
+    given = {"observation": steps.frame, "action_mask": steps.mask, **steps.columns}
+    held = {"observation": state.frames, "action_mask": state.masks, **state.columns}
+    for name in held:
+        ours, theirs = (describe(_one_of(x[name])) for x in (held, given))
+        if ours != theirs:
+            raise ValueError(
+                f"{source}.{name} gives {theirs}, but the buffer holds {ours}. Pass what this "
+                "Replay's own pipe gave."
+            )
+
+
+def _one_of(rings: PyTree) -> PyTree:
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[2:], x.dtype), rings)
