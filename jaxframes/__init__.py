@@ -15,6 +15,7 @@ from jaxframes.adapters.gymnax import from_gymnax as from_gymnax
 from jaxframes.adapters.jaxmarl import from_jaxmarl as from_jaxmarl
 from jaxframes.adapters.jumanji import from_jumanji as from_jumanji
 from jaxframes.adapters.pgx import from_pgx as from_pgx
+from jaxframes.adapters.steps import from_steps as from_steps
 from jaxframes.base.version import __version__ as __version__
 from jaxframes.checkpoint.restore import from_checkpoint as from_checkpoint
 from jaxframes.checkpoint.save import to_checkpoint as to_checkpoint

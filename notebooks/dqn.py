@@ -14,7 +14,8 @@ from tqdm import tqdm
 
 import jaxframes as jf
 
-NUM_ENVS, BATCH_SIZE, ROLLOUT_LENGTH, STEPS_PER_TARGET = 32, 64, 5, 125
+NUM_ENVS, ROLLOUT_LENGTH, BATCH_SIZE, UPDATES_PER_TARGET = 8, 4, 64, 125
+STEPS_PER_TARGET = NUM_ENVS * ROLLOUT_LENGTH * UPDATES_PER_TARGET
 Curve = tuple[np.ndarray, np.ndarray]
 
 
@@ -35,7 +36,7 @@ def random_return(env: jf.Env, key: jax.Array) -> float:
 def train(total_steps: int = 500_000, seed: int = 0, exponent: float = 0.5) -> Curve:
     """Prints the greedy policy's score. Returns the steps taken, and the learning curve."""
     env = make_env().pipe(jf.Flatten(), jf.Cast(float))  # Replay applies these to each draw.
-    rounds = max(1, total_steps // (NUM_ENVS * STEPS_PER_TARGET))
+    rounds = max(1, total_steps // STEPS_PER_TARGET)
     replay = jf.Replay(env, 100_000, n_step=3, discount=0.99, priority_exponent=exponent)
     layers = nn.Dense(128), nn.relu, nn.Dense(128), nn.relu, nn.Dense(env.action_spec.n)
     network, optimizer = nn.Sequential(layers), optax.adam(5e-4)
@@ -64,25 +65,21 @@ def train(total_steps: int = 500_000, seed: int = 0, exponent: float = 0.5) -> C
     def run_round(carry: ArrayTree, key: jax.Array, epsilon: float) -> ArrayTree:
         target = carry[0][0]
 
-        def learn(carry: ArrayTree, key: jax.Array) -> ArrayTree:
-            (params, moments), buffer = carry
-            batch = replay.sample(buffer, key, BATCH_SIZE)
-            gradient, errors = jax.grad(loss, has_aux=True)(params, target, batch)
-            change, moments = optimizer.update(gradient, moments)
-            learner = optax.apply_updates(params, change), moments
-            return (learner, replay.set_priorities(buffer, batch.index, errors)), None
-
-        def collect_and_learn(carry: ArrayTree, key: jax.Array) -> ArrayTree:
-            (learner, buffer, start), (env_key, key) = carry, jax.random.split(key)
-            policy = functools.partial(explore, learner[0], epsilon)
+        def update(carry: ArrayTree, key: jax.Array) -> ArrayTree:
+            ((params, moments), buffer, start), (env_key, key) = carry, jax.random.split(key)
+            policy = functools.partial(explore, params, epsilon)
             end, steps = jf.rollout(env, policy, env_key, ROLLOUT_LENGTH, start=start)
             buffer = replay.extend(buffer, steps, end.timestep)
-            keys = jax.random.split(key, ROLLOUT_LENGTH)  # One update for each step of the batch.
-            (learner, buffer), _ = jax.lax.scan(learn, (learner, buffer), keys)
-            return (learner, buffer, end[:2]), (steps.info["episode_return"], steps.done)
+            batch = replay.sample(buffer, key, BATCH_SIZE)
+            gradient, errors = jax.grad(loss, has_aux=True)(params, target, batch)
+            buffer = replay.set_priorities(buffer, batch.index, errors)
+            change, moments = optimizer.update(gradient, moments)
+            carry = (optax.apply_updates(params, change), moments), buffer, end[:2]
+            return carry, (steps.info["episode_return"], steps.done)
 
-        keys = jax.random.split(key, STEPS_PER_TARGET // ROLLOUT_LENGTH)
-        carry, (returns, done) = jax.lax.scan(collect_and_learn, carry, keys)
+        carry, (returns, done) = jax.lax.scan(
+            update, carry, jax.random.split(key, UPDATES_PER_TARGET)
+        )
         return carry, jnp.mean(returns, where=done)
 
     env_key, network_key, test_key, *keys = jax.random.split(jax.random.key(seed), rounds + 3)
@@ -97,7 +94,7 @@ def train(total_steps: int = 500_000, seed: int = 0, exponent: float = 0.5) -> C
 
     score = jf.evaluate(env, greedy, test_key, 128).episode_return.mean()
     print(f"seed {seed} with priority exponent {exponent} scores {score:.2f}")
-    return np.arange(1, rounds + 1) * NUM_ENVS * STEPS_PER_TARGET, curve
+    return np.arange(1, rounds + 1) * STEPS_PER_TARGET, curve
 
 
 def report(steps: np.ndarray, returns: np.ndarray, **others: np.ndarray) -> Figure:

@@ -1,28 +1,40 @@
 """Recorded episodes in, as Minari or anyone else keeps them."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxframes.adapters.gymnasium_spaces import space_tree, to_spec
+from jaxframes.adapters.recorded_arrays import MASKS, read, read_flags, read_infos
+from jaxframes.adapters.recorded_rows import Episodes, Run, recording
 from jaxframes.base.trees import PyTree, leaf_name
 from jaxframes.core.env import Env
-from jaxframes.core.specs import Box, Discrete, Spec, describe
-from jaxframes.data.recording import Recording, Rows, first_rows
-from jaxframes.data.trajectory import EPISODE_FIELDS
+from jaxframes.data.episodes import EPISODE_FIELDS
+
+
+class Episode(NamedTuple):
+    observations: PyTree
+    steps: tuple[PyTree, ...]
+    masks: PyTree
+    infos: dict[str, PyTree]  # With a row for the start too.
 
 
 def from_episodes(
     episodes: Iterable[Any], *, observation_spec: PyTree = None, action_spec: PyTree = None
 ) -> Env:
-    """An env made of recorded episodes, for `play_back`, `Replay.fill` and `Controller`.
+    """An env made of a dataset's episodes, for `play_back`, `Replay.fill` and `Controller`.
 
-    An episode is a mapping or an object with `observations` (one more than the rest), `actions`,
-    `rewards`, `terminations` and `truncations`. Each is an array along time, a dict or a tuple of
-    those, or a list of steps. All are read once, and kept on the device. An episode whose flags
-    are all false is truncated at its end, unless it is the last, which stays open.
+    An episode is a mapping or an object with `observations`, `actions`, `rewards`, `terminations`,
+    `truncations` and perhaps `infos`. Each is an array along time, a dict or a tuple of those, or a
+    list of steps. All are copied, and kept on the device. An episode whose flags are all false is
+    truncated at its end, unless it is the last, which stays open.
+
+    There is one more observation than steps. Without that one, a terminated episode's last
+    successor repeats the frame, and in any other the last row serves as the final observation.
+    Numeric `infos`, for each step or each observation, reach `timestep.info`, and
+    `infos["action_mask"]` is each observation's mask.
 
     Args:
         episodes: A Minari data set, or any iterable of episodes.
@@ -45,143 +57,104 @@ def from_episodes(
     if isinstance(episodes, Mapping) or hasattr(episodes, "rewards"):
         raise TypeError(
             f"episodes is one {type(episodes).__name__}. Pass a list of episodes, such as "
-            "[episode] or list(file.values())."
+            "[episode] or list(file.values()). Give flat arrays of many episodes to from_steps, "
+            "which splits them by their terminals and timeouts."
         )
-    read = [_read(i, episode) for i, episode in enumerate(episodes)]
-    if not read:
+    specs = {"observation": observation_spec, "action": action_spec}
+    for name, spec in specs.items():
+        if spec is None and (space := getattr(episodes, f"{name}_space", None)) is not None:
+            specs[name] = jax.tree.map(to_spec, space_tree(space))
+    return recording(_joined([_read(i, x) for i, x in enumerate(episodes)]), *specs.values())
+
+
+def _read(i: int, episode: Any) -> Episode:
+    def field(name: str) -> Any:
+        return episode.get(name) if isinstance(episode, Mapping) else getattr(episode, name, None)
+
+    fields = {}
+    for name in EPISODE_FIELDS:
+        if (value := field(name)) is None:
+            raise ValueError(f"Episode {i} has no {name!r}. Give it all of {list(EPISODE_FIELDS)}.")
+        label, is_flag = f"Episode {i}'s {name}", name in EPISODE_FIELDS[3:]
+        fields[name] = read_flags(label, value) if is_flag else read(label, value, copy=True)
+    if not (steps := len(fields["terminations"])):
+        raise ValueError(f"Episode {i}'s terminations are of no steps. Leave that episode out.")
+    for name, tree in fields.items():
+        _require_lengths(i, name, tree, steps, name == "observations")
+        if name in EPISODE_FIELDS[3:] and tree[:-1].any():
+            raise ValueError(
+                f"Episode {i}'s {name} end it at step {tree.argmax()}, but it has {steps} steps. "
+                "Split it there, or clear the flags that only mark a success."
+            )
+    infos = {} if field("infos") is None else field("infos")
+    infos = read_infos(f"Episode {i}'s infos", infos, copy=True)
+    masks, finals = (infos.pop(name, None) for name in MASKS)
+    _require_lengths(i, "infos['action_mask']", masks, steps, True)
+    if masks is not None and finals is not None:
+        masks = jax.tree.map(lambda x, y: np.concatenate([x[:steps], y[-1:]]), masks, finals)
+
+    def with_start(path: Any, x: np.ndarray) -> np.ndarray:
+        _require_lengths(i, leaf_name("infos", path), x, steps, True)
+        return x if len(x) > steps else np.insert(x, 0, 0, axis=0)
+
+    observations, *rest = fields.values()
+    return Episode(observations, tuple(rest), masks, jax.tree.map_with_path(with_start, infos))
+
+
+def _require_lengths(i: int, field: str, tree: PyTree, steps: int, may_have_final: bool) -> None:
+    allowed = {steps, steps + may_have_final}
+    for path, x in jax.tree.leaves_with_path(tree):
+        if len(x) not in allowed:
+            fix = "Give them that."
+            if type(tree) is tuple and len(tree) in allowed:
+                fix = "A tuple holds the parts of each step, so pass a list if these are the steps."
+            raise ValueError(
+                f"Episode {i}'s {leaf_name(field, path)} have the shape {x.shape}, but its "
+                f"terminations have length {steps}, which calls for a length of "
+                f"{' or '.join(map(str, sorted(allowed)))}. {fix}"
+            )
+        allowed = {len(x)}
+    if type(tree) is tuple and len(tree) == steps + 1 and allowed == {steps} and may_have_final:
+        raise ValueError(
+            f"Episode {i}'s {field} are a tuple of one more array than it has steps. A tuple holds "
+            "the parts of each step, so pass a list if these are the steps, or else a dict."
+        )
+
+
+def _joined(episodes: list[Episode]) -> Episodes:
+    if not episodes:
         raise ValueError("episodes holds no episodes. Pass at least one.")
-    for i, episode in enumerate(read):
-        if _form(episode) != _form(read[0]):
+    examples: dict[str, PyTree] = {}
+    for episode in episodes:
+        examples = _with_blanks(examples, episode.infos, 1)
+    episodes = [
+        x._replace(infos=_with_blanks(x.infos, examples, len(x.steps[2]) + 1)) for x in episodes
+    ]
+    for i, episode in enumerate(episodes):
+        if _form(episode) != _form(episodes[0]):
             raise ValueError(
                 f"Episode {i} has steps of the shapes {_form(episode)}, but episode 0 has "
-                f"{_form(read[0])}. Give all episodes the same entries and shapes."
+                f"{_form(episodes[0])}. Give all episodes the same entries and shapes."
             )
-    lengths = np.array([len(episode.terminated) for episode in read])
-    starts = first_rows(lengths)
-    rows = Rows(
-        jax.tree.map(lambda *xs: np.concatenate(xs), *(x.observation for x in read)),
-        *jax.tree.map(_with_blank_starts, *(x[1:] for x in read)),
-    )
-    rows.truncated[starts[1:-1] - 1] |= ~rows.terminated[starts[1:-1] - 1]
 
-    given = {"observation": observation_spec, "action": action_spec}
-    specs = {name: _spec(name, episodes, spec, getattr(rows, name)) for name, spec in given.items()}
-    rewards = jax.tree.map(lambda x: Box(shape=x.shape[1:], dtype=float), rows.reward)
-    is_step = np.isin(np.arange(starts[-1]), starts, invert=True)
+    def run(trees: tuple[PyTree, ...]) -> Run:
+        counts = [len(next(iter(jax.tree.leaves(tree)), [0])) for tree in trees]
+        return Run(jax.tree.map(lambda *xs: np.concatenate(xs), *trees), np.array(counts))
 
-    def fitted(name: str, spec: PyTree) -> PyTree:
-        def fit(path: Any, leaf: Spec, x: np.ndarray) -> np.ndarray:
-            with np.errstate(all="ignore"):
-                held = x.astype(leaf.dtype, copy=False)
-            if held is x and not isinstance(leaf, Discrete):
-                return x
-            fits = np.isfinite(held) == np.isfinite(x) if held.dtype.kind in "fV" else held == x
-            fits &= (leaf.low <= x) & (x <= leaf.high) if isinstance(leaf, Discrete) else True
-            if (
-                bad := ~fits.reshape(len(x), -1).all(1) & (is_step | (name == "observation"))
-            ).any():
-                raise ValueError(
-                    f"Episode {np.searchsorted(starts, bad.argmax(), 'right') - 1} has {x[bad][0]} "
-                    f"in its {leaf_name(name + 's', path)}, which {leaf} cannot hold. Pass a spec "
-                    "that can, scale it, or turn on jax_enable_x64."
-                )
-            return held
-
-        return jax.tree.map_with_path(fit, spec, getattr(rows, name))
-
-    fields = {name: fitted(name, spec) for name, spec in (specs | {"reward": rewards}).items()}
-    return Recording(rows._replace(**fields), lengths, *specs.values())
+    observations, steps, masks, infos = map(run, zip(*episodes, strict=True))
+    return Episodes(observations, steps, masks, infos, infos_have_starts=True, last_is_open=True)
 
 
-def _along_time(value: Any) -> PyTree:
-    if isinstance(value, Mapping):  # Also a group of h5py's.
-        return {name: _along_time(entry) for name, entry in value.items()}
-    if isinstance(value, list | tuple) and value and all(map(np.isscalar, value)):
-        return np.array(value)
-    if isinstance(value, list) and value:  # One for each step.
-        first = value[0]
-        if isinstance(first, Mapping):
-            names = dict.fromkeys(name for step in value for name in step)
-            return {name: _along_time([step[name] for step in value]) for name in names}
-        if isinstance(first, list) or (type(first) is tuple and all(map(np.isscalar, first))):
-            return np.array(value)
-        return jax.tree.map(lambda *steps: np.array(steps), *value)
-    if isinstance(value, list) or jax.tree_util.all_leaves([value]):
-        return np.asarray(value)
-    return jax.tree.map(_along_time, value, is_leaf=lambda node: node is not value)
+def _with_blanks(infos: Any, others: Any, length: int) -> Any:
+    """`infos`, with zeros for each entry that only the others have."""
+    if infos is None:
+        return jax.tree.map(lambda x: np.zeros((length, *x.shape[1:]), x.dtype), others)
+    if not (isinstance(infos, dict) and isinstance(others, dict)):
+        return infos
+    return infos | {name: _with_blanks(infos.get(name), x, length) for name, x in others.items()}
 
 
-def _read(i: int, episode: Any) -> Rows:
-    fields: list[Any] = []
-    for name in EPISODE_FIELDS:
-        value = episode.get(name) if isinstance(episode, Mapping) else getattr(episode, name, None)
-        if value is None:
-            raise ValueError(f"Episode {i} has no {name!r}. Give it all of {list(EPISODE_FIELDS)}.")
-        try:
-            fields.append(_along_time(value))
-        except (ValueError, KeyError, TypeError) as error:
-            raise ValueError(
-                f"Episode {i}'s {name} differ from step to step. Give all the same entries "
-                "and shapes."
-            ) from error
-    rows = Rows(*fields)
-    steps = len(np.atleast_1d(rows.terminated))
-    for name, tree in zip(EPISODE_FIELDS, rows, strict=True):
-        _require_fit(i, name, tree, steps)
-    for name, flags in zip(EPISODE_FIELDS[3:], rows[3:], strict=True):
-        if np.ndim(flags) != 1 or not ((flags == 0) | (flags == 1)).all():
-            raise ValueError(f"Episode {i}'s {name} are {flags}. Give one 0 or 1 for each step.")
-        if flags[:-1].any():
-            raise ValueError(
-                f"Episode {i}'s {name} end it at step {flags.argmax()}, but it has {steps} steps. "
-                "Split it there."
-            )
-    return rows._replace(terminated=rows.terminated != 0, truncated=rows.truncated != 0)
-
-
-def _require_fit(i: int, field: str, tree: PyTree, steps: int) -> None:
-    length = steps + (field == "observations")
-    for path, x in jax.tree.leaves_with_path(tree):
-        name = f"Episode {i}'s {leaf_name(field, path)}"
-        if x.dtype.kind not in "biufV":
-            raise ValueError(f"{name} hold {x.dtype}, not numbers. Encode them, or leave them out.")
-        if not steps:
-            raise ValueError(f"{name} are of an episode with no steps. Leave that out.")
-        if x.shape[:1] == (length,):
-            continue
-        if type(tree) is tuple and len(tree) == length:
-            fix = "A tuple holds the parts of each step, so pass a list if these are the steps."
-        elif x.shape[:1] == (steps,):
-            fix = "Add the last observation, or drop the last step."
-        else:
-            fix = "Give them that."
-        raise ValueError(
-            f"{name} have the shape {x.shape}, but its terminations have length {steps}, which "
-            f"calls for a length of {length}. {fix}"
-        )
-
-
-def _form(episode: Rows) -> dict[str, Any]:
-    leaves = jax.tree.leaves_with_path(dict(zip(EPISODE_FIELDS[:3], episode, strict=False)))
+def _form(episode: Episode) -> dict[str, Any]:
+    fields = dict(zip(EPISODE_FIELDS[:3], (episode.observations, *episode.steps), strict=False))
+    leaves = jax.tree.leaves_with_path(fields | {"masks": episode.masks, "infos": episode.infos})
     return {jax.tree_util.keystr(path): x.shape[1:] for path, x in leaves}
-
-
-def _with_blank_starts(*episodes: np.ndarray) -> np.ndarray:
-    starts = np.cumsum([0, *map(len, episodes[:-1])])
-    return np.insert(np.concatenate(episodes), starts, 0, axis=0)
-
-
-def _spec(name: str, source: Any, given: PyTree, rows: PyTree) -> PyTree:
-    def inferred(x: np.ndarray) -> Spec:
-        if name == "action" and x.dtype.kind in "iu" and 0 <= x.min() <= x.max() < 2**31 - 1:
-            return Discrete(int(x.max()) + 1, x.shape[1:], x.dtype)
-        return Box(shape=x.shape[1:], dtype=x.dtype)
-
-    if given is None and (space := getattr(source, f"{name}_space", None)) is not None:
-        given = jax.tree.map(to_spec, space_tree(space))
-    if given is None:
-        return jax.tree.map(inferred, rows)
-    one = jax.tree.map(lambda x: x[0], rows)
-    if jax.tree.map(lambda x: getattr(x, "shape", None), given) != jax.tree.map(np.shape, one):
-        raise ValueError(f"{name}_spec={given}, but the episodes hold {describe(one)}. Pass that.")
-    return given

@@ -31,7 +31,7 @@ def refuse_override(backend: Any, method: str, libraries: tuple[str, ...]) -> No
     if defined_in(backend, method) not in (None, *libraries):
         raise TypeError(
             f"name_or_env={backend!r} overrides {method}, which would be bypassed. Move that "
-            f"code into {method}_env."
+            f"code into {method}_env, or write a jf.Adapter that calls it."
         )
 
 

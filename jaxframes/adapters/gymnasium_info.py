@@ -1,6 +1,6 @@
 """Gymnasium's `info`, whose entries come and go and change their types, as arrays of one form."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from typing import Any
 
 import jax
@@ -95,13 +95,27 @@ def picked(
     return entries
 
 
-def of_transitions(info: Mapping[Any, Any], shapes: Mapping[Any, Any], done: np.ndarray) -> PyTree:
-    """In same-step mode, where an env ended, `info` is already its next episode's."""
+def of_transitions(
+    info: Mapping[Any, Any], shapes: Mapping[Any, Any], done: np.ndarray, not_of_starts: Set[Any]
+) -> PyTree:
+    """In same-step mode, where an env ended, its entries are already its next episode's.
+
+    A vector wrapper writes beside `final_info`, and not into it. Its entries are among those that
+    the envs beneath it do not give at a start.
+    """
+    entries = picked(info, shapes)
     if "final_info" not in info:
-        return picked(info, shapes)
+        return entries
     finals = picked(info["final_info"], shapes, "info['final_info']")
 
-    def merged(final: np.ndarray, entry: np.ndarray) -> np.ndarray:
-        return np.where(done.reshape(-1, *[1] * (entry.ndim - 1)), final, entry)
+    def merged(name: Any) -> PyTree:
+        is_final = done
+        if name in not_of_starts:
+            is_final = done & info["final_info"].get(f"_{name}", name in info["final_info"])
+        return jax.tree.map(
+            lambda final, x: np.where(is_final.reshape(-1, *[1] * (x.ndim - 1)), final, x),
+            finals[name],
+            entries[name],
+        )
 
-    return jax.tree.map(merged, finals, picked(info, shapes))
+    return {name: merged(name) for name in entries}

@@ -37,6 +37,22 @@ def to_spec(space: Any) -> Box | Discrete:
     return Discrete(counts, dtype=space.dtype)
 
 
+def observation_spec_of(vector_env: Any) -> PyTree:
+    """Where its envs' spaces differ, the single space is only the first's. This covers all."""
+    spec = jax.tree.map(to_spec, space_tree(vector_env.single_observation_space))
+    if getattr(vector_env.unwrapped, "observation_mode", "same") == "same":
+        return spec
+
+    def covering(one: Box | Discrete, space: Any) -> Box | Discrete:
+        batch = to_spec(space)
+        low, high = (np.broadcast_to(x, batch.shape) for x in (batch.low, batch.high))
+        if isinstance(one, Discrete) and not low.any():
+            return Discrete(high.max(axis=0).astype(int) + 1, one.shape, one.dtype)
+        return Box(low.min(axis=0), high.max(axis=0), one.shape, one.dtype)
+
+    return jax.tree.map(covering, spec, space_tree(vector_env.observation_space))
+
+
 def within(space: Any, spec: Box | Discrete, action: Any) -> np.ndarray:
     """An action in the space's dtype. As a float32, a bound of 0.1 would lie just outside it."""
     action = np.array(action, space.dtype)

@@ -8,14 +8,16 @@ import jax
 import jax.numpy as jnp
 
 from jaxframes.adapters.base import Adapter, Randomize, true_spec
-from jaxframes.adapters.foreign import as_flag, defined_in, refuse_override, spec_of_space
+from jaxframes.adapters.foreign import as_flag, defined_in, spec_of_space
 from jaxframes.adapters.gymnax_endings import (
     LIBRARIES,
     Step,
     Terminated,
     end_flags,
     find_limit,
+    overrides,
     require_known_endings,
+    started,
 )
 from jaxframes.base import checks
 from jaxframes.base.calls import call_with
@@ -48,6 +50,7 @@ def from_gymnax(
     *,
     randomize: Randomize | None = None,
     terminated: Terminated | None = None,
+    bypass_step: bool = False,
     **kwargs: object,
 ) -> Env:
     """Adapts a gymnax (1.x or 0.0.9) or Craftax env, without its auto-reset.
@@ -62,6 +65,8 @@ def from_gymnax(
         randomize: `fn(key, params) -> params`, called at each episode's start.
         terminated: `fn(state, params)`: whether an episode's last state is a true end. Any
             other ending is then a truncation.
+        bypass_step: Vouch that the env's own `step` adds only an auto-reset to `step_env`, as
+            Kinetix's does. An env that overrides `step` or `reset` is otherwise refused.
         **kwargs: For `gymnax.make`.
 
     Returns:
@@ -84,6 +89,8 @@ def from_gymnax(
     if isinstance(backend, tuple):
         backend, params = backend[0], backend[1] if params is None else params
     _refuse_wrapped(backend)
+    if not checks.flag("bypass_step", bypass_step):
+        _refuse_overrides(backend)
     defaults = backend.default_params
     if params is not None and dataclasses.is_dataclass(defaults) > dataclasses.is_dataclass(params):
         raise TypeError(
@@ -117,8 +124,16 @@ def _refuse_wrapped(backend: Any) -> None:
             "and use transforms for its wrappers: EpisodeStats for LogWrapper, Flatten for "
             "FlattenObservationWrapper, OnAction(Sticky(p)) for StickyActionWrapper."
         )
+
+
+def _refuse_overrides(backend: Any) -> None:
     for method in ("step", "reset"):
-        refuse_override(backend, method, LIBRARIES)
+        if overrides(backend, method):
+            raise TypeError(
+                f"name_or_env={backend!r} overrides {method}, but its steps would be those of "
+                "step_env. If its step adds only an auto-reset to that, pass bypass_step=True. "
+                "Otherwise write a jf.Adapter."
+            )
 
 
 class GymnaxEnv(Adapter, DrawsTask):
@@ -134,7 +149,13 @@ class GymnaxEnv(Adapter, DrawsTask):
     def observation_spec(self) -> PyTree:
         shapes, kind = self._shapes["observation"], type(self.backend).__name__
         # Drawn parameters can move the bounds.
-        if self.randomize or kind in UNBOUNDED or re.match("Craftax.*Symbolic", kind):
+        is_undeclared = not hasattr(self.backend, "observation_space")
+        if (
+            self.randomize
+            or is_undeclared
+            or kind in UNBOUNDED
+            or re.match("Craftax.*Symbolic", kind)
+        ):
             return true_spec(None, shapes)
         with jax.ensure_compile_time_eval():
             return true_spec(spec_of_space(self.backend.observation_space(self.params)), shapes)
@@ -162,12 +183,14 @@ class GymnaxEnv(Adapter, DrawsTask):
         return next((TASK_FIELDS[kind] for kind in kinds if kind in TASK_FIELDS), ())
 
     def reset_backend(self, key: jax.Array, params: PyTree) -> tuple[PyTree, PyTree, None]:
-        observation, state = self.backend.reset_env(key, params)
+        observation, state = started(self.backend, key, params)
         return state, observation, None
 
     @property
     def observes_as_it_starts(self) -> bool:  # type: ignore[override]
-        return defined_in(self.backend, "reset_env") in LIBRARIES
+        return defined_in(self.backend, "reset_env") in LIBRARIES and not overrides(
+            self.backend, "reset"
+        )
 
     def _observe_backend(
         self, key: jax.Array, state: PyTree, params: PyTree

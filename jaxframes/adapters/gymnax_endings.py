@@ -26,7 +26,16 @@ class Limit(NamedTuple):
 
 def _is_third_party(env: Any) -> bool:
     hooks = "step_env", "is_terminal", "is_terminated"
-    return any(defined_in(env, name) not in (None, *LIBRARIES) for name in hooks)
+    return any(overrides(env, name) for name in hooks)
+
+
+def overrides(env: Any, method: str) -> bool:
+    return defined_in(env, method) not in (None, *LIBRARIES)
+
+
+def started(env: Any, key: jax.Array, params: PyTree) -> tuple[PyTree, PyTree]:
+    """The first observation and state. An env's own `reset` may pass `reset_env` more."""
+    return (env.reset if overrides(env, "reset") else env.reset_env)(key, params)
 
 
 def find_limit(env: Any, params: PyTree) -> Limit:
@@ -123,7 +132,7 @@ def end_flags(step: Step, is_terminated: Terminated | None) -> tuple[jax.Array, 
 
 def require_known_endings(env: Any, params: PyTree, action: PyTree) -> None:
     def look(key: jax.Array, action: PyTree) -> None:
-        _, state = env.reset_env(key, params)
+        _, state = started(env, key, params)
         _, new, _, done, info = env.step_env(key, state, action, params)
 
         def step(given: PyTree) -> PyTree:

@@ -6,9 +6,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxframes.adapters.base import Adapter, made_once
+from jaxframes.adapters.foreign import copied, defined_in
 from jaxframes.base import checks
 from jaxframes.base.optional import require
-from jaxframes.base.trees import PyTree
+from jaxframes.base.trees import PyTree, select
 from jaxframes.core.capabilities import Seated
 from jaxframes.core.env import Env
 from jaxframes.core.specs import Discrete
@@ -83,9 +84,28 @@ class PgxEnv(Adapter, Seated):
         player = new.current_player
         if self._viewer is not None:
             player = jnp.where(new.terminated | new.truncated, self._viewer, player)
-            # The public `observe` warns that it will lose this argument.
-            new = new.replace(observation=self.backend._observe(new, player))  # noqa: SLF001
+            shown = _seen_by(self.backend, new, player)
+            if defined_in(self.backend, "step") != "pgx":  # It may change the observation itself.
+                shown = select(player == new.current_player, new.observation, shown)
+            new = new.replace(observation=shown)
         flags, mask = (new.terminated, new.truncated), new.legal_action_mask
         return new, TimeStep.transition(
             new.observation, new.rewards, *flags, action_mask=mask, info={PLAYER: player}
         )
+
+
+def _seen_by(game: Any, state: Any, player: jax.Array) -> PyTree:
+    """What the game's public `observe` gives a player who may not be the one to move."""
+    games = {kind.__name__ for kind in type(game).__mro__ if kind.__module__.startswith("pgx.")}
+    if "Backgammon" in games:  # Its board lies as the player to move sees it, and is never turned.
+        board = state._board  # noqa: SLF001
+        turned = -jnp.concatenate([part[::-1] for part in jnp.split(board, [24, 26])])
+        state = state.replace(_board=select(player == state.current_player, board, turned))
+    if "BridgeBidding" in games:  # It shows the vulnerability of the side to move.
+        state = state.replace(current_player=player)
+
+    # `observe` is to lose its argument for the player, and a subclass may have dropped it.
+    def view(state: Any, _: jax.Array) -> PyTree:
+        return game._observe(state, player)  # noqa: SLF001
+
+    return copied(game, _observe=view).observe(state)

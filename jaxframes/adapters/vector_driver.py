@@ -13,7 +13,7 @@ import numpy as np
 from jaxframes.adapters import gymnasium_modes as modes
 from jaxframes.adapters.gymnasium_info import examples_of, narrowed, of_transitions, picked
 from jaxframes.adapters.gymnasium_masks import AS_AN_ENTRY, MASK, read_masks
-from jaxframes.adapters.gymnasium_spaces import space_tree, to_spec, within
+from jaxframes.adapters.gymnasium_spaces import observation_spec_of, space_tree, to_spec, within
 from jaxframes.base.trees import PyTree, as_arrays, entry_path, leaf_name
 from jaxframes.core.specs import Discrete, shapes_of
 from jaxframes.core.timestep import TimeStep
@@ -42,16 +42,23 @@ class VectorDriver:
         self.reset_mode = modes.reset_mode_of(env)
         self._action_spaces = space_tree(env.single_action_space)
         self.action_spec = jax.tree.map(to_spec, self._action_spaces)
-        self.observation_spec = jax.tree.map(to_spec, space_tree(env.single_observation_space))
+        self.observation_spec = observation_spec_of(env)
         self._ticket, self._ended = 0, np.zeros(self.num_envs, bool)
         self._game_starts: Any = None  # ALE's.
 
+        beneath_wrappers = env is not env.unwrapped and self.reset_mode == "same_step"
+        of_starts = self._on_own_thread(env.unwrapped.reset)[1] if beneath_wrappers else None
         shown, mask = self._on_own_thread(env.reset)[1], None
+        if not isinstance(shown, Mapping):
+            raise TypeError(
+                f"vector_env gives its info as a {type(shown).__name__}, as DictInfoToList makes "
+                "it. Leave that wrapper out."
+            )
         self._masks_are_entries = MASK in (info or ())
         # Where it is also named as an entry, only the plainest form is still a mask.
         is_plain = (
             isinstance(self.action_spec, Discrete)
-            and np.shape(shown.get(MASK))[1:] == self.action_spec.choices.shape
+            and np.shape(shown.get(MASK, ()))[1:] == self.action_spec.choices.shape
         )
         if MASK in shown and (is_plain or not self._masks_are_entries):
             masks = read_masks(shown, self._action_spaces, self.action_spec, self._ended)
@@ -64,6 +71,7 @@ class VectorDriver:
         self._paths = [entry_path(path) for path, _ in jax.tree.leaves_with_path(observation)]
         self.result_shapes = self._result_shapes()
         picked(shown, self.result_shapes.info)  # What does not fit fails now.
+        self._not_of_starts = examples.keys() - (examples if of_starts is None else of_starts)
 
     def _on_own_thread(self, fn: Callable[..., Any], *args: Any) -> Any:
         if self not in _THREADS:
@@ -109,7 +117,7 @@ class VectorDriver:
         elif done.any():
             final = self._final(shown, info, done)
         self._follow_games(info, first)
-        entries = of_transitions(info, self.result_shapes.info, done)
+        entries = of_transitions(info, self.result_shapes.info, done, self._not_of_starts)
         return self._result(
             (first, valid, terminated, truncated), reward, shown, final, info, entries
         )

@@ -126,6 +126,11 @@ def silently(fn: Callable[[], Tree], reason: str) -> Tree:
             f"A transform takes an action from an io_callback, but {reason}, so it would be called "
             "twice. Call it in the policy."
         )
+    if _operations(needed) & {"get", "swap", "freeze"}:
+        raise ValueError(
+            f"A transform passes an action through a jax.Ref, but {reason}, which drops writes. "
+            "Write it with x.at[...].set, or do it in the policy."
+        )
     results = jax.core.eval_jaxpr(needed, program.consts)
     return jax.tree.structure(shapes).unflatten(results)
 

@@ -8,6 +8,7 @@ import numpy as np
 from jax.sharding import PartitionSpec
 from jax.tree_util import KeyPath
 
+from jaxframes.base.meshes import is_explicit
 from jaxframes.base.trees import PyTree, is_key, zeros_like
 from jaxframes.checkpoint.description import describe_run, require_same_run
 from jaxframes.checkpoint.leaves import by_name, is_host_number, name_of
@@ -78,7 +79,7 @@ def _fresh_state(env: Env) -> PyTree:
     env = outside_user_axes(env) if isinstance(env, Pipe) else env
     state = jax.eval_shape(lambda: env.init(jax.random.key(0))[0])
     by_env = env.batch.sharding if isinstance(env, Pipe) else None
-    if by_env is None or jax.sharding.get_abstract_mesh().explicit_axes:  # Then they have theirs.
+    if by_env is None or is_explicit():  # Then they have theirs.
         return state
 
     def on(spec: PartitionSpec, tree: PyTree) -> PyTree:

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 
 from jaxframes.base import checks
 from jaxframes.base.keys import key_for_final
+from jaxframes.base.meshes import split_as
 from jaxframes.base.module import Module, compiled, honour_overrides
 from jaxframes.base.static import Static
 from jaxframes.base.tracing import depends_on
@@ -228,7 +229,10 @@ def _offline(
     stream: StreamTransform, first: jax.Array, time_axis: Static, *values: PyTree
 ) -> PyTree:
     def run(xs: PyTree, next_xs: PyTree = None) -> PyTree:
-        return stream.run_offline(xs, first, next_xs, time_axis.value)
+        def offline(xs: PyTree, first: jax.Array, next_xs: PyTree) -> PyTree:
+            return stream.run_offline(xs, first, next_xs, time_axis.value)
+
+        return split_as(first, offline, xs, first, next_xs)
 
     return run(*values) if stream.takes_pytrees else jax.tree.map(run, *values)
 

@@ -18,7 +18,7 @@ def advantages(
     next_values: PyTree,
     *,
     discount: Numbers,
-    trace_decay: float,
+    trace_decay: Numbers,
 ) -> PyTree:
     """Generalised advantage estimates. Add `values` to them for the value targets.
 
@@ -32,7 +32,8 @@ def advantages(
         next_values: The value of each `next_observation`.
         discount: One number, or one for each step, shaped like the flags. Those may be negative,
             where the next value is a rival's.
-        trace_decay: The estimator's lambda: 0 gives one-step errors, and 1 whole returns.
+        trace_decay: The estimator's lambda: 0 gives one-step errors, and 1 whole returns. With
+            one for each step, step t's multiplies the advantage of step t + 1.
 
     Returns:
         The estimates, shaped like `values` and in at least float32.
@@ -48,12 +49,13 @@ def advantages(
     """
     require_axes(trajectory, "advantages", "reward", "terminated", "truncated", "valid")
     discount = checks.number("discount", discount, 0 if jnp.isscalar(discount) else -1, 1)
-    if jnp.shape(discount) not in ((), trajectory.valid.shape):
-        raise ValueError(
-            f"discount has shape {jnp.shape(discount)}. Pass one number, or one for each step, of "
-            f"shape {trajectory.valid.shape}."
-        )
-    trace_decay = checks.scalar("trace_decay", trace_decay, 0, 1)
+    trace_decay = checks.number("trace_decay", trace_decay, 0, 1)
+    for name, factor in {"discount": discount, "trace_decay": trace_decay}.items():
+        if jnp.shape(factor) not in ((), trajectory.valid.shape):
+            raise ValueError(
+                f"{name} has shape {jnp.shape(factor)}. Pass one number, or one for each step, of "
+                f"shape {trajectory.valid.shape}."
+            )
     values, next_values, axis = as_arrays(values), as_arrays(next_values), trajectory.time_axis
     _require_fit(trajectory.reward, values, next_values)
     # After `reset_where`, an episode starts although none has ended.
@@ -61,19 +63,21 @@ def advantages(
 
     def estimate(reward: jax.Array, value: jax.Array, next_value: jax.Array) -> jax.Array:
         dtype = for_summing(value if jnp.issubdtype(value.dtype, jnp.floating) else reward).dtype
-        gamma, decay = (jnp.asarray(x, dtype) for x in (discount, trace_decay))
-        gamma = align(jnp.broadcast_to(gamma, trajectory.valid.shape), value)
+        gamma, decay = (
+            align(jnp.broadcast_to(jnp.asarray(x, dtype), trajectory.valid.shape), value)
+            for x in (discount, trace_decay)
+        )
         # Selects and not products, since a value that does not count may be NaN.
         future = jnp.where(align(trajectory.terminated, value), 0, next_value.astype(dtype))
         errors = align(reward.astype(dtype), value) + gamma * future - value.astype(dtype)
 
         def step(later: jax.Array, now: Any) -> tuple[jax.Array, jax.Array]:
-            error, gamma, done, valid, starts = now
-            total = jnp.where(valid, error + gamma * decay * jnp.where(done, 0, later), later)
+            error, factor, done, valid, starts = now
+            total = jnp.where(valid, error + factor * jnp.where(done, 0, later), later)
             return jnp.where(starts, 0, total), jnp.where(valid, total, 0)
 
         flags = (align(x, value) for x in (trajectory.done, trajectory.valid, first))
-        rows = [jnp.moveaxis(x, axis, 0) for x in (errors, gamma, *flags)]
+        rows = [jnp.moveaxis(x, axis, 0) for x in (errors, gamma * decay, *flags)]
         zero = jnp.zeros_like(rows[0][0])
         _, totals = scan_unrolled_on_gpu(step, zero, rows, most=16, reverse=True)
         return jnp.moveaxis(totals, 0, axis)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxframes.base.checks import is_at_hand
+from jaxframes.base.meshes import split_as, whole
 from jaxframes.base.module import Module
 from jaxframes.base.platforms import tpu_or
 from jaxframes.base.trees import PyTree, by_path, get_entry, repeated, set_entry
@@ -64,10 +65,14 @@ class CompactObservations(Module):
         Returns:
             Observations whose leaves begin with that shape.
         """
-        return self._rebuild(self._rows().ravel()[jnp.asarray(indices)])
+        return self._at(self._rows().ravel(), jnp.asarray(indices))
 
     def __getitem__(self, index: Any) -> PyTree:
-        return self._rebuild(self._rows()[index])
+        return self._at(self._rows(), index)
+
+    def _at(self, rows: jax.Array, index: Any) -> PyTree:
+        self._require_whole()
+        return split_as(0, CompactObservations._rebuild, self, rows[whole(index)])
 
     def __len__(self) -> int:
         return self.shape[0]

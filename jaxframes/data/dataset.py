@@ -10,10 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxframes.base import checks
+from jaxframes.base.meshes import split_as
 from jaxframes.base.module import compiled
+from jaxframes.base.static import Static
 from jaxframes.base.tracing import scan
 from jaxframes.base.trees import Numbers, PyTree, Tree, as_arrays, is_number_list
-from jaxframes.core.specs import unbounded_like
+from jaxframes.core.specs import Box
 from jaxframes.core.statistics import Pool, is_learning
 from jaxframes.core.stream import StreamTransform, reach_of, require_leading
 from jaxframes.pipe.containers import Chain
@@ -44,6 +46,12 @@ def last_outputs(stream: StreamTransform, xs: PyTree, first: jax.Array) -> PyTre
 
 
 _last_outputs = compiled(last_outputs)
+
+
+@compiled
+def _reach(stream: StreamTransform, spec: Static) -> Static:
+    """Compiled only so that a data loader does not trace the stream again for each minibatch."""
+    return Static(reach_of(stream, spec.value))
 
 
 def offline_at(
@@ -81,8 +89,8 @@ def offline_at(
     """
     xp, xs, first, axis = _opened(xs, first, time_axis, indices, next_xs)
     stream = Chain(transform)
-    one = jax.eval_shape(lambda xs: jax.tree.map(lambda x: x[(0,) * first.ndim], xs), xs)
-    if is_learning(stream) or (reach := reach_of(stream, unbounded_like(one))) is None:
+    one = jax.tree.map(lambda x: Box(shape=x.shape[first.ndim :], dtype=x.dtype), xs)
+    if is_learning(stream) or (reach := _reach(stream, Static(one)).value) is None:
         raise ValueError(
             f"transform={transform!r} is random, is still learning, or remembers the whole past. "
             "Pass windows, frozen normalisers and streams without state, or use its offline."
@@ -91,7 +99,7 @@ def offline_at(
     times = chosen[axis][None] - xp.arange(reach, -1, -1, dtype=chosen[axis].dtype)[:, None]
     places = [xp.maximum(times, 0) if i == axis else at[None] for i, at in enumerate(chosen)]
 
-    snippets, starts = _read(xp, xs, places), checks.flags("first", first[*places]) | (times <= 0)
+    snippets, starts = _read(xp, xs, places), _starts(xp, first, places) | (times <= 0)
     if next_xs is not None:
         following = _read(xp, _stored("next_xs", next_xs, first.shape), [at[None] for at in chosen])
         snippets = jax.tree.map(lambda *parts: jnp.concatenate(parts), snippets, following)
@@ -111,8 +119,8 @@ def windows_at(
     def places(times: Any) -> list[Any]:
         return [times if i == axis else at[:, None] for i, at in enumerate(chosen)]
 
-    starts = first[*places(xp.minimum(now + ahead, first.shape[axis] - 1))]
-    is_beyond = xp.asarray(checks.flags("first", starts)) | (now + ahead >= first.shape[axis])
+    starts = _starts(xp, first, places(xp.minimum(now + ahead, first.shape[axis] - 1)))
+    is_beyond = starts | (now + ahead >= first.shape[axis])
     padded = xp.cumsum(is_beyond & (ahead > 0), axis=1) > 0
     left = (~padded).sum(axis=1, keepdims=True, dtype=ahead.dtype) - 1
     both = _read(xp, xs, places(now + xp.minimum(ahead, left))), jnp.asarray(padded)
@@ -124,20 +132,33 @@ def _opened(
 ) -> tuple[ModuleType, PyTree, Any, int]:
     """The array library, and the three checked. Unless something is traced, it is NumPy."""
     xp = jnp if checks.is_traced(xs, first, *others) else np
-    flags = xp.asarray(first)
+    is_on_disk = xp is np and hasattr(first, "chunks")  # As h5py's and Zarr's arrays are.
+    flags: Any = first if is_on_disk else xp.asarray(first)
     axis = checks.axis("time_axis", checks.integer("time_axis", time_axis), flags.ndim, flags.shape)
     return xp, _stored("xs", xs, flags.shape), flags, axis
 
 
+def _starts(xp: ModuleType, first: Any, places: Sequence[Any]) -> Any:
+    return xp.asarray(
+        checks.flags(
+            "first", _gathered(first, places) if xp is jnp else _read_on_host(first, places)
+        )
+    )
+
+
 def _read(xp: ModuleType, xs: PyTree, places: Sequence[Any]) -> PyTree:
     if xp is jnp:
-        return jax.tree.map(lambda x: jnp.asarray(x)[*places], xs)
+        return _gathered(xs, places)
     return as_arrays(jax.tree.map(lambda x: _read_on_host(x, places), xs))
+
+
+def _gathered(xs: Tree, places: Sequence[Any]) -> Tree:
+    return split_as(0, lambda xs, at: jax.tree.map(lambda x: jnp.asarray(x)[*at], xs), xs, places)
 
 
 def _read_on_host(x: Any, places: Sequence[Any]) -> Any:
     if isinstance(x, np.ndarray | jax.Array):
-        return x[*places]
+        return _gathered(x, places) if isinstance(x, jax.Array) else x[*places]
     rows, inverse = np.unique(places[0], return_inverse=True)  # h5py takes one sorted list.
     return x[rows][inverse.reshape(places[0].shape), *places[1:]]
 
@@ -166,24 +187,35 @@ def fit_statistics(normalizer: Normalizer, xs: PyTree, valid: Numbers | None = N
     if not isinstance(normalizer, Normalizer):
         raise TypeError(f"normalizer={normalizer!r} keeps no statistics. Pass jf.Normalize().")
     xs = _stored("xs", xs, ())
-    valid = np.ones(jax.tree.leaves(xs)[0].shape[:1], bool) if valid is None else valid
-    valid = np.asarray(checks.flags("valid", valid))
-    if not valid.ndim or not valid.any():
-        raise ValueError(f"xs has no values that count, of {valid.shape}. Pass at least one.")
+    if valid is None:
+        valid = np.broadcast_to(True, jax.tree.leaves(xs)[0].shape[:1])
+    flags = _stored("valid", valid, ())
+    nothing = ValueError(f"xs has no values that count, of {flags.shape}. Pass at least one.")
+    if not flags.shape or 0 in flags.shape:
+        raise nothing
 
     def fit(x: Any) -> PyTree:
-        shape, real = x.shape[valid.ndim :], np.flatnonzero(valid)
-        size = min(len(real), max(1, CHUNK_ELEMENTS // max(math.prod(shape), 1)))
+        shape, length = x.shape[len(flags.shape) :], flags.shape[0]
+        size = min(length, max(1, CHUNK_ELEMENTS // max(math.prod(x.shape[1:]), 1)))
         statistics = as_arrays(normalizer.empty(shape, jax.dtypes.canonicalize_dtype(x.dtype)))
-        for start in range(0, len(real), size):
-            rows = np.arange(start, start + size)  # All of one size, so that it compiles once.
-            places = np.unravel_index(real.take(rows, mode="clip"), valid.shape)
-            _require_resolved(samples := _read_on_host(x, places))
-            samples = as_arrays(samples)
-            statistics = _updated(normalizer, statistics, samples, rows < len(real))
+        has_any = False
+        for start in range(0, length, size):
+            real = np.asarray(checks.flags("valid", np.asarray(flags[start : start + size])))
+            if not len(samples := np.asarray(x[start : start + size])[real]):
+                continue
+            _require_resolved(samples)
+            # All of one size, so that it compiles once.
+            rows, has_any = np.arange(size * math.prod(flags.shape[1:])), True
+            padded = as_arrays(samples.take(rows, axis=0, mode="clip"))
+            # Waiting keeps the chunks from piling up in the device's queue.
+            statistics = jax.block_until_ready(
+                _updated(normalizer, statistics, padded, rows < len(samples))
+            )
+        if not has_any:
+            raise nothing
         return statistics
 
-    return jax.tree.map(fit, _stored("xs", xs, valid.shape, "valid"))
+    return jax.tree.map(fit, _stored("xs", xs, flags.shape, "valid"))
 
 
 def _require_resolved(samples: Any) -> None:

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxframes.base import checks
+from jaxframes.base.meshes import whole
 from jaxframes.base.tracing import steady_carry
 from jaxframes.base.trees import PyTree, Tree, align, repeated, zeros_like
 from jaxframes.core.env import Env, batch_shape, require_env
@@ -147,9 +148,7 @@ def _run(
     """Of `n` envs, env `i` runs the episodes `i`, `i + n` and so on."""
 
     def by_env(tree: Tree) -> Tree:
-        if jax.sharding.get_abstract_mesh().explicit_axes:  # Then nothing is gathered for us.
-            tree = jax.sharding.reshard(tree, jax.sharding.PartitionSpec())
-        return tree if pipe.num_envs else repeated(tree, 1)
+        return whole(tree) if pipe.num_envs else repeated(tree, 1)
 
     count = by_env(start.state.env.report.episodes)
 

@@ -115,10 +115,11 @@ class InOrder(Module):
         self.firsts, self.lasts = (x.reshape(batch_shape(pipe)) for x in (firsts, lasts))
 
         self.episodes = tuple(x.reshape(batch_shape(pipe)) for x in (cuts[:-1], cuts[1:] - 1))
-        self.pipe, self.has_own_reset = with_plain_reset(pipe), pipe is given
+        self.pipe = with_plain_reset(pipe)._replace(env=given.env._replace(stays_open=True))
+        self.has_own_reset = pipe is given
 
     def start(self, key: jax.Array) -> Carry:
-        first, last = (jnp.asarray(x, jnp.int32) for x in self.episodes)
+        first, last = self.pipe.batch.placed([jnp.asarray(x, jnp.int32) for x in self.episodes])
         report = Report(episodes=Count(reset_depth(self.pipe), first, 1, last=last))
         progress = Place(jnp.zeros_like(first), jnp.full_like(first, NO_ROW))
         return Carry(*start_reporting(self.pipe, key, report, first <= last), progress)

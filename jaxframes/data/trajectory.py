@@ -4,9 +4,9 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxframes.base import checks
+from jaxframes.base.meshes import split_as
 from jaxframes.base.module import Module
 from jaxframes.base.trees import Numbers, Path, PyTree, select
 from jaxframes.core.env import ResetMode
@@ -14,12 +14,12 @@ from jaxframes.core.stream import check_stored
 from jaxframes.core.timestep import FLAGS
 from jaxframes.data.compact import CompactObservations
 from jaxframes.data.dataset import windows_at
+from jaxframes.data.episodes import episodes_of
 from jaxframes.streams.time_axis import running_max, take_along_time
 from jaxframes.streams.window import Padding, padding_value
 
 FIELDS: tuple[str, ...] = ("observation", "first", "action_mask", "action", "extras", "reward")
 FIELDS += ("terminated", "truncated", "valid", "next_observation", "info", "env_state")
-EPISODE_FIELDS = "observations", "actions", "rewards", "terminations", "truncations"  # As Minari's.
 
 
 class Trajectory(Module):
@@ -90,7 +90,8 @@ class Trajectory(Module):
         """The episodes that start and end within it, env by env, as `from_episodes` takes them.
 
         Each is a dict of NumPy arrays: `observations` (one more than the rest), `actions`,
-        `rewards`, `terminations` and `truncations`. Steps that are not `valid` are left out.
+        `rewards`, `terminations` and `truncations`. Its `infos` hold what was recorded of `info`
+        and as "action_mask", for each observation. Steps that are not `valid` are left out.
 
         >>> env = jf.from_gymnax("Pendulum-v1").pipe(jf.TimeLimit(2), jf.AutoReset())
         >>> [x["observations"].shape for x in jf.rollout(env, None, key, 5)[1].episodes()]
@@ -100,35 +101,16 @@ class Trajectory(Module):
         require_axes(self, "episodes", *names, "first", "valid")
         if checks.is_traced(self):
             raise TypeError("episodes have lengths of their own. Call it outside jit.")
-        fields = [getattr(self, name) for name in (*names, "first", "valid")]
-        fields[0] = fields[0][:] if isinstance(fields[0], CompactObservations) else fields[0]
-
-        def env_by_env(x: Any) -> np.ndarray:
-            x = np.asarray(x)
-            return x[None] if self.valid.ndim == 1 else x.swapaxes(self.time_axis, 1)
-
-        *steps, successors, first, valid = jax.tree.map(env_by_env, fields)
-        episodes = []
-        for env, times in enumerate(map(np.flatnonzero, valid)):
-            for run in np.split(times, np.flatnonzero(first[env, times]))[1:]:
-                ends = np.flatnonzero(steps[3][env, run] | steps[4][env, run])
-                if len(ends):
-                    episodes.append(_episode(steps, successors, env, run[: ends[0] + 1]))
-        return episodes
+        fields = {
+            name: getattr(self, name) for name in (*names, "first", "valid", "info", "action_mask")
+        }
+        if isinstance(self.observation, CompactObservations):
+            fields["observation"] = self.observation[:]
+        return episodes_of(fields, self.time_axis)
 
     def __repr__(self) -> str:
         recorded = [name for name in FIELDS if getattr(self, name) is not None]
         return f"Trajectory({', '.join(recorded)})"
-
-
-def _episode(
-    steps: list[PyTree], successors: PyTree, env: int, times: np.ndarray
-) -> dict[str, Any]:
-    seen, *rest = jax.tree.map(lambda x: x[env, times], steps)
-    seen = jax.tree.map(
-        lambda x, after: np.concatenate([x, after[env, times[-1:]]]), seen, successors
-    )
-    return dict(zip(EPISODE_FIELDS, (seen, *rest), strict=True))
 
 
 def require_fields(trajectory: Trajectory, user: str, *names: str) -> None:
@@ -206,7 +188,10 @@ def future_window(
     """
     num_steps = checks.count("num_steps", num_steps, high=checks.MAX_WINDOW)
     if indices is None:
-        windows, padded = _all_windows(*check_stored(xs, first, time_axis), num_steps)
+        xs, flags, axis = check_stored(xs, first, time_axis)
+        windows, padded = split_as(
+            flags, lambda x, at: _all_windows(x, at, axis, num_steps), xs, flags
+        )
     else:
         windows, padded = windows_at(xs, first, time_axis, num_steps, indices)
     fill = padding_value(padding)

@@ -16,7 +16,7 @@ from jaxframes.core.env import Env
 from jaxframes.core.specs import Box
 from jaxframes.core.statistics import is_learning
 from jaxframes.core.timestep import TimeStep
-from jaxframes.export.exportable import exportable, most_substeps, with_base_params
+from jaxframes.export.exportable import exportable, most_substeps, one_reward, with_base_params
 from jaxframes.pipe.base_layer import start_shapes
 from jaxframes.pipe.pipe import Pipe, with_transforms
 from jaxframes.transforms.added_reset import before_reset, with_reset
@@ -160,7 +160,7 @@ class BraxExport:
         return self._state_class(
             pipeline_state=state,
             obs=jax.tree.map(jnp.ravel, timestep.observation),
-            reward=timestep.reward,
+            reward=one_reward(timestep),
             done=timestep.done.astype(jnp.float32),
             metrics=metrics | timestep.info.get("metrics", {}),
             info=info | own | {"jaxframes_key": legacy_key(rng)},

@@ -9,6 +9,7 @@ from jaxframes.base.trees import PyTree, select, zero_where, zeros_like
 from jaxframes.core.env import Env
 from jaxframes.core.timestep import TimeStep, with_info
 from jaxframes.core.transform import Key, StepTransform
+from jaxframes.export.exportable import one_reward
 from jaxframes.pipe.pipe import Pipe
 from jaxframes.transforms.episode import EpisodeStats
 from jaxframes.transforms.lives import EpisodicLife
@@ -30,7 +31,9 @@ def finished_episode(timestep: TimeStep, ending: str | None) -> dict[str, Any]:
     """The totals of `EpisodeStats` where an episode ended, and zeros elsewhere."""
     done = timestep.info.get(ending or "", timestep.done).astype(bool)
     totals = {
-        "returned_episode_returns": timestep.info["episode_return"],
+        "returned_episode_returns": one_reward(
+            timestep._replace(reward=timestep.info["episode_return"])
+        ),
         "returned_episode_lengths": timestep.info["episode_length"],
     }
     return zero_where(~done, totals) | {"returned_episode": done}

@@ -6,12 +6,26 @@ from jaxframes.adapters.foreign import NO_LIMIT
 from jaxframes.base.trees import PyTree
 from jaxframes.core.env import Env, require_env
 from jaxframes.core.statistics import is_learning
+from jaxframes.core.timestep import PLAYER, TimeStep, num_players
+from jaxframes.pipe.base_layer import start_shapes
 from jaxframes.pipe.pipe import Pipe
 
 
 def require_one_agent(env: Env) -> None:
     if env.agents is not None:
         raise ValueError(f"env has the agents {env.agents}. Export a single-agent env.")
+    if (count := num_players(start_shapes(env.pipe().layers[-1])[1])) > 1:
+        raise ValueError(
+            f"env is a game of {count} players with a reward each, but a trainer takes one reward. "
+            "Put an Opponent into its pipe."
+        )
+
+
+def one_reward(timestep: TimeStep) -> PyTree:
+    """A game for one player has a vector of one reward, where a trainer takes a number."""
+    flags = timestep.valid
+    is_solo = PLAYER in timestep.info and getattr(timestep.reward, "shape", ()) == (*flags.shape, 1)
+    return timestep.reward[..., 0] if is_solo else timestep.reward
 
 
 def exportable(env: Env) -> Pipe:

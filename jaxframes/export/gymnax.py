@@ -14,7 +14,7 @@ from jaxframes.base.trees import PyTree, is_key
 from jaxframes.core.env import Env, batch_shape, env_label
 from jaxframes.core.specs import Discrete, Spec, numpy_for
 from jaxframes.export.episode_log import EpisodeLog, counted_ending, finished_episode
-from jaxframes.export.exportable import exportable, most_substeps, with_base_params
+from jaxframes.export.exportable import exportable, most_substeps, one_reward, with_base_params
 from jaxframes.pipe.base_layer import start_shapes
 from jaxframes.pipe.pipe import Pipe, known_time_limit, with_transforms
 from jaxframes.pipe.restarts import joins_episodes
@@ -134,7 +134,7 @@ class GymnaxExport:
             info = finished_episode(timestep, counted_ending(self._pipe)) | info
         six = self._step_values == 6
         flags = (timestep.terminated, timestep.truncated) if six else (timestep.done,)
-        return timestep.observation, state, timestep.reward, *flags, info
+        return timestep.observation, state, one_reward(timestep), *flags, info
 
     def observation_space(self, params: ExportParams | None = None) -> Any:
         return _space(self._env(params).observation_spec)

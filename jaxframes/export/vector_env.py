@@ -14,6 +14,7 @@ from jaxframes.adapters.gymnasium_spaces import plain, space_tree, to_space
 from jaxframes.base import checks
 from jaxframes.base.trees import PyTree, by_path, is_key, path_name
 from jaxframes.core.timestep import TimeStep
+from jaxframes.export.exportable import one_reward
 from jaxframes.pipe.masked import reset_by_keys, restarted
 from jaxframes.pipe.pipe import Pipe
 from jaxframes.transforms.auto_reset import FINAL_MASK
@@ -89,7 +90,7 @@ class PipeVectorEnv(VectorEnv):
             info = _entries(step.info, ~done) | _entries({"final_info": last}, done)
             info |= {"final_obs": np.fromiter(kept, object), "_final_obs": done}
         info |= _mask(step)
-        reward = np.array(step.reward, np.float64)
+        reward = np.array(one_reward(step), np.float64)
         return self._observation(step.observation), reward, terminated, truncated, info
 
     def _started(self) -> PyTree:

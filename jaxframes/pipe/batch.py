@@ -10,8 +10,9 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxframes.base.keys import EnvKey
+from jaxframes.base.meshes import is_explicit, resharded
 from jaxframes.base.module import Module, join_arrays, split_arrays
-from jaxframes.base.trees import PyTree, as_arrays, leaf_name, nodes
+from jaxframes.base.trees import PyTree, Tree, as_arrays, leaf_name, nodes
 from jaxframes.core.env import Env, env_label
 from jaxframes.core.statistics import Pooled, is_learning, pooling, put_shared, take_shared
 from jaxframes.core.timestep import TimeStep
@@ -37,6 +38,10 @@ class OneEnv(Module):
 
     def require_device(self, what: str, fix: str) -> None:
         """Called by all that an env on the host cannot do."""
+
+    def placed(self, per_env: Tree) -> Tree:
+        """Arrays with a leading env axis, split as the batch is."""
+        return resharded(per_env, self.sharding.spec) if self.sharding else per_env
 
     def require_fits(self, env: Env) -> None:
         """Raises unless this kind of batch can run `env`."""
@@ -132,9 +137,8 @@ class Batch(OneEnv):
         if self.mesh is None:
             return mapped(shared, per_env)
         mesh, specs = self.mesh, (PartitionSpec(), PartitionSpec(self.mesh_axes))
-        if (context := jax.sharding.get_abstract_mesh()).explicit_axes:
-            # Under jax.set_mesh with explicit axes, nothing is resharded for us.
-            mesh, per_env = context, jax.sharding.reshard(per_env, specs[1])
+        if is_explicit():
+            mesh, per_env = jax.sharding.get_abstract_mesh(), self.placed(per_env)
         # Per shard, or lazy resets would gather ended envs across devices.
         sharded = jax.shard_map(mapped, mesh=mesh, in_specs=specs, out_specs=specs, check_vma=False)
         return sharded(shared, per_env)

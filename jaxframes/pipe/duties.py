@@ -10,6 +10,7 @@ from jaxframes.base.trees import Path, by_path
 from jaxframes.core.capabilities import OnImages
 from jaxframes.core.specs import describe, shapes_of
 from jaxframes.core.stream import Part
+from jaxframes.core.transform import StepTransform
 from jaxframes.pipe.layer import AnyTransform, Layer, layers_in
 
 BEFORE_RESET = "or put it before AutoReset"
@@ -19,9 +20,30 @@ class MissedDuty(ValueError):
     """A transform's own fault, which `check_transform` reports as such."""
 
 
+def _is_ours(entry: AnyTransform) -> bool:
+    """The library's own transforms are known to do their duties, and tracing takes time."""
+    return all(type(x).__module__.startswith("jaxframes.") for x in modules_in(entry))
+
+
+def with_restarts(entry: AnyTransform, layer: Layer) -> AnyTransform:
+    """`entry`, made to start anew at each reset beneath it, if it would show an old episode.
+
+    State that reaches the reward may be meant to last, as an exploration bonus is, and is refused.
+    """
+    is_plain = isinstance(entry, StepTransform) and type(entry).step is StepTransform.step
+    if not (is_plain and layer.inner.reset_mode) or entry.stage:
+        return entry
+    if type(entry).__module__.startswith("jaxframes."):  # A user's stream in it must mend itself.
+        return entry
+    effects = layer.effects
+    needs_restarts = effects.carries_on_after_a_reset and "own" not in effects.needed_fields(
+        [("reward",)]
+    )
+    return entry._replace(_is_restarted=True) if needs_restarts else entry
+
+
 def require_duties_done(entry: AnyTransform, layer: Layer) -> None:
-    """The library's own transforms are known to do them, and tracing takes time."""
-    if all(type(x).__module__.startswith("jaxframes.") for x in modules_in(entry)):
+    if _is_ours(entry):
         return
 
     def refuse(fault: str, fix: str) -> NoReturn:

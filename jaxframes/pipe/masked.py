@@ -60,6 +60,7 @@ def reset_by_keys(
 ) -> tuple[PyTree, TimeStep]:
     """`reset_where`, with `own_keys` as `restarted` takes them."""
     pipe, pipe_state, mask = _as_pipe(env, state, mask)
+    timestep = pipe.batch.placed(timestep)
     new, timestep = _reset_where(pipe, checks.key(key), pipe_state, timestep, mask, own_keys)
     return new if isinstance(env, Pipe) else new.env, timestep
 
@@ -100,7 +101,7 @@ def _as_pipe(env: Env, state: PyTree, mask: Numbers) -> tuple[Pipe, PipeState, j
     (pipe := env.pipe()).batch.require_device(
         "it cannot step or reset only some", "Use its step and its init"
     )
-    mask = checks.flags("mask", mask, batch_shape(env))
+    mask = pipe.batch.placed(checks.flags("mask", mask, batch_shape(env)))
     return pipe, checked_state(pipe, state if pipe is env else PipeState(state, (), ())), mask
 
 
@@ -162,6 +163,7 @@ def _step_where(
         "step_where, or a rollout without AutoReset, also steps the envs that it holds",
     )()
     idle = last._replace(valid=jnp.zeros_like(mask), reward=zeros_like(last.reward))
+    idle = pipe.batch.placed(idle)
     states, timestep = select(mask, (new[:2], timestep), (state[:2], idle))
     return PipeState(states[0], states[1], new.statistics), timestep
 

@@ -23,7 +23,7 @@ from jaxframes.core.transform import Transform
 from jaxframes.pipe.base_layer import layers_of
 from jaxframes.pipe.batch import Batch, Call, OneEnv, split_params, with_own_params
 from jaxframes.pipe.brief import Brief, ChoosesLevels, Level
-from jaxframes.pipe.duties import require_duties_done, require_image_axes
+from jaxframes.pipe.duties import require_duties_done, require_image_axes, with_restarts
 from jaxframes.pipe.layer import AnyTransform, Layer, told
 from jaxframes.pipe.order import check_order
 from jaxframes.pipe.relay import needs_relay
@@ -214,6 +214,8 @@ def with_transforms(pipe: Pipe, transforms: Sequence[AnyTransform]) -> Pipe:
             # Tracing would break the Python branches that people add when they debug without jit.
             if not jit_is_off():
                 with contextlib.suppress(NameError):  # It may use an axis that is bound later.
+                    if (restarted := with_restarts(entry, layers[-1])) is not entry:
+                        entry, layers[-1] = restarted, Layer(layers[-2], restarted)
                     require_duties_done(entry, layers[-1])
                 require_image_axes(entry, layers[-1])
             if layers[-1].stream:

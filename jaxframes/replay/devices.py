@@ -8,6 +8,7 @@ import jax
 from jax.sharding import PartitionSpec
 from jax.tree_util import KeyPath
 
+from jaxframes.base.meshes import is_explicit
 from jaxframes.base.module import join_arrays, split_arrays
 from jaxframes.base.trees import PyTree, entry_path
 
@@ -36,7 +37,7 @@ def sharded(*, by_env: bool) -> Callable[[Method], Method]:
                 places = jax.tree.map_with_path(lambda *x: sharding.update(spec=spec(*x)), result)
                 return jax.lax.with_sharding_constraint(result, places)
 
-            if not jax.sharding.get_abstract_mesh().explicit_axes:
+            if not is_explicit():
                 return placed(arrays, *args)
             # Under jax.set_mesh with explicit axes, each gather would need its own annotation.
             automatic = functools.partial(jax.sharding.auto_axes, placed)

@@ -12,13 +12,15 @@ from jaxframes.base.tracing import scan
 from jaxframes.core.env import Env, batch_shape, require_env
 from jaxframes.data.play_back import InOrder, Place
 from jaxframes.data.recording import first_rows
+from jaxframes.pipe.base_layer import start_shapes
 from jaxframes.pipe.layer import AnyTransform
 from jaxframes.pipe.masked import step_where
-from jaxframes.pipe.pipe import Pipe, each_layer
+from jaxframes.pipe.pipe import Pipe, each_layer, with_transforms
 from jaxframes.replay.intake import Intake
 from jaxframes.replay.store import ReplayState, View
 from jaxframes.replay.writing import closed
 from jaxframes.transforms.added_reset import with_reset
+from jaxframes.transforms.auto_reset import AutoReset
 
 
 def player_of(env: Env, intake: Intake, sharding: Any) -> InOrder:
@@ -33,6 +35,16 @@ def player_of(env: Env, intake: Intake, sharding: Any) -> InOrder:
     pipe = with_reset(env.pipe(), intake.reset_mode or "same_step")
     if intake.columns.extras is not None:
         raise ValueError("A recording has no extras, but this Replay stores some. Use add.")
+    if intake.columns.masks and getattr(pipe.env, "lacks_final_masks", False):
+        raise ValueError(
+            "action_masks=True, but the recording lacks the masks of final observations that a "
+            "learner bootstraps from. Give it infos['final_action_mask']."
+        )
+    if intake.columns.masks and start_shapes(pipe.layers[-1])[1].action_mask is not None:
+        keeping = [
+            x._replace(final_mask=True) if isinstance(x, AutoReset) else x for x in pipe.transforms
+        ]
+        pipe = with_transforms(pipe, keeping)
     intake.columns.check(pipe)
     return InOrder(pipe)
 

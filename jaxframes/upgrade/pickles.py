@@ -90,7 +90,7 @@ GAINED: dict[str, dict[str, Any]] = {
     "StartFrom": {"keep_keys": False},
     "SubstepLoop": {"pool_entries": None},
     "Trajectory": {"partial": ()},
-    "VectorDriver": {"_game_starts": None, "_masks_are_entries": False},
+    "VectorDriver": {"_game_starts": None, "_masks_are_entries": False, "_not_of_starts": set()},
 }
 
 

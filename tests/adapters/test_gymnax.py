@@ -135,3 +135,21 @@ def test_craftax():
     dying = state.replace(player_health=0 * state.player_health, timestep=0 * state.timestep)
     timestep = env.step(KEY, dying, 0)[1]
     assert timestep.terminated and not timestep.truncated
+
+
+@pytest.mark.third_party
+def test_a_step_that_adds_only_a_reset_may_be_bypassed():
+    class WithLevels(type(gymnax.make("CartPole-v1")[0])):
+        def reset_env(self, key, params, level):
+            return super().reset_env(key, params)
+
+        def reset(self, key, params=None, level=None):
+            return self.reset_env(key, params, level)
+
+        def step(self, key, state, action, params=None, level=None):
+            raise AssertionError
+
+    with pytest.raises(TypeError, match=r"bypass_step=True.*jf\.Adapter"):
+        jf.from_gymnax(WithLevels())
+    envs = jf.from_gymnax(WithLevels(), bypass_step=True), jf.from_gymnax("CartPole-v1")
+    same(*(jf.rollout(env, None, KEY, 3)[1] for env in envs))

@@ -104,6 +104,14 @@ def test_advantages_pass_over_an_idle_step_and_stop_at_a_manual_reset():
     same(jf.advantages(steps, [0] * 4, [0] * 4, discount=0.5, trace_decay=1), [2, 0, 2, 4])
 
 
+def test_each_steps_decay_multiplies_the_next_ones_advantage():
+    steps = jf.rollout(Clock(), None, KEY, 4)[1]
+    gains = jf.advantages(steps, [0] * 4, [0] * 4, discount=0.5, trace_decay=[1, 0, 0.5, 1])
+    same(gains, [1.5, 1, 1.25, 1])
+    with pytest.raises(ValueError, match=r"trace_decay has shape \(2,\)"):
+        jf.advantages(steps, [0] * 4, [0] * 4, discount=0.5, trace_decay=[1, 0])
+
+
 def test_the_progress_bar_changes_nothing_and_ends_full_on_each_run(capsys):
     env = Dice().pipe(jf.AutoReset())
     run = jax.jit(jax.vmap(lambda key: jf.rollout(env, None, key, 250, progress=True)))

@@ -290,9 +290,7 @@ ERRORS = {
     "Pass a list of episodes": lambda: jf.from_episodes(THREE[0]),
     "Episode 1 has no 'rewards'": reading(episode(0, 2, rewards=None)),
     r"Episode 1's actions have the shape \(1,\)": reading(episode(0, 2, actions=[0])),
-    "Episode 1's observations .* Add the last observation": reading(
-        episode(0, 2, observations=[0, 1])
-    ),
+    "Episode 1's observations .* a length of 2 or 3": reading(episode(0, 2, observations=[0])),
     "Episode 1's truncations end it at step 0": reading(episode(0, 2, truncations=[1, 0])),
     "Episode 1's terminations are .*0 or 1": reading(episode(0, 2, terminations=[0, 2])),
     "Episode 1 has steps of the shapes": reading(episode(0, 1, observations=[[0], [1]])),

@@ -187,6 +187,17 @@ CASES = {
         ALL, lambda x, y, i: lax.platform_dependent(cpu=lambda: x, default=lambda: y)
     ),
 }
+NEWER = {  # Primitives of jax 0.12.
+    **of_one(LINEAR, "exp2m1", rounds=True),
+    **of_one(FLOATS, "log2p1", "sinpi", "cospi", "tanpi", "asinpi", "acospi", rounds=True),
+    **of_one(FLOATS, "atanpi", rounds=True),
+    **of_one(NUMBERS, "one_minus_square", rounds=True),
+    **of_two(FLOATS, "atan2pi", rounds=True),
+    "fma": Case(FLOATS, lambda x, y, i: [lax.fma(x, y, y[::-1]), lax.fma(x, x, -y)], **SUMS),
+    "fmuladd": Case(FLOATS, lambda x, y, i: lax.fmuladd(x, y, y[::-1]), **SUMS),
+    "polynomial": Case(NUMBERS, lambda x, y, i: lax.polynomial(x, [y, 2, y[::-1]]), **SUMS),
+}
+CASES |= {name: case for name, case in NEWER.items() if hasattr(lax, f"{name}_p")}
 
 
 @functools.cache

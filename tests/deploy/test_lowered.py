@@ -6,19 +6,21 @@ import numpy as np
 import onnx
 import pytest
 
+from jaxframes.base.programs import CALLS, INDICES, MOVES, UNCHANGED
 from jaxframes.deploy.onnx.comparison import runner
 from jaxframes.deploy.onnx.control import CONTROL
 from jaxframes.deploy.onnx.lowering import TABLES
 from jaxframes.deploy.onnx.model import to_model
+from jaxframes.deploy.onnx.refused import REFUSED
 from jaxframes.deploy.onnx.rewrites import REWRITES
-from tests.deploy.lowered import ALL, CASES, COLUMNS, ROWS, drawn, indices, mismatches
+from tests.deploy.lowered import ALL, CASES, COLUMNS, NEWER, ROWS, drawn, indices, mismatches
 from tests.deploy.robots import in_tract
 
 pytestmark = pytest.mark.third_party
 
 
 def test_each_lowering_has_a_case_that_reaches_it():
-    assert set(CASES) == {name for table in (*TABLES, REWRITES, CONTROL) for name in table}
+    assert {*CASES, *NEWER} == {name for table in (*TABLES, REWRITES, CONTROL) for name in table}
     for name, case in CASES.items():
         x = jax.ShapeDtypeStruct(
             (ROWS, COLUMNS), "float32" if "float32" in case.dtypes else "int32"
@@ -26,6 +28,30 @@ def test_each_lowering_has_a_case_that_reaches_it():
         program = str(jax.make_jaxpr(case.fn)(x, x, jax.ShapeDtypeStruct(x.shape, "int32")))
         # Some versions of JAX write these in other operations.
         assert f"= {name}" in program or name in ("log2", "exp2"), name
+
+
+def test_each_of_jaxs_primitives_has_a_rule_or_a_stated_refusal():
+    modules = jax.lax, jax.lax.linalg, jax.extend.core.primitives
+    found = (x for module in modules for x in vars(module).values())
+    public = {x.name for x in found if isinstance(x, jax.extend.core.Primitive)}
+    lowered = {*CALLS, *UNCHANGED, *MOVES, *INDICES, *CONTROL, *REWRITES}.union(*TABLES)
+    constants = {"iota", "empty2"}  # They have no inputs.
+    assert len(public) > 150 and not lowered & REFUSED.keys()
+    assert public - lowered - constants - REFUSED.keys() == set()
+
+
+def through_a_ref(x):
+    ref = jax.new_ref(jnp.zeros_like(x))
+    ref[...] = x
+    return jax.freeze(ref)
+
+
+@pytest.mark.parametrize(
+    ("fn", "fix"), [(through_a_ref, "no mutable arrays"), (jax.lax.lgamma, "Approximate it")]
+)
+def test_a_refusal_gives_its_fix(fn, fix):
+    with pytest.raises(ValueError, match=fix):
+        to_model(lambda x: {"y": fn(x["x"])}, {"x": jax.ShapeDtypeStruct((2,), "float32")})
 
 
 def in_onnxruntime(model, folder):
@@ -74,7 +100,7 @@ def check(names, dtype, load=in_onnxruntime, folder=None, floor=0):
 
 # onnxruntime has no kernels for these in float64.
 NO_DOUBLES = {"erf", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "asinh", "acosh"}
-NO_DOUBLES |= {"conv_general_dilated"}
+NO_DOUBLES |= {"conv_general_dilated", *{"asinpi", "acospi", "atanpi", "atan2pi"} & CASES.keys()}
 
 
 def cases_for(dtype):

@@ -60,6 +60,23 @@ def test_it_is_refused(transforms, message):
         Clock().pipe(transforms)
 
 
+class Count(jf.StepTransform):
+    """Adds 100 for each step so far, and never looks for a start."""
+
+    def start(self, env, timestep, key):
+        return jnp.float32(0), timestep
+
+    def on_timestep(self, env, count, timestep, action, key):
+        count += timestep.valid.astype(count.dtype)
+        return count, timestep._replace(observation=timestep.observation + 100 * count)
+
+
+@pytest.mark.parametrize("mode", ["same_step", "next_step"])
+def test_a_transform_around_a_step_is_restarted_for_its_author(mode):
+    reset = jf.AutoReset(mode=mode)
+    same(roll(Clock(2).pipe(reset, Count()), 6)[1], roll(Clock(2).pipe(Count(), reset), 6)[1])
+
+
 def test_the_final_observation_follows_before_a_reset():
     same(roll(Clock(2).pipe(Edit(doubled), jf.AutoReset()), 3)[1].next_observation, [2, 4, 2])
 
@@ -158,7 +175,8 @@ def test_a_stream_made_anew_sees_it_too():
     [
         (lambda: Clock().vectorize(10**9), "num_envs=1000000000 is out of range"),
         (lambda: LARGE.vectorize(10**7), "num_envs=10000000 would take 2.4 TiB"),
-        (lambda: jf.Replay(LARGE, 10**9), "capacity=1000000000 would take"),
+        (lambda: jf.Replay(LARGE, 10**8), "capacity=100000000 would take"),
+        (lambda: jf.Replay(Clock(), 10**9), "capacity=1000000000 is out of range"),
         (lambda: jf.evaluate(Clock(), None, KEY, 10**9), "num_episodes=1000000000 is out of range"),
         (lambda: Clock().pipe(jf.Levels({"length": np.broadcast_to(1, 10**10)})), r"len\(table"),
     ],

@@ -65,6 +65,8 @@ class Lowering(Graph):
             )
         if name in CONTROL:
             made = CONTROL[name](self, equation, inputs)
+        elif any(isinstance(x, jax.ref.AbstractRef) for x in results):
+            made = None  # Worked out as a constant, it would miss what is later written to it.
         elif "callback" not in name and not any(isinstance(x, View) for x in inputs):
             made = list(map(_constant, evaluated(equation, inputs)))
         else:

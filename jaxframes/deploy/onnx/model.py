@@ -12,6 +12,7 @@ from jaxframes.deploy.onnx import linear
 from jaxframes.deploy.onnx.control import MAX_PASSES
 from jaxframes.deploy.onnx.graph import Block, Tensor
 from jaxframes.deploy.onnx.lowering import UNSUPPORTED, Lowering
+from jaxframes.deploy.onnx.refused import REFUSED
 
 # The oldest with every operator that is used, so that older runtimes can read the file.
 OPSET, IR_VERSION = 18, 8
@@ -66,9 +67,9 @@ def to_model(
 
 
 def _refusal(layer: str, name: str, inputs: str) -> str:
-    fix = "Write it with other operations or dtypes, or use jax.export."
+    fix = REFUSED.get(name, "Write it with other operations or dtypes, or use jax.export.")
     if "random" in name or "key<" in inputs:
-        fix = "The file takes no random key. To sample, give Controller a noise_shape."
+        fix = REFUSED["random_bits"]
     elif name == "while":
         fix = f"Give the loop a constant number of passes, below {MAX_PASSES}, as with fori_loop."
     elif name in linear.RULES:

@@ -77,6 +77,40 @@ def _atan2(y: jax.Array, x: jax.Array) -> jax.Array:
     return jnp.where(_is_negative(x), jnp.arctan(slope) + half_turn, jnp.arctan(slope))
 
 
+def _sinpi(x: jax.Array) -> jax.Array:
+    """Whole turns are taken off first, which is exact, where `pi * x` would round."""
+    whole = jnp.round(x)
+    return jnp.sin(math.pi * (x - whole)) * _parity(whole)
+
+
+def _cospi(x: jax.Array) -> jax.Array:
+    whole = jnp.round(x)
+    return jnp.sin(math.pi * (0.5 - abs(x - whole))) * _parity(whole)
+
+
+def _parity(whole: jax.Array) -> jax.Array:
+    return 1 - 2 * (whole - 2 * jnp.floor(whole / 2))
+
+
+def _fused(x: jax.Array, y: jax.Array, z: jax.Array) -> jax.Array:
+    """`x * y + z` with the product's rounding error added back (Dekker, 1971)."""
+
+    def halves(a: jax.Array) -> tuple[jax.Array, jax.Array]:
+        scaled = a * (2.0 ** (jnp.finfo(a.dtype).nmant // 2 + 1) + 1)
+        return (high := scaled - (scaled - a)), a - high
+
+    dtype, (x, y, z) = x.dtype, map(as_float, (x, y, z))
+    (a, b), (c, d), product = halves(x), halves(y), x * y
+    error = a * c - product + a * d + b * c + b * d
+    return (product + z + jnp.where(abs(error) < jnp.inf, error, 0)).astype(dtype)
+
+
+def _polynomial(x: jax.Array, *terms: jax.Array, **_: object) -> jax.Array:
+    wide = as_float if jnp.issubdtype(x.dtype, jnp.floating) else jnp.asarray
+    total = functools.reduce(lambda total, term: total * wide(x) + term, map(wide, terms[::-1]))
+    return jnp.broadcast_arrays(total, x)[0].astype(x.dtype)
+
+
 def _cumulative(
     combine: Callable[..., Any], x: jax.Array, *, axis: int, reverse: bool
 ) -> jax.Array:
@@ -121,6 +155,16 @@ FUNCTIONS: dict[str, Callable[..., jax.Array]] = {
     "atanh": lambda x: (jnp.log1p(x) - jnp.log1p(-x)) / 2,
     "erfc": _erfc,
     "atan2": _atan2,
+    "exp2m1": lambda x: jnp.where(abs(x) < 1, _expm1(x * math.log(2)), jnp.exp2(x) - 1),
+    "log2p1": lambda x: _log1p(x) / math.log(2),
+    "sinpi": _sinpi,
+    "cospi": _cospi,
+    "tanpi": lambda x: _sinpi(x) / _cospi(x),
+    "asinpi": lambda x: jnp.arcsin(x) / math.pi,
+    "acospi": lambda x: jnp.arccos(x) / math.pi,
+    "atanpi": lambda x: jnp.arctan(x) / math.pi,
+    "atan2pi": lambda y, x: _atan2(y, x) / math.pi,
+    "fmuladd": lambda x, y, z: x * y + z,
 }
 REWRITES: dict[str, Callable[..., Any]] = {
     **{name: _in_full_floats(fn) for name, fn in FUNCTIONS.items()},
@@ -128,6 +172,9 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "le_to": lambda a, b: ~_is_less(b, a),
     "eq_to": lambda a, b: (a == b) | (jnp.isnan(a) & jnp.isnan(b)),
     "sign": _sign,
+    "one_minus_square": lambda x: (1 + x) * (1 - x),
+    "polynomial": _polynomial,
+    "fma": _fused,
     "square": lambda x: x * x,
     "integer_pow": _integer_pow,
     "is_finite": lambda x: abs(x) < jnp.inf,
