@@ -43,9 +43,11 @@ plugins:
 nav:
   - Home: index.md
   - Tutorial: tutorial.md
+  - migrating.md
   - Concepts:
       - concepts.md
       - transforms.md
+      - glossary.md
   - Jobs:
       - training.md
       - replay.md
@@ -62,7 +64,6 @@ nav:
       - extending.md
       - architecture.md
       - performance.md
-      - conformance.md
   - Reference:
       - reference/core.md
       - reference/streams.md
@@ -72,3 +73,7 @@ nav:
       - reference/adapters.md
       - reference/export.md
       - reference/tools.md
+      - reference/limits.md
+      - reference/conformance.md
+      - reference/format.md
+      - reference/cpp.md

@@ -1,7 +1,7 @@
 """Pictures of a rollout. Each takes a `Trajectory`, and draws on `axes` or on a new figure."""
 
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
@@ -12,6 +12,10 @@ from jaxframes.base.trees import Entry, PyTree, as_path, get_entry
 from jaxframes.data.compact import CompactObservations
 from jaxframes.data.flatten_substeps import flatten_substeps, has_substeps, require_whole
 from jaxframes.data.trajectory import Trajectory, require_axes
+
+if TYPE_CHECKING:
+    from matplotlib.animation import FuncAnimation
+    from matplotlib.figure import Figure
 
 __all__ = ["actions", "animation", "episodes", "film_strip"]
 
@@ -78,7 +82,7 @@ def film_strip(
     stack_axis: int = 0,
     num_steps: int = 10,
     axes: Any = None,
-) -> Any:
+) -> "Figure":
     """One env's stacks around its first reset: a column for each step, a row for each slot.
 
     Args:
@@ -125,7 +129,7 @@ def actions(
     entry: Any = None,
     element: int = 0,
     axes: Any = None,
-) -> Any:
+) -> "Figure":
     """One element of the commanded action, against what `FrameSkip` ran at each sub-step.
 
     Args:
@@ -164,7 +168,7 @@ def actions(
     return axes.figure
 
 
-def episodes(trajectory: Trajectory, *, max_envs: int = 32, axes: Any = None) -> Any:
+def episodes(trajectory: Trajectory, *, max_envs: int = 32, axes: Any = None) -> "Figure":
     """Where each env's episodes end, and which steps or sub-steps are padding.
 
     Args:
@@ -210,7 +214,7 @@ def animation(
     entry: Any = None,
     stack_axis: int | None = None,
     fps: float = 10,
-) -> Any:
+) -> "FuncAnimation":
     """Animates one env's `next_observation`, so each episode's end is shown.
 
     Args:

@@ -1,4 +1,4 @@
-"""Double DQN on MinAtar Breakout, with prioritised replay that stores each frame once."""
+"""Double DQN on MinAtar Breakout, with prioritized replay that stores each frame once."""
 
 import argparse
 import functools

@@ -18,7 +18,11 @@ import pytest
 import jaxframes as jf
 
 ROOT = Path(__file__).parents[1]
-PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md")), ROOT / "benchmarks/README.md"]
+PAGES = [
+    *sorted(ROOT.glob("*.md")),
+    *sorted(ROOT.glob("docs/**/*.md")),
+    ROOT / "benchmarks/README.md",
+]
 MODULES = [module.name for module in pkgutil.walk_packages(jf.__path__, "jaxframes.")]
 DOCSTRINGS = [
     test
@@ -50,7 +54,7 @@ def test_the_robots_loop_in_cpp(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     page, prefix = ROOT / "docs/robot.md", Path(os.environ["ONNXRUNTIME"])
     exec("\n".join(blocks(page)).partition("import onnxruntime")[0], names := {})
-    Path("robot.cpp").write_text(*blocks(page, "cpp"))
+    Path("robot.cpp").write_text(*blocks(ROOT / "docs/reference/cpp.md", "cpp"))
     headers = next(prefix.rglob("onnxruntime_cxx_api.h")).parent
     paths = f"-I{headers}", f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib"
     subprocess.check_call(["g++", "robot.cpp", *paths, "-lonnxruntime"])

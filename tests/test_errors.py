@@ -156,3 +156,14 @@ CASES = {
 def test_message(message):
     with pytest.raises((ValueError, TypeError, ImportError), match=message):
         CASES[message]()
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [("reset", "init"), ("observation_space", "observation_spec"), ("action_space", "action_spec")],
+)
+def test_another_librarys_name_leads_to_ours(theirs, ours):
+    for env in Clock(), Clock().vectorize(2):
+        with pytest.raises(AttributeError, match=rf"has no {theirs}\. Use .*env\.{ours}"):
+            getattr(env, theirs)
+    assert getattr(Clock()._replace(**{theirs: 7}), theirs) == 7

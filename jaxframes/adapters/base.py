@@ -1,4 +1,4 @@
-"""What every adapter shares: parameters, randomisation, and steady dtypes."""
+"""What every adapter shares: parameters, randomization, and steady dtypes."""
 
 import abc
 import functools

@@ -37,8 +37,8 @@ def from_episodes(
     `infos["action_mask"]` is each observation's mask.
 
     Args:
-        episodes: A Minari data set, or any iterable of episodes.
-        observation_spec: By default a Minari data set's, and otherwise without bounds.
+        episodes: A Minari dataset, or any iterable of episodes.
+        observation_spec: By default a Minari dataset's, and otherwise without bounds.
         action_spec: Likewise. But integers from 0 up are `Discrete`, as far as the largest
             recorded one, so pass it if the data may lack the last choice.
 

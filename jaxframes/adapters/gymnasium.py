@@ -30,7 +30,7 @@ def from_gymnasium(vector_env: Any, *, info: Mapping[str, Any] | None = None) ->
             value that its type cannot hold is an error.
 
     Returns:
-        A vectorised pipe that resets by itself.
+        A vectorized pipe that resets by itself.
 
     >>> import gymnasium
     >>> env = jf.from_gymnasium(gymnasium.make_vec("CartPole-v1", 4)).pipe(jf.FrameStack(2))

@@ -1,4 +1,4 @@
-"""Accepts the randomisers that Playground and brax write for a whole batch."""
+"""Accepts the randomizers that Playground and brax write for a whole batch."""
 
 import dataclasses
 from collections.abc import Callable

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Hashable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Literal, NoReturn, Self, TypeVar
 
 import jax
 from jax.sharding import Mesh, NamedSharding
@@ -23,15 +23,30 @@ ResetMode = Literal["same_step", "next_step"]
 State = TypeVar("State")
 
 
+class _CalledOtherwise:
+    """Stands for a name of Gymnasium's or gymnax's. A subclass may still have its own."""
+
+    def __init__(self, ours: str) -> None:
+        self.ours = ours
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, env: object, owner: type) -> NoReturn:
+        raise AttributeError(f"A jaxframes env has no {self.name}. Use {self.ours}.")
+
+
 class Env(Module, Generic[State]):
-    """One environment as two pure functions. It never resets by itself.
+    """An environment as two pure functions: `init`, which others call `reset`, and `step`.
+
+    It never resets by itself.
 
     A subclass gives `init`, `step` and the two specs, as attributes or properties. Its float
     and array attributes are pytree leaves; name exceptions in `static_fields` or `leaf_fields`.
     Subclass `Env[MyState]` to have a type checker follow the state.
 
     Attributes:
-        observation_spec: A pytree of `Box` and `Discrete`, for one env even when vectorised.
+        observation_spec: A pytree of `Box` and `Discrete`, for one env even when vectorized.
         action_spec: Likewise.
         params: What `vectorize(params=...)` replaces to give each env its own.
         backend: The library env inside an adapter.
@@ -55,6 +70,11 @@ class Env(Module, Generic[State]):
     ...         return left, jf.TimeStep.transition(left, reward=-1.0, terminated=left == 0)
     >>> jf.testing.check_env(Countdown())
     """
+
+    if not TYPE_CHECKING:
+        reset = _CalledOtherwise("state, timestep = env.init(key), or reset_where for some envs")
+        observation_space = _CalledOtherwise("env.observation_spec, which describes one env")
+        action_space = _CalledOtherwise("env.action_spec, which describes one env")
 
     observation_spec: PyTree
     action_spec: PyTree
@@ -85,7 +105,7 @@ class Env(Module, Generic[State]):
         Args:
             key: A new random key for each step.
             state: What `init` or the last `step` returned.
-            action: A value of `action_spec`, with a leading env axis if vectorised.
+            action: A value of `action_spec`, with a leading env axis if vectorized.
 
         Returns:
             The new state and timestep.
@@ -149,7 +169,7 @@ class Env(Module, Generic[State]):
     def with_params(self, params: PyTree) -> Self:
         """A copy that starts and steps on exactly these parameters, whatever `randomize` draws.
 
-        In a vectorised pipe a leaf may have an env axis, as for `vectorize`. A pipe with `Levels`
+        In a vectorized pipe a leaf may have an env axis, as for `vectorize`. A pipe with `Levels`
         refuses it.
         """
         return self._replace(params=params)

@@ -22,7 +22,7 @@ def numpy_for(*values: Any) -> ModuleType:
 
 
 class Spec:
-    """What `Box` and `Discrete` share. A spec is a leaf of a pytree."""
+    """An observation or action space, `Box` or `Discrete`. A spec is a leaf of a pytree."""
 
     shape: tuple[int, ...]
     dtype: np.dtype
@@ -49,7 +49,7 @@ class Spec:
 
 
 class Box(Spec):
-    """Arrays with inclusive bounds.
+    """A continuous observation or action space: arrays with inclusive bounds.
 
     Args:
         low: The lower bound: a number or an array.
@@ -128,7 +128,7 @@ class Box(Spec):
 
 
 class Discrete(Spec):
-    """Integers from 0 to `n - 1`, or arrays of them.
+    """A discrete or multi-discrete space: integers from 0 to `n - 1`, or arrays of them.
 
     Args:
         n: The number of choices, or a list with one for each element.

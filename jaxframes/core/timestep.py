@@ -15,7 +15,7 @@ FLAGS = ("first", "valid", "terminated", "truncated")
 
 
 class TimeStep(NamedTuple):
-    """The next decision, and the transition that led to it.
+    """What a step returns: the observation, reward, `terminated`, `truncated` and `info`.
 
     It has the same structure, shapes and dtypes from `init` and from `step`.
 

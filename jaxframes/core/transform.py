@@ -17,7 +17,7 @@ Pair = tuple[PyTree, PyTree]  # The state of the env beneath, and the transform'
 
 
 class Transform(Module):
-    """Changes an env in any way. It steps the env beneath it, and is written for one env.
+    """A wrapper that changes an env in any way. It steps that env, and is written for just one.
 
     Use it to step that env several times, or to reach the backend's state or parameters. A
     `StepTransform` or a `StreamTransform` is simpler for everything else.

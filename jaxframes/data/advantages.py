@@ -1,4 +1,4 @@
-"""Generalised advantage estimation (Schulman et al., 2016)."""
+"""Generalized advantage estimation (Schulman et al., 2016)."""
 
 from typing import Any
 
@@ -20,7 +20,7 @@ def advantages(
     discount: Numbers,
     trace_decay: Numbers,
 ) -> PyTree:
-    """Generalised advantage estimates. Add `values` to them for the value targets.
+    """Generalized advantage estimation (GAE). Add `values` to the result for the value targets.
 
     A truncated step bootstraps from its true successor, and a terminated one from nothing. No
     estimate reaches into another episode. A step that is not `valid` gets 0 and is passed over.

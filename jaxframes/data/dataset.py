@@ -1,4 +1,4 @@
-"""Tools for a stored data set that is too large to transform all at once."""
+"""Tools for a stored dataset that is too large to transform all at once."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -21,7 +21,7 @@ from jaxframes.core.stream import StreamTransform, reach_of, require_leading
 from jaxframes.pipe.containers import Chain
 from jaxframes.streams.normalize import Normalizer
 
-CHUNK_ELEMENTS = 2**22  # How much of a data set is on the device at a time.
+CHUNK_ELEMENTS = 2**22  # How much of a dataset is on the device at a time.
 MAX_UNROLLED = 8
 
 
@@ -164,7 +164,7 @@ def _read_on_host(x: Any, places: Sequence[Any]) -> Any:
 
 
 def fit_statistics(normalizer: Normalizer, xs: PyTree, valid: Numbers | None = None) -> PyTree:
-    """The statistics that `normalizer` would have after seeing each stored value once.
+    """Fits normalization statistics to a dataset, as if `normalizer` had seen each value once.
 
     The data goes to the device in chunks, so it may be memory-mapped.
 
@@ -175,7 +175,7 @@ def fit_statistics(normalizer: Normalizer, xs: PyTree, valid: Numbers | None = N
             data with both time and env axes.
 
     Returns:
-        A normaliser's entry of `get_statistics`, for `freeze` or a pipe's `init`.
+        A normalizer's entry of `get_statistics`, for `freeze` or a pipe's `init`.
 
     Raises:
         ValueError: If no value counts, or `valid` does not fit `xs`.

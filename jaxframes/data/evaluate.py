@@ -1,7 +1,7 @@
 """Scores a policy on whole episodes."""
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, overload
 
 import jax
 import jax.numpy as jnp
@@ -36,6 +36,35 @@ class EpisodeRecords(NamedTuple):
     info: Any = None
 
 
+@overload
+def evaluate(
+    env: Env,
+    policy: Policy | None,
+    key: jax.Array,
+    num_episodes: int,
+    *,
+    statistics: PyTree = None,
+    policy_state: PyTree = None,
+    max_steps: int | None = None,
+    same_starts: bool = False,
+) -> EpisodeTotals: ...
+
+
+@overload
+def evaluate(
+    env: Env,
+    policy: Policy | None,
+    key: jax.Array,
+    num_episodes: int,
+    *,
+    statistics: PyTree = None,
+    policy_state: PyTree = None,
+    max_steps: int | None = None,
+    same_starts: bool = False,
+    record: Iterable[str],
+) -> EpisodeRecords: ...
+
+
 def evaluate(
     env: Env,
     policy: Policy | None,
@@ -47,8 +76,8 @@ def evaluate(
     max_steps: int | None = None,
     same_starts: bool = False,
     record: Iterable[str] = (),
-) -> Any:
-    """Runs `num_episodes` whole episodes, and stops when they are done. It can be jitted.
+) -> EpisodeTotals | EpisodeRecords:
+    """Evaluates a policy on `num_episodes` whole episodes. It can be jitted.
 
     The envs take equal shares, so short episodes are not over-represented. Rewards and steps are
     the bare env's, whatever the pipe skips, scales or shapes, and a game of several lives is one
@@ -81,7 +110,7 @@ def evaluate(
         With `record` it also has those five fields, and the ones not asked for are None.
 
     Raises:
-        ValueError: If an episode outlasts `max_steps`, or a normaliser of observations has no
+        ValueError: If an episode outlasts `max_steps`, or a normalizer of observations has no
             statistics.
 
     >>> env = jf.from_gymnax("Pendulum-v1").pipe(jf.FrameSkip(4), jf.AutoReset()).vectorize(2)

@@ -42,10 +42,10 @@ def play_back(
 ) -> tuple[Carry, Trajectory]:
     """Runs a pipe over `from_episodes` once through all its steps, with the recorded actions.
 
-    The layers give what they would have given live, and normalisers count each observation once.
+    The layers give what they would have given live, and normalizers count each observation once.
     A pipe with no `AutoReset` gets same-step resets. No reset follows the last episode.
 
-    A vectorised pipe shares the episodes among its envs, in order, which is much faster on an
+    A vectorized pipe shares the episodes among its envs, in order, which is much faster on an
     accelerator. An env that has run out takes steps that are not `valid`.
 
     Args:

@@ -64,12 +64,12 @@ def rollout(
     unroll: int | bool | None = None,
     pass_state: bool = False,
 ) -> tuple[Carry, Trajectory]:
-    """Runs `num_steps` steps in one `lax.scan`. Jit it, or the function that calls it.
+    """Collects a rollout of `num_steps` steps in one `lax.scan`. Jit it, or its caller.
 
     Without `AutoReset` each env is held at its end, and its later steps are not `valid`.
 
     Args:
-        env: Any env or pipe, vectorised or not.
+        env: Any env or pipe, vectorized or not.
         policy: `policy(key, timestep, policy_state)` gives the actions of the whole batch, or a
             `PolicyOutput`. None samples legal actions.
         key: A random key.

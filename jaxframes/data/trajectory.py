@@ -168,7 +168,7 @@ def future_window(
     padding: Padding = "repeat",
     indices: Any = None,
 ) -> tuple[PyTree, jax.Array]:
-    """Each stored value and the ones after it, as far as its episode and the data go.
+    """Action chunks from a dataset: each stored value and the next ones of its episode.
 
     Args:
         xs: The values. Every leaf's shape begins with that of `first`.

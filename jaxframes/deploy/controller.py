@@ -24,7 +24,7 @@ from jaxframes.pipe.sim_only import sim_only_parts
 
 
 class Controller(StreamTransform[Packed]):
-    """Maps a robot's readings to its commands, exactly as a pipe and a policy did in training.
+    """For sim-to-real: maps a robot's readings to commands, as a pipe and a policy did in training.
 
     Call it once for each step of the bare env. It runs the pipe's own layers, and asks the policy
     every `period` calls. Where `first` is true everything restarts, the policy's state too.
@@ -36,7 +36,7 @@ class Controller(StreamTransform[Packed]):
     Entries on which no command depends, such as a critic's, may be left out.
 
     Args:
-        env: The training pipe, with its normalisers frozen. Any batch size is ignored.
+        env: The training pipe, with its normalizers frozen. Any batch size is ignored.
         policy: `policy(key, timestep, policy_state)`, as `rollout` takes it, for one env. It is
             given `key=None`.
         policy_state: A recurrent policy's first state.
@@ -49,7 +49,7 @@ class Controller(StreamTransform[Packed]):
         noise_shape: As given, as a tuple or None.
 
     Raises:
-        ValueError: For a random layer that is not marked, a live normaliser of observations, a
+        ValueError: For a random layer that is not marked, a live normalizer of observations, a
             layer that starts episodes as no robot could, a policy that uses its key, or a command
             that depends on what only a simulator has, such as the reward.
 

@@ -1,6 +1,6 @@
 """Keeps a pytree as a few flat arrays.
 
-`jax.export` serialises those without knowing our records, and onnxruntime spends longer on passing
+`jax.export` serializes those without knowing our records, and onnxruntime spends longer on passing
 one more tensor than on several operations.
 """
 

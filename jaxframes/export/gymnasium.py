@@ -1,21 +1,24 @@
 """Pipes out, as Gymnasium vector envs."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 from jaxframes.core.env import Env, require_env
 from jaxframes.export.exportable import require_one_agent
 from jaxframes.transforms.added_reset import with_reset
 
+if TYPE_CHECKING:
+    from jaxframes.export.vector_env import PipeVectorEnv
 
-def to_gymnasium(env: Env) -> Any:
-    """A vectorised pipe as a `gymnasium.vector.VectorEnv` of NumPy arrays.
+
+def to_gymnasium(env: Env) -> "PipeVectorEnv":
+    """A vectorized pipe as a `gymnasium.vector.VectorEnv` of NumPy arrays.
 
     It keeps the pipe's reset mode. A pipe with no `AutoReset` gets next-step resets, which
     Gymnasium's own vector wrappers expect. A mask is in `info["action_mask"]`, and the pipe's
     state is the attribute `state`.
 
     Args:
-        env: A vectorised pipe.
+        env: A vectorized pipe.
 
     Returns:
         A Gymnasium vector env.

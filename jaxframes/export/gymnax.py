@@ -35,13 +35,13 @@ def to_gymnax(
     `info` has both end flags, and any mask as "action_mask".
 
     Args:
-        env: `AutoReset()` is added if it has none. A vectorised one stands in for purejaxrl's
+        env: `AutoReset()` is added if it has none. A vectorized one stands in for purejaxrl's
             `VecEnv`: it takes a batch of keys or one key, and pools its running statistics.
         step_values: 6 for gymnax 1.x, where `step` returns `terminated` and `truncated`. 5 for
             rejax, purejaxrl and gymnax 0.0.9, where it returns `done`.
         final_observation: False leaves it out of `info`, for a trainer that keeps every `info`.
         log_episodes: Add the entries of purejaxrl's `LogWrapper`, from the pipe's `EpisodeStats`
-            or else the env's own rewards. This is the default for a vectorised env. Without it,
+            or else the env's own rewards. This is the default for a vectorized env. Without it,
             a pipe's `EpisodeStats` still fills them where "returned_episode" is true.
 
     Returns:

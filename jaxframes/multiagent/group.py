@@ -46,7 +46,7 @@ def default_group_map(names: Iterable[str]) -> dict[str, list[str]]:
 
 
 class GroupAgents(EachTimestep):
-    """Turns dicts by agent into `{group: [agents, ...]}`, and actions back.
+    """For multi-agent envs: turns dicts by agent into `{group: [agents, ...]}`, and actions back.
 
     That holds for observations, rewards, action masks, and each `info` entry that is a dict by
     agent. Entries that belong to no agent pass through. Later transforms treat the agent axis

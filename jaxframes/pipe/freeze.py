@@ -18,8 +18,8 @@ def get_statistics(state: PyTree) -> tuple[PyTree, ...]:
         state: A pipe's or a stream's state, or a rollout's carry.
 
     Returns:
-        One entry for each normaliser, in the pipe's order. Each is shaped like the observation or
-        reward that it is of. For the built-in normalisers it holds a `Statistics` for each array.
+        One entry for each normalizer, in the pipe's order. Each is shaped like the observation or
+        reward that it is of. For the built-in normalizers it holds a `Statistics` for each array.
     """
     pipes = nodes(state, PipeState)
     return pipes[0].statistics if pipes else tuple(one.value for one in nodes(state, Shared))
@@ -32,7 +32,7 @@ def freeze(env: Freezable, statistics: PyTree) -> Freezable:
 
     Args:
         env: A pipe or a transform.
-        statistics: What `get_statistics` gave. For a lone normaliser, its entry will do. A
+        statistics: What `get_statistics` gave. For a lone normalizer, its entry will do. A
             built-in one also takes `(mean, variance)`, or a dict or object with a `mean` and a
             `variance`, `var` or `std`, such as brax's.
 
@@ -40,7 +40,7 @@ def freeze(env: Freezable, statistics: PyTree) -> Freezable:
         A frozen copy of `env`.
 
     Raises:
-        ValueError: If the statistics do not fit its normalisers.
+        ValueError: If the statistics do not fit its normalizers.
 
     >>> pipe = jf.from_gymnax("CartPole-v1").pipe(jf.AutoReset(), jf.Normalize())
     >>> state, _ = pipe.vectorize(8).init(key)

@@ -40,7 +40,7 @@ def check_order(transforms: Sequence[AnyTransform]) -> None:
 
 
 def _rank(transform: AnyTransform) -> int:
-    """0 for one that may stand anywhere, as a frozen normaliser may: it learns nothing."""
+    """0 for one that may stand anywhere, as a frozen normalizer may: it learns nothing."""
     is_pooled = transform.stage == "statistics" and nodes(transform, Pooled)
     if transform.stage is None or (is_pooled and not is_learning(transform)):
         return 0

@@ -136,7 +136,7 @@ class Pipe(Env[PipeState]):
 
         Args:
             key: A random key.
-            statistics: What `get_statistics` gave, in a batch of any size. The normalisers apply
+            statistics: What `get_statistics` gave, in a batch of any size. The normalizers apply
                 them from the first observation on, and go on learning.
 
         Returns:

@@ -15,7 +15,7 @@ from jaxframes.pipe.report import Report, join_report, split_report
 class PipeState(NamedTuple):
     """The backend's own state, one entry for each transform, and the running statistics.
 
-    In a vectorised pipe every leaf has a leading env axis, except the statistics.
+    In a vectorized pipe every leaf has a leading env axis, except the statistics.
     """
 
     env: PyTree

@@ -53,14 +53,14 @@ class Replay(Module):
         agent_done: Store each agent's flag from `info["agent_done"]`.
         priority_exponent: Draw in proportion to `priority ** priority_exponent`. A new step gets
             the highest priority so far, which at first is 1.
-        allow_stale: Store what a live normaliser gives, though its statistics move on.
+        allow_stale: Store what a live normalizer gives, though its statistics move on.
 
     Attributes:
         State: The type of its state, for annotations.
 
     Raises:
         ValueError: If the observations cannot be rebuilt exactly, the env lacks what an option
-            stores, or a live normaliser lacks `keep_raw=True`.
+            stores, or a live normalizer lacks `keep_raw=True`.
 
     Warns:
         UserWarning: If stacks must be stored whole.
@@ -176,7 +176,7 @@ class Replay(Module):
 
         Args:
             pipe: `from_episodes(...)`, with the transforms of this replay's own pipe. If that is
-                vectorised, the episodes are shared among its envs, as by `play_back`. With no
+                vectorized, the episodes are shared among its envs, as by `play_back`. With no
                 `AutoReset`, it resets in that pipe's mode.
             key: For transforms that are random. By default, a fixed one.
 

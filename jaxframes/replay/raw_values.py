@@ -21,9 +21,9 @@ class RawValues(Module):
         depth: How many of the pipe's transforms come before the stored observation.
         stream: The rest, as far as they change the observation, or None.
         reach: How many steps back `stream` looks.
-        rewards: The normaliser of the stored rewards, or None.
-        places: Where the normalisers of those two stand among the pipe's `num_normalizers`.
-        stale: The live normalisers that act before the store.
+        rewards: The normalizer of the stored rewards, or None.
+        places: Where the normalizers of those two stand among the pipe's `num_normalizers`.
+        stale: The live normalizers that act before the store.
     """
 
     def __init__(
@@ -80,7 +80,7 @@ class RawValues(Module):
         return timestep._replace(**{field: timestep.info[name] for field, name in names.items()})
 
     def using(self, statistics: PyTree) -> Self:
-        """A copy whose normalisers apply `statistics`, which are the whole pipe's."""
+        """A copy whose normalizers apply `statistics`, which are the whole pipe's."""
         parts = self.stream, self.rewards
         if statistics is None:
             if is_learning(parts):

@@ -21,7 +21,7 @@ class DelayState(NamedTuple):
 
 
 class Delay(Window):
-    """The value from some steps ago, and never one from an earlier episode.
+    """Action or observation latency: the value from some steps ago, within its episode.
 
     Before a `FrameSkip` in the pipe it counts sub-steps; after one, policy steps.
 

@@ -31,7 +31,7 @@ class _FromPrevious(StreamTransform):
 
 
 class Sticky(_FromPrevious):
-    """Repeats its last output with some probability (Machado et al., 2018).
+    """Sticky actions: repeats its last output with some probability (Machado et al., 2018).
 
     Nothing sticks across a reset.
 

@@ -17,7 +17,7 @@ from jaxframes.streams.stateless import broadcast_like
 
 
 class Noise(StreamTransform):
-    """Adds independent noise to each element.
+    """Observation or action noise: adds independent noise to each element.
 
     Args:
         scale: The standard deviation, or the half-width of uniform noise. It may be an array, or

@@ -1,4 +1,4 @@
-"""Normalisation of observations, by statistics that a whole batch shares."""
+"""Normalization of observations, by statistics that a whole batch shares."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -66,7 +66,7 @@ class Normalizer(Pooled, StreamTransform[Shared]):
 
 
 class Normalize(ByMoments, Normalizer):
-    """Gives `(x - mean) / sqrt(variance + epsilon)`, by running statistics of each element.
+    """Observation normalization: `(x - mean) / sqrt(variance + epsilon)`, by running statistics.
 
     The statistics pool all envs and a group's members, and no reset clears them. Each
     observation counts once, an episode's first and last included. Integers become float32. An

@@ -17,7 +17,7 @@ from jaxframes.streams.window import Padding, Window, lags_of, padded_spec
 
 
 class FrameStack(Window):
-    """The last few frames, leaf by leaf and in their own dtype.
+    """Frame stacking, or observation history: the last few frames, in their own dtype.
 
     A stack never holds a frame of an earlier episode: until there are enough, it is padded.
 

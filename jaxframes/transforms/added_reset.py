@@ -13,8 +13,8 @@ from jaxframes.transforms.auto_reset import AutoReset
 def with_reset(pipe: Pipe, mode: ResetMode = "same_step", *, same_draws: bool = False) -> Pipe:
     """The pipe with its own reset, or one that gives what an `AutoReset` at its end would.
 
-    Live normalisers need the reset before them, and stacks are faster so. The random transforms
-    after such normalisers then draw with other keys, which `same_draws` refuses.
+    Live normalizers need the reset before them, and stacks are faster so. The random transforms
+    after such normalizers then draw with other keys, which `same_draws` refuses.
     """
     if pipe.reset_mode:
         return pipe

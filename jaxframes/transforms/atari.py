@@ -19,7 +19,7 @@ def atari_preprocessing(
     num_frames: int = 4,
     clip_rewards: bool = False,
 ) -> list[AnyTransform]:
-    """The transforms of Mnih et al. (2015), for an env that shows RGB frames.
+    """The standard Atari preprocessing (Mnih et al., 2015), for an env that shows RGB frames.
 
     They are grayscale, idle starts and a skip that each pool two frames, resizing and a stack.
 

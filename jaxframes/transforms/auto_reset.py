@@ -35,7 +35,7 @@ class AutoResetState(NamedTuple):
 
 
 class AutoReset(Transform, Fitted):
-    """Starts a new episode in each env whose episode ends, while the others go on.
+    """Auto-reset: starts a new episode in each env whose episode ends, while the others go on.
 
     In a game of turns it adds `info["final_player"]`, who sees `final_observation`.
 
@@ -112,7 +112,7 @@ class AutoReset(Transform, Fitted):
 
     def init(self, env: Env, key: jax.Array) -> tuple[Pair, TimeStep]:
         inner, timestep = env.init(key)
-        # A frozen normaliser's statistics have no env axis, and a report goes on.
+        # A frozen normalizer's statistics have no env axis, and a report goes on.
         kept = map_nodes(lambda _: None, inner, Shared | Report)
         own = AutoResetState(
             ended=jnp.asarray(False) if self.mode == "next_step" else None,

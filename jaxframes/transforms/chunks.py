@@ -43,13 +43,14 @@ class BlendState(NamedTuple):
 
 
 class BlendChunks(StepTransform[BlendState]):
-    """Takes a chunk of actions at every step, and runs the mean of all that speak for this step.
+    """Temporal ensembling: takes a chunk of actions at every step, and runs their weighted mean.
 
-    This is the temporal ensembling of ACT (Zhao et al., 2023). Only this episode's chunks count.
-    The action gains an axis as for `ActionChunk`, whose first row is for the present step.
+    The mean is over this episode's chunks that cover the present step, as in ACT (Zhao et al.,
+    2023). The action gains a leading axis of the chunk's length, which in a group follows the agent
+    axis. Its first row is for the present step.
 
     Args:
-        n: How many actions a chunk has.
+        n: The chunk's length: how many actions it has.
         decay: The i-th oldest chunk has the weight `exp(-decay * i)`. A negative one favours the
             newest.
 

@@ -37,7 +37,7 @@ class LevelState(NamedTuple):
 
 
 class Levels(Lasting, Transform, Fitted, ChoosesLevels):
-    """Runs each episode on one level, drawn at random or chosen by a curriculum.
+    """Runs each episode on one level, for domain randomization, level replay or a curriculum.
 
     A level is a row of `table`, one of `seeds`, or one of `states`: pass one of the three.
     `info["level"]` is the number of the level that the last transition ran on.

@@ -20,7 +20,7 @@ class LivesState(NamedTuple):
 
 
 class EpisodicLife(StepTransform[LivesState]):
-    """Where `lives(timestep)` falls, the layers above see a termination and a start.
+    """Episodic life: where `lives(timestep)` falls, later layers see a termination and a start.
 
     The game goes on. Put this after the resets and any `EpisodeStats` that should count whole
     games, and before a stack. `info["game_over"]` is true where the game itself ended.

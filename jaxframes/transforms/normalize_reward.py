@@ -20,7 +20,7 @@ class ReturnState(NamedTuple):
 
 
 class NormalizeReward(ByMoments, StepTransform):
-    """Divides rewards by the running standard deviation of the discounted return.
+    """Reward normalization: divides by the running standard deviation of the discounted return.
 
     Each env's return restarts with its episode; the statistics go on. Until returns differ,
     rewards pass unscaled.

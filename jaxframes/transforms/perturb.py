@@ -15,7 +15,7 @@ from jaxframes.pipe.base_layer import start_shapes
 
 
 class Perturb(Transform):
-    """Disturbs the backend's state just before every n-th step of an episode.
+    """Random pushes: disturbs the backend's state just before every n-th step of an episode.
 
     It counts the steps at its place in the pipe, and starts counting again with each episode.
 

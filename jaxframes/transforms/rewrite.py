@@ -15,7 +15,7 @@ from jaxframes.pipe.turns import has_turns
 
 
 class Rewrite(Transform):
-    """Rewrites each timestep: for shaped rewards, extra endings and rendered pixels.
+    """Rewrites each timestep: for reward shaping, extra terminations and rendered pixels.
 
     It stands before `AutoReset`, so it sees the state in which an episode ended. At a start it
     is called with a neutral action, and only its observation and action mask are kept.

@@ -27,7 +27,7 @@ def _at(actions: PyTree, index: jax.Array) -> PyTree:
 
 
 class FrameSkip(SubstepLoop):
-    """Runs several steps for each action, and stops at the episode's end.
+    """Frame skip, or action repeat: runs several steps for each action, up to the episode's end.
 
     It also stops before a step in which the env's action mask forbids the action.
     The reward is the sum over the steps that ran, and `info["num_substeps"]` counts the
@@ -121,13 +121,13 @@ class FrameSkip(SubstepLoop):
 
 
 class ActionChunk(SubstepLoop):
-    """Takes a sequence of actions, and runs them in order until the episode ends.
+    """Action chunking: takes a chunk of actions, and runs them in order until the episode ends.
 
-    The action gains a leading axis of `num_steps`, which in a group follows the agent axis. An
-    `action_mask` speaks only for the first, and the chunk stops before any that a later forbids.
+    The action gains a leading axis of the chunk's length, which in a group follows the agent axis.
+    An `action_mask` is for its first row, and the chunk stops before an action that is illegal.
 
     Args:
-        num_steps: How many actions a chunk has.
+        num_steps: The chunk's length: how many actions it has.
         substeps: Adds each step's timestep and action to `info`, as for `FrameSkip`.
         max_pool: Observe the maximum of this many last frames.
         discount: Weighs the reward of step `i` by `discount ** i`.

@@ -36,7 +36,7 @@ class TrialState(NamedTuple):
 
 
 class Trial(Transform):
-    """Shows `n` episodes as one, as RL² needs (Duan et al., 2016).
+    """For meta-RL: shows `n` episodes of one task as one, as RL² does (Duan et al., 2016).
 
     They all run on the parameters that `randomize` drew for the first, and on its task in gymnax's
     meta-learning envs. A `Levels` after it holds for the whole trial, and one before it moves on

@@ -1,4 +1,4 @@
-"""Migrates an exported env's state, whose added reset has moved behind its frozen normalisers."""
+"""Migrates an exported env's state, whose added reset has moved behind its frozen normalizers."""
 
 import re
 from collections import defaultdict

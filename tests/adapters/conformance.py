@@ -1,4 +1,4 @@
-"""Checks each adapter against its library. Run this module to rewrite docs/conformance.md."""
+"""Checks each adapter against its library. Run this module to rewrite the manual's table."""
 
 import collections
 from pathlib import Path
@@ -11,7 +11,7 @@ from jaxframes.core.policy import sample_action
 from tests.adapters.libraries import DOWNLOADS, LIBRARIES, NEVER, playground_downloads
 from tests.envs import KEY, same
 
-PAGE = Path(__file__).parents[2] / "docs" / "conformance.md"
+PAGE = Path(__file__).parents[2] / "docs" / "reference" / "conformance.md"
 NUM_ENVS, MAX_STEPS = 64, 14
 # At their limit these show their next round's start, which the adapter cannot get behind.
 SHOWS_A_RESET = ("storm", "coin_game")

@@ -44,7 +44,7 @@ def summands(graph: Graph, x: Value, dtype: DTypeLike) -> Tensor:
 def total(graph: Graph, x: Tensor, like: Any) -> View:
     """Such a sum, with the shape and dtype given."""
     if is_integer(like.dtype) and is_float(x.dtype):
-        # An optimiser would drop a cast to int64 that stands before one to int32.
+        # An optimizer would drop a cast to int64 that stands before one to int32.
         turns = graph.each("Floor", graph.each("Add", graph.each("Mul", x, 2**-32), 0.5))
         x = graph.cast(graph.each("Sub", x, graph.each("Mul", turns, 2**32)), np.int32)
     return graph.spread(narrowed(graph, x, like.dtype), like)

@@ -95,7 +95,7 @@ def _keeping_nan(op: str, graph: Graph, out: Aval, *inputs: Value, **_: object) 
 
 def _divide(graph: Any, out: Aval, a: Value, b: Value) -> Value:
     if is_float(out.dtype):
-        # onnxruntime's optimiser can break a graph in which 1 is divided by something.
+        # onnxruntime's optimizer can break a graph in which 1 is divided by something.
         is_one = isinstance(a, np.ndarray) and (a == 1).all()
         return _arithmetic(
             *(("Reciprocal", graph, out, b) if is_one else ("Div", graph, out, a, b))
