@@ -36,7 +36,9 @@ def of_one(kinds, *names, **more):
 
 def of_two(kinds, *names, **more):
     def case(name):
-        fn = getattr(lax, name, None) or getattr(lax, f"bitwise_{name}")
+        def fn(x, y):
+            return (getattr(lax, name, None) or getattr(lax, f"bitwise_{name}"))(x, y)
+
         # A constant on either side takes another way through the lowering.
         return lambda x, y, i: [fn(x, y), fn(x, jnp.ones_like(y)), fn(jnp.zeros_like(x), y)]
 
@@ -114,6 +116,15 @@ def convolved(x, y, i):
     return [lax.conv_general_dilated(image, kernel.reshape(2, 2, 2), *way) for way in ways]
 
 
+def bitcast(x, y, i):
+    """A NaN's own bits and a zero's sign are left out, as the manual says."""
+    integer, x = f"int{8 * x.dtype.itemsize}", jnp.where(jnp.isnan(x), 1, jnp.where(x == 0, 0, x))
+    bits = lax.bitcast_convert_type(x, integer)
+    changed = bits, bits & -4096, bits + 1, ~bits, i.astype(integer)
+    nan = lax.bitcast_convert_type(lax.bitcast_convert_type(y, integer), x.dtype)
+    return bits, nan, [lax.bitcast_convert_type(one, x.dtype) for one in changed]
+
+
 def counted(x, y, i):
     return jax.jit(lambda n: lax.fori_loop(0, n, lambda k, x: jnp.roll(x, k, 1), x))(3)
 
@@ -149,6 +160,8 @@ CASES = {
     **of_one(LINEAR, "exp2", rounds=True),
     "log2": Case(FLOATS, lambda x, y, i: jnp.log2(x), rounds=True),
     "not": Case(BITS, lambda x, y, i: ~x),
+    "bitcast_convert_type": Case(LINEAR, bitcast),
+    **of_two(LINEAR, "nextafter"),
     "add_any": Case(FLOATS, lambda x, y, i: add_jaxvals(x, y), rounds=True),
     "round": Case(FLOATS, lambda x, y, i: [lax.round(x, way) for way in lax.RoundingMethod]),
     "integer_pow": Case(NUMBERS, lambda x, y, i: [x**0, x**3, x**6], rounds=True),

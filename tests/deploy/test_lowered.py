@@ -125,7 +125,9 @@ def test_under_onnxruntime(dtype):
 def test_under_tract(dtype, tmp_path):
     with jax.enable_x64("64" in dtype):
         # It rounds no float64, and takes an int64 that a cast made to floats by way of int32.
-        apart = ["erf"] + ["round", "convert_element_type"] * (dtype == "float64")
+        # A float64's bits are such an int64, and it never finishes loading them.
+        wide = ["round", "convert_element_type", "bitcast_convert_type", "nextafter"]
+        apart = ["erf"] + wide * (dtype == "float64")
         check([name for name in cases_for(dtype) if name not in apart], dtype, in_tract, tmp_path)
         if "erf" in cases_for(dtype):  # Its error does not shrink toward 0.
             check(["erf"], dtype, in_tract, tmp_path, floor=2e-6)

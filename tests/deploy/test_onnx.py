@@ -12,6 +12,7 @@ import onnxruntime
 import pytest
 from jax import lax
 from jax.scipy.linalg import cho_factor, cho_solve
+from jax.scipy.stats import norm, truncnorm
 
 import jaxframes as jf
 from jaxframes.deploy.onnx import operations
@@ -50,6 +51,14 @@ CASES = {
     "elementwise": functions("sin", "arctan", "expm1", "sign", "ceil", "round", "cbrt", "exp2"),
     "positive": functions("log1p", "sqrt", "log2", "reciprocal", of=lambda x: abs(x) + 1e-3),
     "reductions": functions("sum", "prod", "max", "argmin", "std", "cumsum", "sort", "argsort"),
+    "normals": plain(
+        lambda x, i: (
+            norm.cdf(x),
+            norm.logcdf(4 * x),
+            norm.ppf(nn.sigmoid(x)),
+            truncnorm.cdf(x, -1, 2),
+        )
+    ),
     "angles": plain(lambda x, i: (jnp.arctan2(x, x[::-1]), x % 0.7, x // 0.7, abs(x) ** x)),
     "integers": plain(lambda x, i: (i // 3, i % 3, i & 5, ~i, i**2, abs(i), (i > 0).any())),
     "bytes": plain(lambda x, i: ((200 * x).astype("uint8").max(0), i.astype("uint8") + 250)),
@@ -87,8 +96,13 @@ CASES = {
 }
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(  # JAX's versions write a normal's functions in different operations.
+    "name",
+    [
+        pytest.param(x, marks=getattr(pytest.mark, "every_jax" if x == "normals" else "slow"))
+        for x in CASES
+    ],
+)
 def test_operations(name):
     fn, rng = CASES[name](), np.random.default_rng(0)
 

@@ -11,7 +11,7 @@ from jaxframes.base import programs
 from jaxframes.base.programs import CALLS, INDICES, MOVES, UNCHANGED, evaluated, value_of
 from jaxframes.base.trees import is_key
 from jaxframes.core.specs import describe
-from jaxframes.deploy.onnx import indexing, linear, operations, reductions
+from jaxframes.deploy.onnx import bits, indexing, linear, operations, reductions
 from jaxframes.deploy.onnx.control import CONTROL
 from jaxframes.deploy.onnx.dtypes import SUPPORTED, held
 from jaxframes.deploy.onnx.graph import Graph, Node, Value, View
@@ -19,7 +19,7 @@ from jaxframes.deploy.onnx.rewrites import REWRITES
 from jaxframes.deploy.packing import SCOPE
 
 UNSUPPORTED = "Unsupported"  # A node that is an error only if a command needs it.
-TABLES = operations.RULES, reductions.RULES, indexing.RULES, linear.RULES
+TABLES = operations.RULES, reductions.RULES, indexing.RULES, linear.RULES, bits.RULES
 
 
 class Lowering(Graph):

@@ -15,8 +15,8 @@ REASONS = {
     """,
     "The runtimes have no complex numbers. Write it with real ones.": "complex conj fft imag real",
     "The file holds numbers in other dtypes, and so not their bits. Write it with arithmetic.": """
-        bitcast_convert_type clz mulhi nextafter population_count raw_bits reduce_precision
-        reduce_xor shift_left shift_right_arithmetic shift_right_logical
+        clz mulhi population_count raw_bits reduce_precision reduce_xor shift_left
+        shift_right_arithmetic shift_right_logical
     """,
     "The file runs on one device. Export the policy without its collectives.": """
         after_all all_gather all_to_all axis_index create_token pmax pmin ppermute psum

@@ -66,15 +66,15 @@ def _erfc_terms(degree: int) -> list[float]:
     return np.polynomial.chebyshev.cheb2poly(fit)[::-1].tolist()
 
 
-def _is_negative(x: jax.Array) -> jax.Array:
+def is_negative(x: jax.Array) -> jax.Array:
     """True for -0 too."""
     return x + 1 / x < 0
 
 
 def _atan2(y: jax.Array, x: jax.Array) -> jax.Array:
-    half_turn = jnp.where(_is_negative(y), -np.pi, np.pi).astype(x.dtype)
+    half_turn = jnp.where(is_negative(y), -np.pi, np.pi).astype(x.dtype)
     slope = jnp.where(abs(y) == abs(x), jnp.sign(y) * jnp.sign(x), y / x)  # Also 0 or inf twice.
-    return jnp.where(_is_negative(x), jnp.arctan(slope) + half_turn, jnp.arctan(slope))
+    return jnp.where(is_negative(x), jnp.arctan(slope) + half_turn, jnp.arctan(slope))
 
 
 def _sinpi(x: jax.Array) -> jax.Array:
