@@ -1,5 +1,6 @@
 """A float's bits, found by arithmetic. From 0.12, JAX reads them in a normal's CDF."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -60,4 +61,4 @@ def _next_after(graph: Any, out: Aval, *inputs: Value) -> Value | None:
     return graph.call(next_after, *inputs)[0] if out.dtype in INTEGERS else None
 
 
-RULES = {"bitcast_convert_type": _bitcast, "nextafter": _next_after}
+RULES: dict[str, Callable[..., Any]] = {"bitcast_convert_type": _bitcast, "nextafter": _next_after}
