@@ -183,9 +183,10 @@ def _advance(view: View, words: jax.Array, flags: Flags) -> tuple[jax.Array, Any
 def _scattered(rings: Tree, *writes: tuple[jax.Array, Tree]) -> Tree:
     """The rings with each write's values `[time, envs]` at its places, or at none beyond them."""
 
-    @functools.partial(jax.vmap, in_axes=(0, 1, 1))  # So each device writes its own envs' alone.
     def scatter(ring: jax.Array, places: jax.Array, values: jax.Array) -> jax.Array:
-        return ring.at[places].set(values, mode="drop", wrap_negative_indices=False)
+        # The envs are a batch axis, so each device writes its own. `vmap` would transpose for that.
+        axes = jax.lax.ScatterDimensionNumbers(tuple(range(2, ring.ndim)), (1,), (1,), (0,), (1,))
+        return jax.lax.scatter(ring, places[..., None], values, axes, mode="drop")
 
     def write(ring: jax.Array, *values: jax.Array) -> jax.Array:
         parts: Any = [(places, x) for (places, _), x in zip(writes, values, strict=True)]
