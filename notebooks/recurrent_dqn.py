@@ -46,7 +46,7 @@ def train(remembers: bool, total_steps: int, seeds: int) -> tuple[np.ndarray, np
             _, next_values = network.apply(target, target_memory, next_x, jnp.zeros_like(first))
             return (memory, target_memory), (values, next_values.max(-1))
 
-        steps = jax.tree.map(lambda x: x.swapaxes(0, 1), batch)
+        steps = jax.tree.map(lambda x: x.swapaxes(0, 1), batch._replace(index=None))
         inputs = steps.observation, steps.first, steps.next_observation
         _, (values, future) = jax.lax.scan(step, (steps.extras[0],) * 2, inputs)
         chosen = jnp.take_along_axis(values, steps.action[..., None], -1)[..., 0]

@@ -67,7 +67,7 @@ def test_a_discount_for_each_step():
         jf.advantages(steps, 0 * ones, 0 * ones, discount=by_step, trace_decay=1).T[0],
         [2.5, 1.5, 1],
     )
-    for rates in ({"discount": by_step[:, 0]}, {"trace_decay": by_step}):
+    for rates in ({"discount": by_step[:, 0]}, {"trace_decay": by_step[:, 0]}):
         with pytest.raises(ValueError, match=rf"{next(iter(rates))} has shape .* Pass one number"):
             jf.advantages(steps, ones, ones, **RATES | rates)
 

@@ -360,6 +360,11 @@ def test_an_entry_made_of_several_is_read_as_those(tmp_path):
     check(pipe, tmp_path, sensor=lambda x: {"actor": plant.view(x)})
 
 
+@pytest.mark.slow
+def test_a_step_transform_after_the_reset_restarts_on_the_robot_too(tmp_path):
+    check(Plant().pipe(jf.AutoReset(), odd.Calibrated()), tmp_path)
+
+
 class Doubling(jf.AutoReset):
     def step(self, env, key, state, action):
         state, timestep = super().step(env, key, state, action)
@@ -390,7 +395,6 @@ def test_what_only_starts_episodes_is_left_out(starts):
 
 REFUSED = {
     r"BlankStart\(\) stands after AutoReset": [jf.AutoReset(), odd.BlankStart()],
-    r"Calibrated\(\) stands after AutoReset": [jf.AutoReset(), odd.Calibrated()],
     r"Join\(2\), which restarts or runs FrameStack": [jf.FrameStack(2), odd.Join(2)],
     r"NoopReset.*, which restarts or runs PreviousAction": [jf.PreviousAction(), jf.NoopReset(2)],
     r"Doubling\(\), which restarts episodes and also changes": [Doubling()],
