@@ -29,6 +29,7 @@ def steps():
     plt.close("all")
 
 
+@pytest.mark.slow
 def test_film_strip_shows_the_padding_after_a_reset(steps):
     images = [image.get_array() for image in plot.film_strip(steps).axes[0].images]
     assert [np.array_equal(image, images[0]) for image in images] == [1, 1, 1, 0] * 2

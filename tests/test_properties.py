@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxframes as jf
@@ -12,6 +12,7 @@ from tests import reference
 from tests.envs import KEY, Dice, play, roll, same
 from tests.odd_transforms import Seniority
 from tests.platforms import as_on
+from tests.sweeps import examples
 
 STARTS = ["Levels", "StartFrom", "Trial", "Seniority"]
 PADDINGS = st.sampled_from(["repeat", "zeros", 3])
@@ -144,7 +145,7 @@ def ours(name, options, env):
         pytest.param(None, None, marks=pytest.mark.every_jax),
     ],
 )
-@settings(max_examples=10)
+@examples(10)
 @given(data=st.data())
 def test_random_pipes_agree_with_a_python_loop(mode, strategy, data):
     check_a_random_pipe(mode, strategy, data)
@@ -152,7 +153,7 @@ def test_random_pipes_agree_with_a_python_loop(mode, strategy, data):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("platform", ["gpu", "tpu"])
-@settings(max_examples=10)
+@examples(10)
 @given(data=st.data())
 def test_random_pipes_agree_on_each_back_ends_path(platform, data):
     with as_on(platform):
@@ -168,7 +169,7 @@ def test_random_pipes_agree_on_each_back_ends_path(platform, data):
         pytest.param("next_step", "lazy", marks=pytest.mark.slow),
     ],
 )
-@settings(max_examples=8)
+@examples(8)
 @given(data=st.data())
 def test_random_pipes_that_choose_their_starts_agree_with_a_python_loop(mode, strategy, data):
     names = data.draw(st.permutations(STARTS))
@@ -177,7 +178,7 @@ def test_random_pipes_that_choose_their_starts_agree_with_a_python_loop(mode, st
 
 @pytest.mark.slow
 @pytest.mark.parametrize("mode", ["same_step", "next_step", None])
-@settings(max_examples=6)
+@examples(6)
 @given(data=st.data())
 def test_random_pipes_that_blend_and_guard_agree_with_a_python_loop(mode, data):
     check_a_random_pipe(mode, "masked", data, ["BlendChunks", "LastFinite"])
@@ -245,7 +246,7 @@ def test_each_env_of_a_batch_equals_that_env_alone(mode, strategy):
     assert 5 < endings < 35
 
 
-@settings(max_examples=25)
+@examples(25)
 @given(data=st.data())
 @pytest.mark.every_jax
 def test_offline_equals_online_in_any_layout(data):

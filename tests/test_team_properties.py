@@ -4,12 +4,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxframes as jf
 from tests import reference_team as plain
 from tests.envs import KEY, same
+from tests.sweeps import examples
 
 NUM_STEPS, LENGTHS = 14, [1, 2, 5, 9]
 SEEN = {"x": jf.Box(shape=(2,)), "t": jf.Box()}
@@ -65,7 +66,7 @@ def at(tree, *index):
 @pytest.mark.third_party
 @pytest.mark.slow
 @pytest.mark.parametrize("loop", ["chunk", "range"])
-@settings(max_examples=4)
+@examples(4)
 @given(
     longest=st.integers(2, 3),
     probability=st.sampled_from([0.5, 1.0, 0.0]),

@@ -24,6 +24,7 @@ from tests import (
 from tests import odd_transforms as odd
 from tests.envs import KEY, roll, same
 from tests.random_pipes import Track, moved
+from tests.sweeps import sweep
 
 NUM_STEPS = 36
 CHANGE_REWARDS = jf.Pooled | jf.OnReward | jf.EpisodicLife | jf.Opponent | random_pipes.AsOne
@@ -256,7 +257,7 @@ REFUSALS = {
 
 
 @pytest.mark.integration
-@pytest.mark.parametrize("seed", REFUSALS)
+@pytest.mark.parametrize("seed", sweep(REFUSALS, every=3))
 def test_each_tool_agrees_with_the_rollout_or_names_a_layer(seed, tmp_path):
     assert tally(seed, tmp_path) == REFUSALS[seed]
 
@@ -278,7 +279,7 @@ def test_the_random_pipes_hold_every_export_and_a_users_own_of_each_base():
 
 @pytest.mark.integration
 @pytest.mark.parametrize("mode", ["same_step", "next_step"])
-@pytest.mark.parametrize("case", ["stack first", "trial", "user's"])
+@pytest.mark.parametrize("case", sweep(["stack first", "trial", "user's"], every=2))
 def test_every_tool_serves_a_pipe_that_chooses_its_starts(case, mode, tmp_path):
     levels = jf.Levels({"pay": [2, 3, 5]}, advance=lambda key, level, _: (level + 1) % 3)
     start = jf.StartFrom(lambda key, state: state | {"x": -state["x"]}, observe=lambda s: s["x"])

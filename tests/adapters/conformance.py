@@ -120,6 +120,13 @@ def steady(leaf, like):
     )
 
 
+def check(library, name):
+    trace(library, name)
+    if name in (families := LIBRARIES[library].families):
+        coincidences = run(library, name, families[name])
+        assert coincidences > 0 or name not in COINCIDE
+
+
 def row(library):
     """Checks each of a library's envs, and returns its line of the table."""
     names, families = LIBRARIES[library].names(), LIBRARIES[library].families
@@ -129,10 +136,7 @@ def row(library):
             left_out[reason].append(name)
             continue
         try:
-            trace(library, name)
-            if name in families:
-                coincidences = run(library, name, families[name])
-                assert coincidences > 0 or name not in COINCIDE
+            check(library, name)
         except Exception as error:
             error.add_note(f"In {library}'s {name}.")
             raise

@@ -7,6 +7,7 @@ from gymnax.wrappers import LogWrapper
 
 import jaxframes as jf
 from tests.envs import KEY, play, roll, same
+from tests.sweeps import sweep
 
 pytestmark = pytest.mark.third_party
 SIX_VALUES = hasattr(gymnax.environments.environment.Environment, "is_truncated")
@@ -43,7 +44,7 @@ def test_transitions_are_the_backends_for_the_same_keys(name):
     assert endings >= 2
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", sweep(NAMES, every=5))
 @pytest.mark.slow
 def test_the_contract(name):
     jf.testing.check_env(jf.from_gymnax(name))

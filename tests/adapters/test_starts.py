@@ -10,6 +10,7 @@ from jaxframes.core.policy import sample_action
 from jaxframes.core.specs import neutral
 from tests.adapters.libraries import LIBRARIES
 from tests.envs import KEY, roll, same
+from tests.sweeps import sweep
 
 pytestmark = pytest.mark.integration
 
@@ -95,11 +96,14 @@ def rulesets(env):
 
 @pytest.mark.parametrize(
     ("make", "table_of"),
-    [
-        (lambda: jf.from_brax("inverted_pendulum"), gravities),
-        (lambda: jf.from_playground("PendulumSwingup"), dampings),
-        (lambda: jf.from_xminigrid("XLand-MiniGrid-R1-9x9"), rulesets),
-    ],
+    sweep(
+        [
+            (lambda: jf.from_brax("inverted_pendulum"), gravities),
+            (lambda: jf.from_playground("PendulumSwingup"), dampings),
+            (lambda: jf.from_xminigrid("XLand-MiniGrid-R1-9x9"), rulesets),
+        ],
+        every=2,
+    ),
     ids=["brax", "Playground", "XLand"],
 )
 def test_a_level_runs_as_the_env_does_on_those_parameters(make, table_of):

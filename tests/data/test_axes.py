@@ -22,6 +22,7 @@ def compact():
     return over_seeds(env, compact=True)
 
 
+@pytest.mark.slow
 def test_an_axis_of_seeds_is_refused(compact):
     single = over_seeds(Clock(), record=["reward", "valid", "terminated", "truncated"])
     same(jax.vmap(lambda x: jf.advantages(x, [0] * 3, [0] * 3, **RATES))(single), [[3, 2, 1]] * 2)

@@ -51,6 +51,7 @@ def test_whole_episodes_repeat_in_any_batch_and_nothing_lasts_between_them():
     assert len(set(one.episode_length.tolist())) > 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("transforms", "num_envs", "steps"),
     [
@@ -104,6 +105,7 @@ def test_errors():
         jf.evaluate(host, None, KEY, 1, same_starts=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tasks", ["levels", "envs"])
 def test_the_last_round_draws_tasks_evenly_and_without_repeats(tasks):
     table, env = Slope(1).params | {"slope": np.arange(10.0)}, Slope(1)

@@ -13,6 +13,7 @@ from tests.envs import KEY, Clock, Dice, Team, fails_when_run, roll, same
 from tests.test_own_transforms import Double, Motion, ToUnitRange
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "resets",
     [
@@ -72,6 +73,7 @@ def test_an_evaluation_whose_episodes_never_end():
         jax.jit(lambda: jf.evaluate(env, None, KEY, 2, max_steps=3))()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["same_step", "next_step", None])
 def test_advantages_are_the_discounted_sums_of_errors(mode):
     env = Dice().pipe(*[jf.AutoReset(mode=mode)] if mode else []).vectorize(6)

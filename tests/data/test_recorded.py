@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxframes as jf
@@ -14,6 +14,7 @@ from tests.deploy.robots import Plant
 from tests.deploy.test_controller import Servo
 from tests.envs import KEY, Clock, roll, same
 from tests.odd_transforms import Seniority
+from tests.sweeps import examples
 from tests.test_own_transforms import ActionCost, Motion, ToUnitRange
 
 FIELDS = "observation", "first", "action", "reward", "terminated", "truncated", "valid"
@@ -45,7 +46,7 @@ ANYWHERE = st.one_of(
 
 
 @pytest.mark.slow
-@settings(max_examples=12)
+@examples(12)
 @given(
     below=st.lists(ANYWHERE | st.just(Seniority()), max_size=2, unique_by=type),
     mode=st.sampled_from(["same_step", "next_step"]),

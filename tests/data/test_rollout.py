@@ -166,6 +166,7 @@ def test_a_state_by_agent_is_recorded_as_it_is():
     same(jf.flatten_substeps(steps).env_state["a_1"], [1, 2, 3, 3])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["substeps", "substep_actions", "env_state"])
 def test_an_envs_own_entry_may_have_one_of_our_names(name):
     def add(timestep, t, action):
@@ -184,6 +185,7 @@ def test_the_state_is_recorded_through_a_transform_that_drops_info():
     same(roll(env, 2, record=["env_state"])[1].env_state, [1, 2])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("unroll", "copies"), [(None, 1), (False, 1), (np.int8(2), 2), (True, 5)])
 def test_unrolling_copies_the_step_and_changes_no_value(unroll, copies):
     env = Clock(3).pipe(jf.AutoReset(), jf.FrameStack(2))

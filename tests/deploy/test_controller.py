@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import onnx
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxframes as jf
@@ -24,6 +24,7 @@ from tests.deploy.robots import (
     mixing,
 )
 from tests.envs import KEY, same
+from tests.sweeps import examples
 from tests.test_own_transforms import ActionCost, Motion, Push, ToUnitRange
 
 
@@ -72,7 +73,7 @@ TIMING = st.one_of(
 
 
 @pytest.mark.slow
-@settings(max_examples=12)
+@examples(12)
 @given(
     below=st.lists(ANYWHERE, min_size=1, max_size=2),
     timing=st.lists(TIMING, min_size=1, max_size=2),
@@ -87,7 +88,7 @@ def test_random_pipes(tmp_path_factory, below, timing, mode, scale, above):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("guarded", [False, True])
-@settings(max_examples=6)
+@examples(6)
 @given(
     below=st.lists(ANYWHERE, min_size=1, max_size=2),
     timing=TIMING,

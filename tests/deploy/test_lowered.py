@@ -15,6 +15,7 @@ from jaxframes.deploy.onnx.refused import REFUSED
 from jaxframes.deploy.onnx.rewrites import REWRITES
 from tests.deploy.lowered import ALL, CASES, COLUMNS, NEWER, ROWS, drawn, indices, mismatches
 from tests.deploy.robots import in_tract
+from tests.sweeps import sweep
 
 pytestmark = pytest.mark.third_party
 
@@ -108,11 +109,11 @@ def cases_for(dtype):
     return [name for name, case in CASES.items() if dtype in case.dtypes and name not in lacking]
 
 
-RARE = "float64", "int64", "int8", "bfloat16"
+MARKS = {"float32": []} | dict.fromkeys(["int32", "bfloat16"], pytest.mark.every_jax)
 
 
 @pytest.mark.parametrize(
-    "dtype", [pytest.param(name, marks=[pytest.mark.every_jax] * (name in RARE)) for name in ALL]
+    "dtype", [pytest.param(name, marks=MARKS.get(name, pytest.mark.slow)) for name in ALL]
 )
 def test_under_onnxruntime(dtype):
     with jax.enable_x64("64" in dtype):  # Its sine and cosine are only so near to their zeros.
@@ -121,7 +122,9 @@ def test_under_onnxruntime(dtype):
 
 @pytest.mark.integration
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", [name for name in ALL if name != "bfloat16"])  # tract has none.
+@pytest.mark.parametrize(
+    "dtype", sweep([name for name in ALL if name != "bfloat16"], every=4)
+)  # tract has none.
 def test_under_tract(dtype, tmp_path):
     with jax.enable_x64("64" in dtype):
         # It rounds no float64, and takes an int64 that a cast made to floats by way of int32.

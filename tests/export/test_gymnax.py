@@ -10,6 +10,7 @@ import jaxframes as jf
 from tests import odd_transforms as odd
 from tests.adapters.test_gymnax import SIX_VALUES
 from tests.envs import KEY, Clock, same
+from tests.sweeps import sweep
 
 pytestmark = pytest.mark.third_party
 
@@ -98,7 +99,7 @@ def test_masks_and_a_single_envs_episodes():
 
 
 @pytest.mark.integration
-@pytest.mark.parametrize("name", ["dqn", "iqn", "pqn", "ppo", "sac", "td3"])
+@pytest.mark.parametrize("name", sweep(["dqn", "iqn", "pqn", "ppo", "sac", "td3"], every=3))
 def test_each_of_rejaxs_algorithms_takes_real_steps(name):
     import rejax
 

@@ -57,8 +57,11 @@ def scores(env, steps, _):
     )
 
 
+LONG = [pytest.param(tool, marks=pytest.mark.slow) for tool in (minibatches, scores)]
+
+
 @pytest.mark.every_jax
-@pytest.mark.parametrize("tool", [masked, recorded, stored, minibatches, scores])
+@pytest.mark.parametrize("tool", [masked, recorded, stored, *LONG])
 def test_it_gives_the_same(tool):
     def results(sharding):
         env = Dice((2,), 0.3, 0.3).pipe(jf.AutoReset(), STACK).vectorize(2, sharding=sharding)

@@ -12,6 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 import jaxframes as jf
 from tests.envs import KEY, Dice, roll, same
 from tests.platforms import PLATFORMS, as_on
+from tests.sweeps import sweep
 
 MODES = ["same_step", "next_step"]
 
@@ -74,6 +75,7 @@ def test_a_trial_and_a_single_env_skip_costly_starts():
     assert step_module(Drift(4096).pipe(jf.AutoReset())).count("case") > masked.count("case")
 
 
+@pytest.mark.every_jax
 @pytest.mark.parametrize("mode", MODES)
 def test_an_env_may_write_into_its_state(mode):
     class InPlace(Drift):
@@ -357,7 +359,7 @@ ANYWHERE = [
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", sweep(range(6), every=3))
 def test_random_pipes_have_the_masked_values_and_gradients(seed):
     rng = np.random.default_rng(seed)
     beneath = rng.permutation([BEFORE[seed], rng.choice(BEFORE[:3]), rng.choice(ANYWHERE)])

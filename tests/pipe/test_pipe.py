@@ -32,6 +32,7 @@ def arguments(env):
     return KEY, jax.eval_shape(env.init, KEY)[0], jnp.zeros((8, 2))
 
 
+@pytest.mark.every_jax
 def test_importing_loads_no_heavy_library_and_starts_no_backend():
     code = (
         "import sys, jaxframes; from jax._src import xla_bridge;"

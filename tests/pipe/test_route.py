@@ -55,6 +55,7 @@ class Delegating(jf.Transform):
         return jf.Trial(2).step(env, key, state, action)
 
 
+@pytest.mark.every_jax
 @pytest.mark.parametrize("join", [odd.Join(2, wipes=True), StartsFirst(2), Delegating()], ids=repr)
 def test_what_lasts_and_the_report_cross_a_users_restart(join):
     env = Slope().pipe(odd.Seniority(), join, jf.AutoReset())
@@ -197,6 +198,7 @@ def test_a_tools_own_reset_gives_what_one_at_the_end_would():
         jf.play_back(two_recorded().pipe(jf.Normalize(), odd.Progress()))
 
 
+@pytest.mark.every_jax
 def test_same_starts_holds_for_noise_in_a_pipe_without_a_reset():
     def last(env):
         options = {"same_starts": True, "record": "final_observation"}

@@ -42,6 +42,7 @@ def test_draws_are_scaled_by_the_statistics_of_now():
         replay.sample(buffer, KEY, 2, statistics=(np.zeros(3), np.ones(3)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("live", [jf.Normalize(), jf.NormalizeReward(0.9)], ids=repr)
 def test_stale_scales_are_refused_unless_they_are_meant(live):
     env = Clock().pipe(live, jf.FrameStack(2))
@@ -92,6 +93,7 @@ def chances(replay, buffer):
     return dict(zip(batch.observation.tolist(), batch.probability.tolist(), strict=True))
 
 
+@pytest.mark.slow
 def test_a_new_step_gets_the_highest_priority_so_far(prioritised):
     env, replay, state, buffer, index = prioritised
     buffer = replay.set_priorities(buffer, index, [3, 1, 0, 2])

@@ -7,11 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxframes as jf
 from tests.envs import KEY, same
+from tests.sweeps import examples
 from tests.test_own_transforms import Double, Motion, ToUnitRange
 
 pytestmark = pytest.mark.third_party
@@ -235,7 +236,7 @@ def test_every_draw_really_happened(case):
 
 
 @pytest.mark.slow
-@settings(max_examples=8)
+@examples(8)
 @given(
     st.sampled_from(["same_step", "next_step"]),
     st.sampled_from(list(ABOVE)),

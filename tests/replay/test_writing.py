@@ -69,6 +69,7 @@ def short():
     return env, replay, replay.extend(replay.init(env.init(KEY)[1]), steps, carry[1]), carry, steps
 
 
+@pytest.mark.slow
 def test_extended_steps_really_happened_at_any_horizon(short):
     _, replay, buffer, _, steps = short
     traced = jax.jit(lambda n, g: replay.sample(buffer, KEY, 200, n_step=n, discount=g))
@@ -149,6 +150,7 @@ def test_a_loop_that_resets_by_hand_joins_no_episodes(adds_start):
     assert all_draws(replay, written).extras.min() >= 0
 
 
+@pytest.mark.slow
 def test_extras_are_written_back_to_the_steps_that_are_still_there(short):
     env, replay, buffer, carry, _ = short
     batch = all_draws(replay, buffer)

@@ -106,6 +106,7 @@ def outputs(stream, xs):
     return jax.lax.scan(step, stream.init(xs[0], key=KEY)[0], (xs, FIRST))[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["bool", *INTEGERS, *FLOATS])
 def test_streams(dtype):
     xs = extremes(dtype)

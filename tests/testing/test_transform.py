@@ -65,6 +65,7 @@ STREAMS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("message", STREAMS)
 def test_a_streams_fault_is_named(message):
     with pytest.raises(AssertionError, match=message):
@@ -105,6 +106,7 @@ TRANSFORMS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("message", TRANSFORMS)
 def test_an_env_transforms_fault_is_named(message):
     with pytest.raises(AssertionError, match=message):

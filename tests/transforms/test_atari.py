@@ -10,6 +10,7 @@ import jaxframes as jf
 from tests.envs import KEY, Clock, play, roll, same
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("old", "new"), [((21, 16), (8, 7)), ((12, 12), (4, 6)), ((5, 9), (5, 2))])
 def test_an_area_resize_is_opencvs(old, new):
     image = np.random.default_rng(0).uniform(0, 255, (*old, 3)).astype(np.float32)

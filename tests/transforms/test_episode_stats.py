@@ -46,6 +46,7 @@ def test_errors(transforms, message):
         Slope().pipe(jf.Rewrite(measured), *transforms)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("reward", "total"), [(0.1, 5000), (np.inf, np.inf)])
 def test_long_sums_do_not_drift(reward, total):
     env = Slope(50_000).with_params(Slope(50_000).params | {"slope": reward})

@@ -29,6 +29,7 @@ def starts(env, seeds):
     return np.stack([env.init(jax.random.key(int(seed)))[1].observation for seed in seeds])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("seeds", "env"),
     [

@@ -31,6 +31,7 @@ def test_an_episode_starts_steps_and_reports_on_one_row(mode):
         same(stacks[steps.valid][..., 2], np.stack([slope, slope], -1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "weights",
     [

@@ -12,6 +12,7 @@ import jaxframes as jf
 from jaxframes.adapters.foreign import copied
 from tests import reference
 from tests.envs import KEY, Clock, fails_when_run, roll, same
+from tests.sweeps import sweep
 
 MODES = ["same_step", "next_step"]
 
@@ -195,6 +196,7 @@ def test_a_turn_that_never_comes_back():
         env.step(KEY, env.init(KEY)[0], 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", MODES)
 def test_a_reset_says_who_sees_the_final_observation(mode):
     steps = roll(Race(4).pipe(jf.AutoReset(mode=mode)), 9)[1]
@@ -263,7 +265,19 @@ def test_a_discount_with_a_sign():
 @pytest.mark.integration
 @pytest.mark.parametrize(
     "name",
-    ["tic_tac_toe", "hex", "othello", "go_9x9", "chess", "gardner_chess", "shogi", "animal_shogi"],
+    sweep(
+        [
+            "tic_tac_toe",
+            "hex",
+            "othello",
+            "go_9x9",
+            "chess",
+            "gardner_chess",
+            "shogi",
+            "animal_shogi",
+        ],
+        every=4,
+    ),
 )
 def test_the_games_that_need_no_loop_do_alternate(name):
     env = jf.from_pgx(name)
@@ -310,6 +324,10 @@ def test_pgx_games_equal_a_python_loop(name):
             theirs, reward = (theirs, 0) if theirs.terminated else play(theirs, action)
             same((timestep.reward, timestep.terminated), (owed + reward, theirs.terminated))
             owed = 0
+        if name == "backgammon" and theirs.current_player != me:  # The board lies as the winner's.
+            from pgx.backgammon import _flip_board
+
+            theirs = theirs.replace(_board=_flip_board(theirs._board))
         same(timestep.final_observation, observe(theirs, me))
 
 
@@ -340,6 +358,7 @@ def test_its_memory_restarts_with_each_game(mode):
     same({name: getattr(steps, name) for name in expected}, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("goal", [1, 5, 14])
 def test_a_trial_beneath_it_reports_each_game(goal):
     opponent = jf.Opponent(counting, policy_state=0)
@@ -352,6 +371,7 @@ def test_a_trial_beneath_it_reports_each_game(goal):
     same((info["returns_by_episode"][-1], steps.reward.sum()), ([one] * 3, 3 * one))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("goal", [1, 9])
 def test_evaluation_gives_the_games_own_rewards(goal):
     opponent = jf.Opponent(Partial(choose, 1), player=2)

@@ -55,7 +55,7 @@ def test_every_stored_form_gives_the_released_results(name, monkeypatch):
 
 @pytest.mark.third_party
 @pytest.mark.parametrize("name", [x for x in saved_additions.KINDS if "replay" not in x])
-@pytest.mark.every_jax
+@pytest.mark.slow
 def test_every_state_that_the_second_release_added_gives_its_results(name):
     saved = serialization.msgpack_restore((saved_additions.FOLDER / f"{name}.msgpack").read_bytes())
     env, like, results, tool = saved_additions.stored(name)
@@ -100,7 +100,7 @@ def read_by_orbax(folder, files, target=None):
 
 @pytest.mark.third_party
 @pytest.mark.parametrize("name", [x for x in saved_starts.KINDS if "replay" not in x])
-@pytest.mark.every_jax
+@pytest.mark.slow
 def test_every_state_that_the_third_release_added_gives_its_results(name, tmp_path):
     saved, (env, like, use) = third_release(name), saved_starts.KINDS[name]()
     blank = jax.tree.map(lambda x: jax.numpy.zeros_like(x) if hasattr(x, "shape") else 0, like)
@@ -123,6 +123,7 @@ def test_every_state_that_the_third_release_added_gives_its_results(name, tmp_pa
         same(*(saved_starts.going_on(one, opened["carry"]) for one in envs), 0, name == "trials")
 
 
+@pytest.mark.slow
 def test_a_released_trials_returns_are_unknown_until_its_next_episode():
     env, like, _ = saved_starts.trials()
     carry = jf.from_checkpoint(env, third_release("trials")["checkpoint"], like=like)["carry"]

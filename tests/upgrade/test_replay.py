@@ -40,6 +40,7 @@ def are_among(released, batch):
     assert np.isclose(theirs[:, None], ours, 1e-5, 1e-5).all(axis=2).any(axis=1).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", saved_replays.KINDS)
 def test_it_draws_all_that_it_could_and_goes_on(name):
     saved, (env, replay, run) = (
@@ -75,6 +76,7 @@ def test_the_first_releases_buffer():
     are_among(saved["results"], replay.sample(buffer, KEY, 300)[:7])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["raw_replay", "replay_with_options"])
 def test_the_second_releases_buffers_draws_and_replays(name):
     saved, (env, like, _, replay) = read(saved_additions.FOLDER, name), saved_additions.stored(name)
