@@ -18,7 +18,9 @@ class Ring(NamedTuple):
     """The latest values. A reset only sets `age` to 0: reads never look further back."""
 
     frames: PyTree  # [size, ...]
-    cursor: jax.Array  # The slot of the newest frame.
+    # The slot of the newest frame. One for a whole batch would be a fifth faster, but `step_where`
+    # and `reset_where` put envs out of step.
+    cursor: jax.Array
     age: jax.Array  # Steps since the episode's start, up to size - 1.
 
     def advanced(self) -> "Ring":

@@ -75,6 +75,7 @@ class Opponent(Transform, Fitted):
     stage = "timing"
     leaf_fields = ("policy_state",)
     # In a game that alternates and shows its own endings, it needs no loop and no latest view.
+    # A loop would cost Connect Four a third of its speed: XLA then builds each env's opening board.
     _moves_once = False
 
     def __init__(
