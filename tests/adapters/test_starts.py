@@ -10,7 +10,6 @@ from jaxframes.core.policy import sample_action
 from jaxframes.core.specs import neutral
 from tests.adapters.libraries import LIBRARIES
 from tests.envs import KEY, roll, same
-from tests.sweeps import sweep
 
 pytestmark = pytest.mark.integration
 
@@ -96,14 +95,11 @@ def rulesets(env):
 
 @pytest.mark.parametrize(
     ("make", "table_of"),
-    sweep(
-        [
-            (lambda: jf.from_brax("inverted_pendulum"), gravities),
-            (lambda: jf.from_playground("PendulumSwingup"), dampings),
-            (lambda: jf.from_xminigrid("XLand-MiniGrid-R1-9x9"), rulesets),
-        ],
-        every=2,
-    ),
+    [
+        (lambda: jf.from_brax("inverted_pendulum"), gravities),
+        (lambda: jf.from_playground("PendulumSwingup"), dampings),
+        (lambda: jf.from_xminigrid("XLand-MiniGrid-R1-9x9"), rulesets),
+    ],
     ids=["brax", "Playground", "XLand"],
 )
 def test_a_level_runs_as_the_env_does_on_those_parameters(make, table_of):
