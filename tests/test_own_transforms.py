@@ -98,6 +98,7 @@ def test_the_window():
     same(steps.final_observation[-1], [16, 7, 12])
 
 
+@pytest.mark.every_jax
 def test_the_normaliser_pools_envs_and_members_and_freezes():
     env = Team(["a_0", "a_1"]).pipe(jf.GroupAgents(), jf.AutoReset(), ToUnitRange())
     (seen,) = jf.get_statistics(roll(env.vectorize(2), 4)[0])

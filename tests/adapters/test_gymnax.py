@@ -77,6 +77,7 @@ def test_the_time_limit_is_a_truncation(name, limit, terminated):
     assert (steps.terminated[-1], steps.truncated[-1]) == (terminated, True)
 
 
+@pytest.mark.every_jax
 def test_parameters_differ_for_each_env_and_each_episode():
     def draw(key, params):
         return params.replace(g=jax.random.uniform(key, minval=5, maxval=15))

@@ -28,6 +28,7 @@ def test_a_released_checkpoint_goes_on_like_an_unbroken_run(name):
     same(tuple(restored), tuple(saved_states.run(env, env.init(KEY)[0], range(1, 8))[1][2:]), 1e-6)
 
 
+@pytest.mark.every_jax
 @pytest.mark.third_party
 def test_a_released_replay_buffer_opens():
     env, replay, buffer = saved_states.filled_replay()

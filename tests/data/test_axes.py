@@ -95,6 +95,7 @@ def test_an_array_for_one_number_is_refused(name, build):
             run(jnp.array([1, 1]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_reset", [True, False])
 def test_a_compact_record_that_is_shuffled_along_time_stays_right(has_reset):
     entries = jf.OnEntry("a", jf.FrameStack(3)), jf.OnEntry("b", jf.FrameStack(2))

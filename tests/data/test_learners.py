@@ -201,6 +201,7 @@ def test_evaluation_and_raw_replay_under_a_mesh_with_explicit_axes():
         same(jf.evaluate(env, None, key, 5, **scaling).episode_length, [3] * 5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "joins",
     [[odd.Join(3)], [jf.FrameSkip(2), odd.Join(3, wipes=True), odd.Join(1), jf.FrameSkip(3)]],

@@ -105,6 +105,7 @@ def test_lives_and_a_limit_that_cuts_nothing_are_played_back():
     same(jf.play_back(pipe)[1].first, [1, 0, 1, 1, 1, 0])
 
 
+@pytest.mark.every_jax
 def test_episodes_leaves_out_those_that_it_holds_only_in_part():
     env = Plant().pipe(jf.TimeLimit(3), jf.AutoReset(mode="next_step")).vectorize(2)
     steps = roll(env, 10, start=roll(env, 1)[0])[1]

@@ -40,6 +40,7 @@ def test_only_what_is_asked_for_is_recorded():
         _ = steps.done
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reset", [[], [jf.AutoReset()]])
 def test_the_backends_state_is_recorded_before_any_reset(reset):
     env = (

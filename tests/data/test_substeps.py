@@ -15,6 +15,7 @@ def test_a_timeline_with_gaps_is_refused(outer):
         jf.flatten_substeps(steps.batch_major())
 
 
+@pytest.mark.slow
 def test_nested_loops_flatten_one_level_at_a_time():
     steps = recorded(jf.FrameSkip(2, substeps=True), jf.ActionChunk(3, substeps=True))
     outer = jf.flatten_substeps(steps)

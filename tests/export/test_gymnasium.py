@@ -54,6 +54,7 @@ def test_seeds_partial_resets_and_statistics():
         jf.to_gymnasium(Clock())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["same_step", "next_step"])
 def test_structured_values_and_masks(mode):
     def masked(timestep, t, action):

@@ -94,6 +94,7 @@ def test_transforms_mean_the_same_before_and_after_grouping():
     jf.testing.check_env(after, num_steps=4)
 
 
+@pytest.mark.slow
 def test_a_stack_never_mixes_agents_with_time_through_partial_resets():
     stack = jf.FrameStack(2)
     env = Team(MIXED, length=9).pipe(jf.GroupAgents(), jf.OnEntry("red", jf.Chain(), out="raw"))
@@ -105,6 +106,7 @@ def test_a_stack_never_mixes_agents_with_time_through_partial_resets():
     same(stack.offline(steps.observation["raw"][:, :, :, 0], first), steps.observation["red"])
 
 
+@pytest.mark.slow
 def test_statistics_pool_a_groups_members():
     env = Team(MIXED).pipe(jf.GroupAgents(), jf.AutoReset(), jf.Normalize(), jf.NormalizeReward(0))
     env = env.vectorize(2)

@@ -107,6 +107,7 @@ class Heavier(jf.Transform):
         return (inner, None), timestep._replace(reward=params.m)
 
 
+@pytest.mark.every_jax
 @pytest.mark.third_party
 def test_a_transform_reads_and_edits_the_backends_parameters():
     def draw(key, params):

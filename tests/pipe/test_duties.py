@@ -71,6 +71,7 @@ class Count(jf.StepTransform):
         return count, timestep._replace(observation=timestep.observation + 100 * count)
 
 
+@pytest.mark.every_jax
 @pytest.mark.parametrize("mode", ["same_step", "next_step"])
 def test_a_transform_around_a_step_is_restarted_for_its_author(mode):
     reset = jf.AutoReset(mode=mode)

@@ -88,6 +88,7 @@ def test_an_env_may_write_into_its_state(mode):
     same(*(env.step(KEY, env.init(KEY)[0], jnp.ones(2)) for env in envs))
 
 
+@pytest.mark.every_jax
 def test_ataris_idle_starts_are_lazy():
     game = Drift(1).pipe(jf.Map(lambda x: jnp.full((12, 12, 3), x[0]).astype(jnp.uint8)))
     assert is_lazy(game.pipe(*jf.atari_preprocessing(size=6), jf.AutoReset()).vectorize(64))

@@ -99,6 +99,7 @@ def test_with_rbg_keys_idle_starts_show_the_state_that_they_reach():
     same(timestep.observation, state.env)
 
 
+@pytest.mark.every_jax
 def test_with_rbg_keys_lazy_resets_equal_masked_ones():
     def run(strategy):
         return roll(Dice().pipe(jf.AutoReset(strategy=strategy)).vectorize(64), 4, RBG)[1]

@@ -92,6 +92,7 @@ def test_a_restart_that_hides_the_last_state_is_refused():
         Slope().pipe(Episodes(), Hidden(2))
 
 
+@pytest.mark.every_jax
 @pytest.mark.third_party
 def test_the_exports_keep_it():
     pipe = Slope(1).pipe(Episodes())
@@ -106,6 +107,7 @@ def test_the_exports_keep_it():
     assert vector.step(np.zeros(2, np.float32))[1].tolist() == [3, 2]
 
 
+@pytest.mark.every_jax
 def test_it_is_stored_with_the_state():
     table = Slope().params | {"slope": [1.0, 2.0, 3.0]}
     levels = jf.Levels(table, advance=lambda key, level, _: (level + 1) % 3)

@@ -73,6 +73,7 @@ def test_lowering_chooses_how_windows_are_indexed(depth, platform, size, expecte
     assert set(found) == set(expected.split())
 
 
+@pytest.mark.every_jax
 def test_program_size_does_not_grow_with_skip_and_depth():
     def size(n):
         env = main_pipe(n, n)
@@ -108,6 +109,7 @@ def test_classes_with_the_same_fields_never_share_a_program():
     assert len({jax.tree.structure(Clock().pipe(*order)) for order in orders}) == 12
 
 
+@pytest.mark.every_jax
 def test_pipe_before_or_after_vectorize_is_vmap():
     parts = jf.FrameSkip(2), jf.AutoReset(), jf.FrameStack(2)
     single, actions = Dice().pipe(*parts), jnp.ones((3, 2))

@@ -29,6 +29,7 @@ def run(env, replay, num_steps, buffer=None, state=None):
     return state, buffer
 
 
+@pytest.mark.slow
 def test_draws_are_scaled_by_the_statistics_of_now():
     env = Clock().pipe(jf.Normalize(keep_raw=True), jf.FrameStack(2))
     replay = jf.Replay(env, 10)
@@ -136,6 +137,7 @@ def test_a_state_with_options_is_saved_in_every_way(prioritised):
     assert chances(*pickle.loads(pickle.dumps((replay, buffer)))) == chances(replay, buffer)
 
 
+@pytest.mark.slow
 def test_every_option_still_takes_a_frame_a_transition_and_works_in_place():
     def details(timestep, t, action):
         done = {"agent_done": {"a": timestep.done}}

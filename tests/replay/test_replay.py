@@ -97,6 +97,7 @@ def test_wrap_around():
     )
 
 
+@pytest.mark.every_jax
 @pytest.mark.parametrize(
     ("truncates", "options", "final"),
     [(True, {"keep_terminal": False}, 3), (False, {}, 3), (False, {"keep_terminal": False}, 2)],
@@ -107,6 +108,7 @@ def test_a_successor_is_never_the_next_episodes_start(truncates, options, final)
     same(drawn(replay, fill(env, replay, 4)[0]), [[0, 0, 0, 1], [0, 1, 1, 2], [1, 2, 2, final]])
 
 
+@pytest.mark.every_jax
 def test_episodes_of_one_step_cost_capacity_and_lose_no_final_frame():
     env = Dice((2,), terminate=0.5, truncate=1.0).pipe(jf.AutoReset(), jf.FrameStack(2))
     replay = jf.Replay(env := env.vectorize(2), 80)
@@ -126,6 +128,7 @@ def test_a_start_in_mid_episode_and_a_manual_reset():
     same(drawn(replay, buffer), [[0, 0, 0, 1], [1, 2, 2, 3]])
 
 
+@pytest.mark.every_jax
 def test_groups_and_entries_without_a_stack():
     team = Team(["a_0", "a_1"]).pipe(
         jf.GroupAgents(), jf.AutoReset(), jf.OnEntry("a", jf.FrameStack(2))

@@ -123,6 +123,7 @@ def test_a_rollout_that_does_not_follow_is_never_joined(gap, size):
     assert (follows | runs.first[:, 1:]).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("adds_start", [False, True])
 def test_a_loop_that_resets_by_hand_joins_no_episodes(adds_start):
     env = Tagged(4, 4).pipe(jf.FrameStack(2))

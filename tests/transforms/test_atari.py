@@ -28,6 +28,7 @@ def flicker(t):
     return {"sprite": (t % 2).astype(jnp.float32), "fuel": 100.0 - t.astype(jnp.float32)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("key", [KEY, jax.random.key(0, impl="rbg")], ids=["threefry", "rbg"])
 def test_only_the_chosen_entries_are_pooled_from_the_first_frame_on(key):
     pool = {"max_pool": 2, "pool_entries": "sprite"}

@@ -61,6 +61,7 @@ def test_a_stack_beneath_a_bank_holds_only_its_start_and_other_moves_follow():
     assert steps.info["level"].tolist() == [0, 0, 1, 2, 2]
 
 
+@pytest.mark.every_jax
 @pytest.mark.parametrize("levels", [jf.Levels(seeds=3, weights=[1, 0, 0]), bank(advance=in_turn)])
 def test_evaluation_plays_each_in_turn(levels):
     env = Slope().pipe(levels).vectorize(2)

@@ -22,6 +22,7 @@ def test_nothing_is_paid_early_and_the_rest_at_the_ending(mode, is_above):
     same(steps.reward[steps.valid][:8], [0, 0, 5, 3] * 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "delay", [jf.Delay((0, 5)), jf.SimOnly(jf.Delay(40)), jf.Delay(1, capacity=3)], ids=repr
 )

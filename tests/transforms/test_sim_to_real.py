@@ -93,6 +93,7 @@ def test_pushes_come_at_their_intervals_in_each_episode():
         Clock().pipe(jf.Perturb(lambda key, t: jnp.stack([t, t])))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["same_step", "next_step"])
 def test_only_the_first_episode_is_staggered(mode):
     reset = jf.AutoReset(mode=mode, stagger=True)

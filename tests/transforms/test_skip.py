@@ -61,6 +61,7 @@ def test_unrolling_divides_the_loop_and_spares_large_bodies():
     assert [num_copies(6, size) for size in (500, 1000, 1500, 6000)] == [6, 3, 2, 1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [1, 2])
 def test_a_skip_that_is_all_pool_runs_without_jit(size):
     env = Clock().pipe(jf.FrameSkip(size, max_pool=size, substeps=True))
@@ -133,6 +134,7 @@ def test_a_chunk_runs_in_order_and_drops_what_is_left_at_the_end():
     assert env.action_spec == jf.Box(-10, 10, (3,))
 
 
+@pytest.mark.slow
 def test_flatten_substeps_in_both_layouts_with_held_envs():
     env = Clock().pipe(jf.FrameSkip(2, substeps=True)).vectorize(2, params={"length": [3, 6]})
     _, trajectory = roll(env, 3)

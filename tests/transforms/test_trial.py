@@ -31,6 +31,7 @@ def test_what_randomize_drew_holds_for_the_trial():
     assert len(np.unique(drawn)) == 8
 
 
+@pytest.mark.slow
 def test_levels_after_it_hold_and_levels_before_it_move_on():
     held = run(DrawnSlope(windy).pipe(jf.Trial(2), LEVELS, jf.AutoReset()), 8)
     moving = run(DrawnSlope(windy).pipe(LEVELS, jf.Trial(2), jf.AutoReset()), 8)
@@ -65,6 +66,7 @@ def test_a_skip_after_it_reports_the_endings_that_it_ran_past():
     assert run(env, 2).info["episode_done"].tolist() == [3, 2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["same_step", "next_step"])
 def test_it_reports_each_episodes_return_and_how_it_ended(mode):
     table = Slope().params | {"slope": [10, 20, 30], "length": [1, 9, 2]}
