@@ -12,7 +12,7 @@ from jaxframes.base.checks import is_at_hand
 from jaxframes.base.meshes import split_as, whole
 from jaxframes.base.module import Module
 from jaxframes.base.platforms import tpu_or
-from jaxframes.base.trees import PyTree, by_path, get_entry, repeated, set_entry
+from jaxframes.base.trees import PyTree, by_path, get_entry, set_entry
 from jaxframes.core.timestep import TimeStep
 from jaxframes.data.stacked_leaves import StackedLeaf, rebuild_all, rings, stacked_leaves
 from jaxframes.pipe.pipe import Pipe
@@ -167,6 +167,11 @@ def _back(ring: History, lags: Any) -> jax.Array:
     return read(ring)
 
 
+def no_rows(row: PyTree) -> PyTree:
+    """On the host, since jax 0.9 cannot make an empty array that a mesh splits."""
+    return jax.tree.map(lambda _: np.empty(0), row)
+
+
 class FrameRecorder:
     """Takes from each step of a rollout what `CompactObservations` needs."""
 
@@ -185,7 +190,7 @@ class FrameRecorder:
 
     def earlier_rows(self, state: PipeState, timestep: TimeStep) -> Any:
         """The rows that go before a rollout's own: what its first stacks reach back to."""
-        frames, *others = repeated(self.row(state, timestep), 0)
+        frames, *others = no_rows(self.row(state, timestep))
         ring_at = rings(self.pipe, state)
         for leaf in self.leaves:
             ring, lags = ring_at[leaf.path], jnp.arange(span(leaf.stack) - 1, 0, -1, jnp.int32)

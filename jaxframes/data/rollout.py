@@ -11,12 +11,12 @@ import numpy as np
 from jaxframes.base import checks
 from jaxframes.base.platforms import tpu_or
 from jaxframes.base.tracing import scan
-from jaxframes.base.trees import PyTree, as_arrays, repeated
+from jaxframes.base.trees import PyTree, as_arrays
 from jaxframes.base.unroll import scan_unrolled_on_gpu
 from jaxframes.core.env import Env, batch_shape, require_env
 from jaxframes.core.policy import Policy, checked_output, random_policy
 from jaxframes.core.timestep import TimeStep, map_nested
-from jaxframes.data.compact import FrameRecorder
+from jaxframes.data.compact import FrameRecorder, no_rows
 from jaxframes.data.env_states import recorded_states, reporting_states
 from jaxframes.data.flatten_substeps import partial_records
 from jaxframes.data.progress import progress_bar
@@ -171,7 +171,7 @@ def rollout(
         return recorder.row(*carry[:2]) if recorder else carry.timestep.observation
 
     recorder = FrameRecorder(pipe, carry.state) if compact and "observation" in names else None
-    earlier = recorder.earlier_rows(*carry[:2]) if recorder else repeated(observe(carry), 0)
+    earlier = recorder.earlier_rows(*carry[:2]) if recorder else no_rows(observe(carry))
     keys = jax.random.split(key, num_steps)
     end, fields, seen = _scan_and_observe(step, observe, carry, keys, earlier, _loop(unroll, carry))
     fields["observation"] = recorder.observations(seen) if recorder else seen
@@ -215,7 +215,10 @@ def _scan_and_observe(
 
     def blank_rows(before: jax.Array, x: jax.Array) -> jax.Array:
         zeros = jax.lax.broadcast(jnp.zeros_like(x), (len(before) + len(keys),))
-        return jax.lax.dynamic_update_slice_in_dim(zeros, before, 0, 0)
+        return jax.lax.dynamic_update_slice_in_dim(zeros, before, 0, 0) if len(before) else zeros
+
+    def joined(before: jax.Array, x: jax.Array) -> jax.Array:
+        return jnp.concatenate([before, x]) if len(before) else x
 
     opening = as_arrays(observe(start))
     rows = jax.tree.map(blank_rows, earlier, opening)
@@ -223,7 +226,7 @@ def _scan_and_observe(
     times = jnp.arange(len(keys), dtype=jnp.uint32)
     inputs = keys, jnp.roll(times, -1), times
     (end, rows), (fields, carried) = loop_over(body, (start, rows), inputs)
-    carried = jax.tree.map(lambda *parts: jnp.concatenate(parts), earlier, carried)
+    carried = jax.tree.map(joined, earlier, carried)
     return end, fields, tpu_or(lambda: carried, lambda: write(rows, opening, 0))
 
 

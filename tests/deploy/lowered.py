@@ -206,7 +206,8 @@ NEWER = {  # Primitives of jax 0.12.
     **of_one(FLOATS, "atanpi", rounds=True),
     **of_one(NUMBERS, "one_minus_square", rounds=True),
     **of_two(FLOATS, "atan2pi", rounds=True),
-    "fma": Case(FLOATS, lambda x, y, i: [lax.fma(x, y, y[::-1]), lax.fma(x, x, -y)], **SUMS),
+    # The CPU has no narrower one to compare with.
+    "fma": Case(LINEAR, lambda x, y, i: [lax.fma(x, y, y[::-1]), lax.fma(x, x, -y)], **SUMS),
     "fmuladd": Case(FLOATS, lambda x, y, i: lax.fmuladd(x, y, y[::-1]), **SUMS),
     "polynomial": Case(NUMBERS, lambda x, y, i: lax.polynomial(x, [y, 2, y[::-1]]), **SUMS),
 }
