@@ -98,7 +98,7 @@ def test_the_window():
     same(steps.final_observation[-1], [16, 7, 12])
 
 
-@pytest.mark.every_jax
+@pytest.mark.slow
 def test_the_normaliser_pools_envs_and_members_and_freezes():
     env = Team(["a_0", "a_1"]).pipe(jf.GroupAgents(), jf.AutoReset(), ToUnitRange())
     (seen,) = jf.get_statistics(roll(env.vectorize(2), 4)[0])
@@ -164,7 +164,7 @@ def test_replay(name):
 
 
 @pytest.mark.parametrize("make", [lambda: Motion(1, 2), frozen, lambda: DoubledStack(2)])
-@pytest.mark.every_jax
+@pytest.mark.slow
 def test_offline(make):
     stream = make()
     raw, piped = (roll(Dice((2,)).pipe(jf.AutoReset(), *one), 12)[1] for one in ([], [stream]))

@@ -252,7 +252,7 @@ def test_a_count_on_the_host_can_go_on_past_32_bits(kind):
     assert type(count) is type(kind(0)) and np.all(count + 500_000_001 == 2_500_000_001)
 
 
-@pytest.mark.every_jax
+@pytest.mark.slow
 def test_damage_is_called_damage():
     env = stacked()
     state = env.init(KEY)[0]

@@ -28,7 +28,7 @@ def starts(env, policy, key=KEY):
     return last[:, 1:] - jnp.array([[8.0 * (policy is running), 0, 0]])
 
 
-@pytest.mark.every_jax
+@pytest.mark.slow
 def test_the_starts_depend_on_the_key_alone():
     env = DrawnSlope(windy)
     expected = starts(env, standing)
@@ -39,7 +39,7 @@ def test_the_starts_depend_on_the_key_alone():
     assert not np.isin(starts(env, standing, jax.random.key(1)), expected).any()
 
 
-@pytest.mark.every_jax
+@pytest.mark.slow
 def test_whole_episodes_repeat_in_any_batch_and_nothing_lasts_between_them():
     def still(key, timestep, _):
         return jnp.zeros((*timestep.first.shape, 2))
@@ -91,7 +91,7 @@ def test_record_gives_the_last_step_and_only_what_was_asked_for():
     same(result.info, {"episode_length": [1, 2, 1], "episode_return": [1, 2, 1]})
 
 
-@pytest.mark.every_jax
+@pytest.mark.slow
 def test_same_starts_needs_no_jit_around_it():
     eager = jf.evaluate(Slope(), standing, KEY, 7, same_starts=True, record="final_observation")
     same(eager.final_observation[:, 1:], starts(Slope(), standing))
@@ -123,7 +123,7 @@ def test_the_last_round_draws_tasks_evenly_and_without_repeats(tasks):
     assert abs(np.bincount(played[:, 10:].ravel()) / 500 - 0.4).max() < 0.08
 
 
-@pytest.mark.every_jax
+@pytest.mark.slow
 def test_each_envs_memory_restarts_with_its_episode():
     def policy(key, timestep, memory):
         action = memory["flat"] + memory["layers"].sum((0, 2))

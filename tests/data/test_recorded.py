@@ -82,7 +82,7 @@ def test_order_flags_and_statistics():
     assert len(carry.state.transforms) == 2
 
 
-@pytest.mark.every_jax
+@pytest.mark.slow
 @pytest.mark.parametrize(("mode", "size"), [("same_step", 2), ("next_step", 7)])
 def test_a_batch_shares_the_episodes_in_order_also_when_compact(mode, size):
     data = [episode(10 * i, steps) for i, steps in enumerate([3, 1, 1, 4, 2])]
@@ -105,7 +105,7 @@ def test_lives_and_a_limit_that_cuts_nothing_are_played_back():
     same(jf.play_back(pipe)[1].first, [1, 0, 1, 1, 1, 0])
 
 
-@pytest.mark.every_jax
+@pytest.mark.slow
 def test_episodes_leaves_out_those_that_it_holds_only_in_part():
     env = Plant().pipe(jf.TimeLimit(3), jf.AutoReset(mode="next_step")).vectorize(2)
     steps = roll(env, 10, start=roll(env, 1)[0])[1]
@@ -173,7 +173,7 @@ def drawn(replay, buffer):
     ("mode", "size", "options"),
     [
         ("same_step", None, {}),
-        pytest.param("next_step", None, {"n_step": 2}, marks=pytest.mark.every_jax),
+        pytest.param("next_step", None, {"n_step": 2}, marks=pytest.mark.slow),
         pytest.param("same_step", 2, {"priority_exponent": 1}, marks=pytest.mark.slow),
     ],
 )

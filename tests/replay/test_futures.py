@@ -61,8 +61,8 @@ def collected(env, replay, num_steps, idle=0.0):
 @pytest.mark.parametrize(
     ("mode", "idle", "options"),
     [
-        pytest.param("same_step", 0.2, {}, marks=pytest.mark.every_jax),
-        pytest.param("next_step", 0, {"n_step": 3}, marks=pytest.mark.every_jax),
+        pytest.param("same_step", 0.2, {}, marks=pytest.mark.slow),
+        pytest.param("next_step", 0, {"n_step": 3}, marks=pytest.mark.slow),
         pytest.param(
             "next_step",
             0.3,

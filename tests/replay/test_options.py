@@ -230,7 +230,7 @@ def check(mode, above, grouped, idle, n_step, exponent, length):
     ],
     ids=str,
 )
-@pytest.mark.every_jax
+@pytest.mark.slow
 def test_every_draw_really_happened(case):
     check(*case)
 

@@ -35,8 +35,8 @@ def starts(env, seeds):
     [
         (3, Slope()),
         (SEEDS, DrawnSlope(windy)),
-        pytest.param([5, -1, 9], Slope(), marks=pytest.mark.every_jax),
-        pytest.param(jnp.array([4, 3, 2], jnp.uint8), Slope(), marks=pytest.mark.every_jax),
+        pytest.param([5, -1, 9], Slope(), marks=pytest.mark.slow),
+        pytest.param(jnp.array([4, 3, 2], jnp.uint8), Slope(), marks=pytest.mark.slow),
     ],
 )
 def test_an_episode_starts_from_its_seeds_key(seeds, env):
@@ -61,7 +61,7 @@ def test_a_stack_beneath_a_bank_holds_only_its_start_and_other_moves_follow():
     assert steps.info["level"].tolist() == [0, 0, 1, 2, 2]
 
 
-@pytest.mark.every_jax
+@pytest.mark.slow
 @pytest.mark.parametrize("levels", [jf.Levels(seeds=3, weights=[1, 0, 0]), bank(advance=in_turn)])
 def test_evaluation_plays_each_in_turn(levels):
     env = Slope().pipe(levels).vectorize(2)
@@ -80,7 +80,7 @@ def test_weights_draw_the_first_level_of_a_curriculum():
     same(drawn[1:], (drawn[:-1] + 1) % 3)
 
 
-@pytest.mark.every_jax
+@pytest.mark.slow
 def test_new_seeds_and_states_may_be_traced_swept_and_sharded():
     def places(seeds, x):
         def first(levels):

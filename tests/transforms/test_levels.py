@@ -20,7 +20,7 @@ def run(env, num_steps):
     return jax.device_get(roll(env, num_steps, policy=standing)[1])
 
 
-@pytest.mark.every_jax
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["same_step", "next_step"])
 def test_an_episode_starts_steps_and_reports_on_one_row(mode):
     env = Slope().pipe(jf.FrameStack(2), jf.Levels(TABLE), jf.AutoReset(mode=mode)).vectorize(6)
@@ -69,7 +69,7 @@ def test_no_row_of_weight_zero_is_drawn_from_a_large_table():
     assert (weights[state.transforms[0].level] > 0).all()
 
 
-@pytest.mark.every_jax
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["same_step", "next_step"])
 def test_lazy_and_sharded_resets_equal_masked_ones(mode):
     def wander(key, level, timestep):
@@ -104,7 +104,7 @@ def test_reset_where_moves_on_only_from_an_episode_that_took_a_step():
         assert env.backend_params(carry[0])["slope"].tolist() == [20, 10]
 
 
-@pytest.mark.every_jax
+@pytest.mark.slow
 @pytest.mark.parametrize("traced", [False, True])
 def test_what_the_table_leaves_alone_stays_the_envs(traced):
     def shown(make, table):
@@ -164,7 +164,7 @@ def test_a_shared_float_for_a_whole_number_is_kept_when_the_pipe_is_an_argument(
     assert jax.jit(lambda env: env.init(KEY)[1].observation[3])(env) == 2.5
 
 
-@pytest.mark.every_jax
+@pytest.mark.slow
 def test_a_sweep_over_weights():
     def reward(weights):
         env = Slope().pipe(jf.Levels(TABLE, weights=weights), jf.AutoReset(strategy="lazy"))
@@ -210,7 +210,7 @@ def first_step_by(weights):
     return env.step(KEY, env.init(KEY)[0], 0.0)[1]
 
 
-@pytest.mark.every_jax
+@pytest.mark.slow
 @pytest.mark.third_party
 def test_specs_and_the_time_limit_hold_on_every_row():
     env = jf.from_gymnax("Pendulum-v1")

@@ -89,7 +89,7 @@ class ForOne:
     ("mode", "strategy", "player"),
     [
         ("same_step", "masked", 0),
-        pytest.param("same_step", "lazy", 1, marks=pytest.mark.every_jax),
+        pytest.param("same_step", "lazy", 1, marks=pytest.mark.slow),
         pytest.param("next_step", "masked", 2, marks=pytest.mark.slow),
         pytest.param("next_step", "lazy", 0, marks=pytest.mark.slow),
         pytest.param(None, None, 1, marks=pytest.mark.slow),
@@ -189,7 +189,7 @@ def test_a_window_is_refused_unless_an_opponent_is_beneath_it():
         Race().pipe(jf.AutoReset(), jf.Normalize())
 
 
-@pytest.mark.every_jax
+@pytest.mark.slow
 def test_a_turn_that_never_comes_back():
     env = Race(goal=2**30).pipe(jf.Opponent(lambda *_: 2))
     with fails_when_run("did not come back to player=0"):
@@ -228,7 +228,7 @@ def test_errors(message):
         ERRORS[message]()
 
 
-@pytest.mark.every_jax
+@pytest.mark.slow
 @pytest.mark.parametrize("env", [Clock(9), Clock(9).pipe(jf.FrameStack(2)).vectorize(2)], ids=str)
 def test_a_policy_is_given_the_state_that_steps_as_the_env_does(env):
     def looking_ahead(key, timestep, _, state):
@@ -240,7 +240,7 @@ def test_a_policy_is_given_the_state_that_steps_as_the_env_does(env):
     same(steps.extras, steps.next_observation)
 
 
-@pytest.mark.every_jax
+@pytest.mark.slow
 def test_a_frozen_pipe_steps_a_state_without_statistics():
     live = Clock().pipe(jf.AutoReset(), jf.Normalize()).vectorize(2)
     env = jf.freeze(live, ((1.0, 4.0),))

@@ -17,7 +17,7 @@ def from_bank(*places):
     return jf.StartFrom(Partial(pick, np.array(places, float)), observe=Slope().observe)
 
 
-@pytest.mark.every_jax
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["same_step", "next_step"])
 def test_no_layer_beneath_sees_the_start_that_was_replaced(mode):
     def doubled(timestep, state, action):
