@@ -1,7 +1,5 @@
 """Tiny envs whose every value can be worked out by hand, and ways to drive them."""
 
-import contextlib
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -177,15 +175,9 @@ def roll(env, num_steps, key=KEY, policy=None, **options):
     return jax.jit(lambda key: jf.rollout(env, policy, key, num_steps, **options))(key)
 
 
-@contextlib.contextmanager
 def fails_when_run(message):
-    """For a check under `jit`, whose error comes within JAX's own."""
-    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=message):
-        try:
-            yield
-            jax.effects_barrier()
-        finally:  # A failed call's token would fail the next test's barrier.
-            jax._src.dispatch.runtime_tokens.clear()
+    """For a check under `jit`, whose error comes within JAX's own once a result is awaited."""
+    return pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=message)
 
 
 def same(actual, expected, tolerance=0.0, equal_nan=False):

@@ -19,7 +19,7 @@ class BlankStart(jf.Transform):
 
 
 class Calibrated(jf.StepTransform):
-    """Subtracts the first observation, and leaves its restart to the pipe."""
+    """Subtracts the first observation, so it is right only before a reset."""
 
     def start(self, env, timestep, key):
         return timestep.observation, showing(timestep, 0 * timestep.observation)

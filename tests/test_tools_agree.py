@@ -12,6 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental.checkify import all_checks, float_checks
+from jax.experimental.checkify import checkify as jax_checkify
 
 import jaxframes as jf
 from jaxframes.base.module import Module
@@ -27,6 +29,7 @@ from tests.random_pipes import Track, moved
 from tests.sweeps import sweep
 
 NUM_STEPS = 36
+FINDINGS = collections.Counter()  # What JAX's tools reported, of both resets alike.
 CHANGE_REWARDS = jf.Pooled | jf.OnReward | jf.EpisodicLife | jf.Opponent | random_pipes.AsOne
 CHANGE_REWARDS |= odd.Progress | odd.Seniority
 
@@ -210,12 +213,83 @@ def to_brax(pipe, steps):
     followed(steps, state.obs, step)
 
 
+def under(tool):
+    """`tool(pipe)` gives next observations or a finding, as it does if all resets are masked."""
+
+    def compare(pipe, steps):
+        masked = [
+            x._replace(strategy="masked") if isinstance(x, jf.AutoReset | jf.Trial) else x
+            for x in pipe.transforms
+        ]
+        ours, expected = tool(pipe), tool(pipe.env.pipe(masked))
+        if isinstance(ours, str) or isinstance(expected, str):
+            assert ours == expected
+            FINDINGS[tool.__name__, ours.partition("\n")[0]] += 1
+        else:
+            same((ours, expected), (steps.next_observation,) * 2, 1e-4)
+
+    compare.__name__ = tool.__name__
+    return compare
+
+
+def in_a_batch(pipe):
+    batch, act = pipe.vectorize(1), jax.vmap(policy, (None, 0, None))
+    return lambda: jf.rollout(batch, act, jax.random.key(0), NUM_STEPS)[1].next_observation[:, 0]
+
+
+@under
+def checkify(pipe):
+    def checked(errors):
+        return jax.jit(jax_checkify(in_a_batch(pipe), errors))()
+
+    try:
+        try:
+            error, seen = checked(all_checks)
+        except IndexError:  # JAX's index checks fail on any scatter under vmap, such as a ring's.
+            error, seen = checked(float_checks)
+    except ValueError as error:
+        if "checkify-of-vmap-of-while" not in str(error):
+            raise
+        return str(error)
+    return error.get() or seen
+
+
+@under
+def debug_nans(pipe):
+    with jax.debug_nans():
+        return jax.jit(in_a_batch(pipe))()
+
+
+@under
+def debug_key_reuse(pipe):
+    try:
+        with jax.debug_key_reuse():
+            return jax.jit(in_a_batch(pipe))()
+    except jax.errors.KeyReuseError as error:
+        return str(error)
+
+
+@under
+def symbolic_batch(pipe):
+    def run(seed):
+        return jf.rollout(pipe, policy, jax.random.key(seed), NUM_STEPS)[1].next_observation
+
+    seeds = jax.ShapeDtypeStruct(jax.export.symbolic_shape("envs"), np.int32)
+    try:
+        return jax.export.export(jax.jit(jax.vmap(run)))(seeds).call(np.int32([0, 1]))[1]
+    except NotImplementedError as error:
+        if "host_callbacks" not in str(error):  # A check that can raise.
+            raise
+        return str(error)
+
+
 def tally(seed, folder=None):
     """The tools that refuse the pipe of this seed."""
     mode, refusals = ("same_step", "next_step")[seed % 2], []
     bare, transforms = random_pipes.random_pipe(np.random.default_rng(seed), mode)
     tools = [compact, replay, offline_at, evaluate, checkpoint, to_gymnasium, without_a_reset]
     tools += [to_gymnax, to_brax] * (mode == "same_step")
+    tools += [checkify, debug_nans, debug_key_reuse, symbolic_batch]
     runs = {x.__name__: x for x in tools} | {"controller": lambda *x: controller(*x, folder)}
 
     def is_refusal(error):
@@ -310,5 +384,5 @@ if __name__ == "__main__":
             print(seed, "FAILED", traceback.format_exc(), flush=True)
         if seed % 10 == 0:
             jax.clear_caches()
-    print(dict(counts))
+    print(dict(counts), dict(FINDINGS))
     sys.exit(counts["FAILED"] > 0)

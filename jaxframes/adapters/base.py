@@ -10,7 +10,8 @@ import jax.numpy as jnp
 from jax.tree_util import KeyPath
 
 from jaxframes.base import checks
-from jaxframes.base.module import compiled
+from jaxframes.base.compiled import compiled
+from jaxframes.base.ownership import holds_users_code
 from jaxframes.base.static import Static
 from jaxframes.base.trees import PyTree, as_array, is_key, path_name
 from jaxframes.core.capabilities import Observing
@@ -22,8 +23,11 @@ Randomize = Callable[[jax.Array, PyTree], PyTree]
 
 
 def made_once(make: Callable[..., Any], name: str, **kwargs: object) -> Any:
-    """The same backend for the same arguments: a new object would recompile every program."""
-    return _made(make, name, Static(kwargs), jax.enable_x64.value)
+    """A library's own backend is made once, since a new object would recompile every program."""
+    arguments = make, name, Static(kwargs), jax.enable_x64.value
+    backend = _made(*arguments)
+    # A user's class, registered with the library, may read settings that have since changed.
+    return _made.__wrapped__(*arguments) if holds_users_code(backend) else backend
 
 
 @functools.lru_cache(maxsize=32)
@@ -127,9 +131,9 @@ class Adapter(Env, Observing):
 
     def _probe(self) -> dict[str, Any]:
         """The shapes after a step. Declared spaces can be untrue, and resets weakly typed."""
-        key = jax.random.key(0)
-        params = self._with_drawn(self._draw(key)) if self.randomize else self.params
-        state, observation, _ = self.reset_backend(key, params)
+        draw_key, start_key, key = jax.random.split(jax.random.key(0), 3)
+        params = self._with_drawn(self._draw(draw_key)) if self.randomize else self.params
+        state, observation, _ = self.reset_backend(start_key, params)
         state, timestep = self.step_backend(key, state, neutral(self.action_spec), params)
         return {
             "state": tuple(jax.tree.leaves(state)),

@@ -12,6 +12,7 @@ from jaxframes.base import checks
 from jaxframes.base.calls import call_with
 from jaxframes.base.keys import legacy_key
 from jaxframes.base.optional import require
+from jaxframes.base.ownership import package_of
 from jaxframes.base.trees import PyTree
 from jaxframes.core.env import Env
 from jaxframes.core.specs import Box
@@ -94,7 +95,8 @@ def from_playground(name_or_env: Any, *, randomize: Randomize | None = None, **k
 def _without_auto_reset(backend: Any) -> Any:
     if not hasattr(backend, "unwrapped") or not hasattr(backend, "action_size"):
         raise TypeError(f"name_or_env={backend!r} is not a brax or Playground env. Pass a name.")
-    if type(backend).__name__.endswith("AutoResetWrapper"):
+    is_theirs = package_of(type(backend)) in ("brax", "mujoco_playground")
+    if is_theirs and type(backend).__name__.endswith("AutoResetWrapper"):
         backend = backend.env
     layer = backend
     while layer is not backend.unwrapped:

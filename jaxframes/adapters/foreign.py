@@ -2,16 +2,16 @@
 
 import functools
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxframes.base.dataflow import Dataflow
 from jaxframes.base.trees import PyTree, by_path
 from jaxframes.core.specs import Box, Discrete
+from jaxframes.internals.dataflow import Dataflow
 
 NO_LIMIT = 2**31 - 1
 CLOCKS = [("time",), ("timestep",), ("step",), ("steps",), ("step_count",)]
@@ -27,11 +27,18 @@ def defined_in(backend: Any, method: str) -> str | None:
     return None if owner is None else owner.__module__.partition(".")[0]
 
 
-def refuse_override(backend: Any, method: str, libraries: tuple[str, ...]) -> None:
-    if defined_in(backend, method) not in (None, *libraries):
+def refuse_bypass(backend: Any, library: str, own_methods: Iterable[str], fix: str) -> None:
+    """Raises if calling `step_env` would go around a wrapper, or around these overrides."""
+    if not hasattr(type(backend), "step_env"):  # On the type, since wrappers forward it.
         raise TypeError(
-            f"name_or_env={backend!r} overrides {method}, which would be bypassed. Move that "
-            f"code into {method}_env, or write a jf.Adapter that calls it."
+            f"name_or_env={backend!r} is not a bare {library} env. Pass a name or an unwrapped "
+            "env, and use transforms for its wrappers: EpisodeStats for LogWrapper, Flatten for "
+            "FlattenObservationWrapper, OnAction(Sticky(p)) for StickyActionWrapper."
+        )
+    for method in own_methods:
+        raise TypeError(
+            f"name_or_env={backend!r} overrides {method}, but its steps would be those of "
+            f"step_env. {fix}, or write a jf.Adapter that calls it."
         )
 
 

@@ -5,11 +5,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.experimental import io_callback
 
 from jaxframes.adapters.vector_driver import VectorDriver
 from jaxframes.base.trees import PyTree, zero_where, zeros_like
 from jaxframes.core.timestep import TimeStep
+from jaxframes.internals.tracers import io_callback
 from jaxframes.pipe.host import HostBatch, HostEnv
 from jaxframes.pipe.pipe import Pipe
 

@@ -62,7 +62,7 @@ def examples_of(info: Mapping[Any, Any], num_envs: int) -> dict[Any, PyTree]:
     """One env's zeros for each entry that is made of numbers."""
     examples: dict[Any, PyTree] = {}
     for name, entry in info.items():
-        if name in NOT_ENTRIES or str(name).startswith("_"):
+        if name in NOT_ENTRIES or _is_flag(name, info):
             continue
         if isinstance(entry, Mapping):
             examples |= {name: nested} if (nested := examples_of(entry, num_envs)) else {}

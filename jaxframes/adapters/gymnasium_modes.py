@@ -5,13 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from jaxframes.base.ownership import package_of
 from jaxframes.core.env import ResetMode
 
 MODES: dict[str, ResetMode] = {"NextStep": "next_step", "SameStep": "same_step"}
 
 
 def is_from(env: Any, package: str) -> bool:
-    return any(kind.__module__.partition(".")[0] == package for kind in type(env).__mro__)
+    return any(package_of(kind) == package for kind in type(env).__mro__)
 
 
 def _declared_mode(env: Any) -> Any:

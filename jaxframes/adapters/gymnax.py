@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxframes.adapters.base import Adapter, Randomize, true_spec
-from jaxframes.adapters.foreign import as_flag, defined_in, spec_of_space
+from jaxframes.adapters.foreign import as_flag, defined_in, refuse_bypass, spec_of_space
 from jaxframes.adapters.gymnax_endings import (
     LIBRARIES,
     Step,
@@ -88,9 +88,9 @@ def from_gymnax(
         checks.no_options(kwargs)
     if isinstance(backend, tuple):
         backend, params = backend[0], backend[1] if params is None else params
-    _refuse_wrapped(backend)
-    if not checks.flag("bypass_step", bypass_step):
-        _refuse_overrides(backend)
+    methods = () if checks.flag("bypass_step", bypass_step) else ("step", "reset")
+    fix = "If its step adds only an auto-reset to that, pass bypass_step=True"
+    refuse_bypass(backend, "gymnax", (x for x in methods if overrides(backend, x)), fix)
     defaults = backend.default_params
     if params is not None and dataclasses.is_dataclass(defaults) > dataclasses.is_dataclass(params):
         raise TypeError(
@@ -113,27 +113,6 @@ def _make(name: str, kwargs: dict[str, Any]) -> Any:
 
     checks.env_name("gymnax", name, [*gymnax.registered_envs, *CRAFTAX_NAMES])
     return gymnax.make(name, **kwargs)
-
-
-def _refuse_wrapped(backend: Any) -> None:
-    # On the type, since wrappers forward step_env to the env inside and would be bypassed.
-    kind = type(backend)
-    if not hasattr(kind, "step_env"):
-        raise TypeError(
-            f"name_or_env={backend!r} is not a bare gymnax env. Pass a name or an unwrapped env, "
-            "and use transforms for its wrappers: EpisodeStats for LogWrapper, Flatten for "
-            "FlattenObservationWrapper, OnAction(Sticky(p)) for StickyActionWrapper."
-        )
-
-
-def _refuse_overrides(backend: Any) -> None:
-    for method in ("step", "reset"):
-        if overrides(backend, method):
-            raise TypeError(
-                f"name_or_env={backend!r} overrides {method}, but its steps would be those of "
-                "step_env. If its step adds only an auto-reset to that, pass bypass_step=True. "
-                "Otherwise write a jf.Adapter."
-            )
 
 
 class GymnaxEnv(Adapter, DrawsTask):

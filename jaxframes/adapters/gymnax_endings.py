@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxframes.adapters.foreign import NO_LIMIT, as_flag, copied, defined_in, ends_by_a_counter
-from jaxframes.base.tracing import depends_on
 from jaxframes.base.trees import PyTree
+from jaxframes.internals.queries import depends_on
 
 LIBRARIES = ("gymnax", "craftax")
 LIMIT_NAMES = ("max_timesteps", "max_steps_in_episode", "max_episode_length")
@@ -81,7 +81,7 @@ class Step(NamedTuple):
             params = params.replace(**{limit.parameter: NO_LIMIT})
         elif limit.attribute:
             env = copied(env, **{limit.attribute: NO_LIMIT})
-        return as_flag(env.step_env(*self.inputs, params)[3])
+        return as_flag(env.step_env(jax.random.clone(self.inputs[0]), *self.inputs[1:], params)[3])
 
     def done_reads(self, parameter: str, clock: str) -> tuple[bool, bool]:
         """Whether `done` depends on this field of the parameters, and on this one of the state."""
@@ -132,7 +132,7 @@ def end_flags(step: Step, is_terminated: Terminated | None) -> tuple[jax.Array, 
 
 def require_known_endings(env: Any, params: PyTree, action: PyTree) -> None:
     def look(key: jax.Array, action: PyTree) -> None:
-        _, state = started(env, key, params)
+        _, state = started(env, jax.random.clone(key), params)
         _, new, _, done, info = env.step_env(key, state, action, params)
 
         def step(given: PyTree) -> PyTree:

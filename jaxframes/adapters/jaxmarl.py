@@ -14,7 +14,7 @@ from jaxframes.adapters.foreign import (
     copied,
     defined_in,
     ends_by_a_counter,
-    refuse_override,
+    refuse_bypass,
     spec_of_space,
 )
 from jaxframes.base import checks
@@ -55,13 +55,8 @@ def from_jaxmarl(
         name = checks.env_name("JaxMARL", name_or_env, jaxmarl.registered_envs)
         return JaxMarlEnv(name, made_once(jaxmarl.make, name, **kwargs), terminated)
     checks.no_options(kwargs)
-    # On the type, since wrappers forward step_env to the env inside and would be bypassed.
-    if not hasattr(type(name_or_env), "step_env"):
-        raise TypeError(
-            f"name_or_env={name_or_env!r} is not a bare JaxMARL env. Pass a name or an unwrapped "
-            "env, and use transforms for its wrappers, such as EpisodeStats for LogWrapper."
-        )
-    refuse_override(name_or_env, "step", ("jaxmarl",))
+    own = [] if defined_in(name_or_env, "step") in (None, "jaxmarl") else ["step"]
+    refuse_bypass(name_or_env, "JaxMARL", own, "Move that code into step_env")
     env = JaxMarlEnv(type(name_or_env).__name__, name_or_env, terminated)
     if not terminated and defined_in(name_or_env, "step_env") != "jaxmarl":
         key, state = jax.eval_shape(lambda key: (key, name_or_env.reset(key)[1]), jax.random.key(0))
@@ -160,13 +155,13 @@ class JaxMarlEnv(Adapter):
         backend, agents = self.backend, list(self.action_spec)
         if _wraps_brax(backend) and backend.auto_reset:
             backend = copied(backend, env=backend.env.env)
-        inputs = key, state, tuple(action[a] for a in agents) if self._is_numbered else action
-        observation, state, reward, dones, info = backend.step_env(*inputs)
+        inputs = state, tuple(action[a] for a in agents) if self._is_numbered else action
+        observation, state, reward, dones, info = backend.step_env(key, *inputs)
         done, reward = as_flag(dones["__all__"]), self._by_agent(reward)
         return state, TimeStep.transition(
             self._by_agent(observation),
             {agent: jnp.reshape(reward[agent], ()) for agent in agents},
-            *self._end_flags(inputs, state, done),
+            *self._end_flags((jax.random.clone(key), *inputs), state, done),
             action_mask=self._mask(state),
             info={**info, "agent_done": {a: as_flag(dones.get(a, done)) for a in agents}},
         )

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from jaxframes.adapters.recorded_arrays import with_parts
-from jaxframes.base.trees import PyTree, leaf_name
+from jaxframes.base.trees import PyTree, indexed, leaf_name
 from jaxframes.core.specs import Box, Discrete, Spec, describe
 from jaxframes.data.recording import Recording, Rows, first_rows
 
@@ -126,7 +126,7 @@ def _with_masks(rows: Rows) -> PyTree:
 def _require_masks_fit(masks: PyTree, spec: PyTree) -> None:
     needed = jax.tree.map(lambda x: x.choices.shape if isinstance(x, Discrete) else None, spec)
     if masks is not None and jax.tree.map(lambda x: x.shape[1:], masks) != needed:
-        one = jax.tree.map(lambda x: x[0], masks)
+        one = indexed(masks, 0)
         raise ValueError(
             f"infos['action_mask'] holds {describe(one)}, which is no mask of the actions {spec}. "
             "Give a flag for each choice, or give that entry another name."
@@ -141,7 +141,7 @@ def _spec(name: str, given: PyTree, rows: PyTree) -> PyTree:
 
     if given is None:
         return jax.tree.map(inferred, rows)
-    one = jax.tree.map(lambda x: x[0], rows)
+    one = indexed(rows, 0)
     if jax.tree.map(lambda x: getattr(x, "shape", None), given) != jax.tree.map(np.shape, one):
         raise ValueError(f"{name}_spec={given}, but the episodes hold {describe(one)}. Pass that.")
     return given

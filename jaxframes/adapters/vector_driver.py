@@ -14,7 +14,7 @@ from jaxframes.adapters import gymnasium_modes as modes
 from jaxframes.adapters.gymnasium_info import examples_of, narrowed, of_transitions, picked
 from jaxframes.adapters.gymnasium_masks import AS_AN_ENTRY, MASK, read_masks
 from jaxframes.adapters.gymnasium_spaces import observation_spec_of, space_tree, to_spec, within
-from jaxframes.base.trees import PyTree, as_arrays, entry_path, leaf_name
+from jaxframes.base.trees import PyTree, as_arrays, entry_path, indexed, leaf_name
 from jaxframes.core.specs import Discrete, shapes_of
 from jaxframes.core.timestep import TimeStep
 
@@ -62,7 +62,7 @@ class VectorDriver:
         )
         if MASK in shown and (is_plain or not self._masks_are_entries):
             masks = read_masks(shown, self._action_spaces, self.action_spec, self._ended)
-            mask = jax.tree.map(lambda x: x[0], masks)
+            mask = indexed(masks, 0)
         examples = examples_of(shown, self.num_envs) if info is None else as_arrays(dict(info))
         observation = shapes_of(self.observation_spec)
         self.shapes = jax.eval_shape(

@@ -4,23 +4,20 @@ import difflib
 import math
 import operator
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxframes.base.trees import as_array, for_summing, is_key, is_number_list
+from jaxframes.base.trees import Tree, as_array, for_summing, is_key, is_number_list, leaf_name
+from jaxframes.internals.primitives import primitive
+from jaxframes.internals.tracers import is_traced as is_traced
 
 MAX_WINDOW = 65_536
 MAX_COUNT = 2**24  # Of envs, of episodes to evaluate, and of a table's rows.
 MAX_BYTES = 2**40
-CHECK_SCOPE = "jaxframes check"  # Tells our own calls to the host from an env's.
-
-
-def is_traced(*values: Any) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values))
 
 
 def is_at_hand(array: ArrayLike) -> bool:
@@ -216,6 +213,19 @@ def map_with(fn: Callable[[Any, Any], Any], tree: Any, name: str, value: object)
     return structure.unflatten(map(fn, leaves, values))
 
 
+def like_params(name: str, value: Any, params: Any) -> list[tuple[str, Any, Any]]:
+    """For each leaf of an env's `params`: its name within `value`, itself, and `value`'s part."""
+    paths, structure = jax.tree.flatten_with_path(params)
+    try:
+        parts = structure.flatten_up_to(value)
+    except ValueError as error:
+        raise ValueError(
+            f"{name} has the structure {jax.tree.structure(value)}, but env.params has "
+            f"{structure}. Start from env.params, and replace the leaves that differ."
+        ) from error
+    return [(leaf_name(name, at), own, x) for (at, own), x in zip(paths, parts, strict=True)]
+
+
 def broadcasts(name: str, value: Any, shape: tuple[int, ...]) -> None:
     own = jnp.shape(value)
     pairs = zip(own[::-1], shape[::-1], strict=False)
@@ -240,22 +250,33 @@ def flag(name: str, value: object) -> bool:
     raise ValueError(f"{name}={value!r} is not a flag. Pass True or False.")
 
 
-def raise_if(is_bad: Any, message: str) -> None:
-    """Raises a ValueError. From a compiled program, that comes within JAX's runtime error.
+def guarded(value: Tree, is_bad: Any, message: str) -> Tree:
+    """Returns `value`, or raises a ValueError if `is_bad`.
 
-    Before jax 0.12, its callback keeps a program out of the persistent cache.
+    In a compiled program the check runs wherever the result is used, and its message comes within
+    JAX's runtime error. It is no effect, which would take the program off JAX's fast dispatch.
     """
+    if not is_at_hand(is_bad):
+        (failed,) = _check(is_bad, message=message)
+        return jax.tree.map(lambda x: jnp.where(failed, jnp.zeros_like(x), x), value)
+    if is_bad:
+        raise ValueError(message)
+    return value
 
-    def fail() -> None:
+
+def _checked_on_host(is_bad: jax.Array, *, message: str) -> list[jax.Array]:
+    def fail() -> NoReturn:
         raise ValueError(message)
 
-    def call(_: jax.Array) -> jax.Array:
-        jax.debug.callback(fail)
-        return jnp.zeros_like(is_bad)
+    flag = jax.ShapeDtypeStruct((), bool)
+    return [jax.lax.cond(is_bad, lambda: jax.pure_callback(fail, flag), lambda: False)]
 
-    if not is_at_hand(is_bad):
-        # Not `cond`, which under vmap would call the host at every step.
-        with jax.named_scope(CHECK_SCOPE):
-            jax.lax.while_loop(lambda is_bad: is_bad, call, is_bad)
-    elif is_bad:
-        fail()
+
+# A primitive, so that a `vmap` checks any of its flags. It would make a `cond` call at every step.
+_check: Callable[..., list[jax.Array]] = primitive(
+    "guard",
+    lambda flag, message: ([flag], set()),
+    lambda flags, _, message: (_check(flags[0].any(), message=message), [None]),
+    lambda flags, _, message: (_check(*flags, message=message), [None]),
+    compute=_checked_on_host,
+)

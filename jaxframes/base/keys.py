@@ -6,6 +6,11 @@ import jax
 
 from jaxframes.base.trees import PyTree, is_key
 
+# For `fold_in`: far above the length of any split, so the env beneath keeps its own key's draws.
+HOOK_SALT, STAGGER_SALT, LEVEL_SALT, MOVE_SALT, EPISODE_SALT, ROUND_SALT, FINAL_SALT = range(
+    2**31 - 1, 2**31 - 8, -1
+)
+
 
 class EnvKey(NamedTuple):
     """One env's key, and how it was split off its batch's key."""
@@ -27,7 +32,7 @@ def constant_like(key: jax.Array) -> jax.Array:
 
 def key_for_final(key: jax.Array | None) -> jax.Array | None:
     """For an episode's last observation, which must not share draws with the next one's first."""
-    return None if key is None else jax.random.fold_in(key, 2**31 - 7)
+    return None if key is None else jax.random.fold_in(key, FINAL_SALT)
 
 
 def draws_repeat(tree: PyTree) -> bool:

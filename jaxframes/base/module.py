@@ -4,16 +4,29 @@ import abc
 import functools
 import inspect
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any, ClassVar, Self, TypeVar, cast
+from typing import Any, ClassVar, Self, cast
 
 import jax
 import numpy as np
 
-from jaxframes.base.closures import outside_reads
-from jaxframes.base.static import Static
-from jaxframes.base.trees import is_key, nodes
+from jaxframes.base.static import Static, fingerprint
+from jaxframes.base.trees import Tree, is_key, nodes
+from jaxframes.internals.tracers import Tracer
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+BOOKKEEPING = "_layout", "_programs"
+
+
+class Programs(dict[Hashable, Callable[..., Any]]):
+    """The jitted methods of one construction of a module. Tree structures ignore them."""
+
+    is_cache = True
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Programs, ()
+
+
+def programs_of(module: "Module") -> Programs:
+    return module._programs  # noqa: SLF001
 
 
 def _holds_numbers(value: object) -> bool:
@@ -28,7 +41,7 @@ def _holds_numbers(value: object) -> bool:
 def _sealed(module: Any) -> Any:
     """Sorts a module's attributes into leaves and static values, and makes it immutable."""
     # Decided once, since JAX later puts placeholders of any type where the leaves were.
-    fields = {name: value for name, value in vars(module).items() if name != "_layout"}
+    fields = {name: value for name, value in vars(module).items() if name not in BOOKKEEPING}
     leaves = tuple(
         name
         for name, value in fields.items()
@@ -36,16 +49,20 @@ def _sealed(module: Any) -> Any:
         or (name not in module.static_fields and _holds_numbers(value))
     )
     static = {name: value for name, value in fields.items() if name not in leaves}
-    vars(module)["_layout"] = leaves, Static(static)
+    carried = static | {"_programs": programs_of(module)}
+    vars(module)["_layout"] = leaves, Static(carried, fingerprint(static))
     return module
+
+
+def assembled(kind: type[Tree], attributes: dict[str, Any]) -> Tree:
+    """A module with these attributes, made without its `__init__`."""
+    vars(module := object.__new__(kind)).update(attributes)
+    return _sealed(module)
 
 
 class _SealAfterInit(abc.ABCMeta):
     def __call__(cls, *args: Any, **kwargs: object) -> Any:
-        module = super().__call__(*args, **kwargs)
-        if reads := outside_reads([module]):
-            vars(module)["_reads"] = reads
-        return _sealed(module)
+        return _sealed(super().__call__(*args, **kwargs))
 
 
 class Module(metaclass=_SealAfterInit):
@@ -59,7 +76,11 @@ class Module(metaclass=_SealAfterInit):
     static_fields: ClassVar[tuple[str, ...]] = ()
     _layout: tuple[tuple[str, ...], Static]
     _sim_only = False
-    _reads: str | None = None  # What its functions read from outside, when it was made.
+
+    @functools.cached_property
+    def _programs(self) -> "Programs":
+        """A copy shares them with its original, and a module that is built anew has none yet."""
+        return Programs()
 
     def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
@@ -79,9 +100,7 @@ class Module(metaclass=_SealAfterInit):
         return module
 
     def _replace(self, **changes: object) -> Self:
-        module = object.__new__(type(self))
-        vars(module).update(self.__getstate__(), **changes)
-        return _sealed(module)
+        return assembled(type(self), self.__getstate__() | changes)
 
     def __getstate__(self) -> dict[str, Any]:
         """The attributes that `__init__` set, without any that were cached later."""
@@ -139,7 +158,7 @@ def honour_overrides(
 def _brief(value: object) -> str:
     if is_key(value):
         return "key"
-    if isinstance(value, np.ndarray | jax.Array) and not isinstance(value, jax.core.Tracer):
+    if isinstance(value, np.ndarray | jax.Array) and not isinstance(value, Tracer):
         return np.array2string(np.asarray(value), threshold=6, separator=", ")
     if isinstance(value, jax.tree_util.Partial):  # Its arguments may be a bank or a network.
         return f"Partial({_brief(value.func)})"
@@ -160,20 +179,6 @@ def join_arrays(layout: Static, arrays: list[Any]) -> Any:
     return structure.unflatten(a if n is None else n for a, n in zip(arrays, numbers, strict=True))
 
 
-def compiled(method: Function) -> Function:
-    """Jits a module's method, so that a loop in a notebook does not compile at every call.
-
-    The module's Python numbers stay Python numbers, as they would be without this.
-    """
-
-    def run(layout: Static, arrays: list[Any], args: Any) -> Any:
-        return method(join_arrays(layout, arrays), *args)
-
-    run.__name__ = method.__name__
-    jitted = jax.jit(run)
-
-    @functools.wraps(method)
-    def call(module: Module, *args: Any) -> Any:
-        return jitted(*split_arrays(module), args)
-
-    return cast(Function, call)
+def sharing_programs(wrapper: Tree, owner: Module) -> Tree:
+    """A copy of the module `wrapper` that compiles once for `owner`, however often it is built."""
+    return cast(Any, wrapper)._replace(_programs=programs_of(owner))

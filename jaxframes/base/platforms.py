@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax.experimental.layout import Layout, with_layout_constraint
 
 from jaxframes.base.trees import Tree
+from jaxframes.internals.tracers import row_major
 
 
 def by_platform(
@@ -44,8 +44,4 @@ def in_rows(tree: Tree) -> Tree:
 
     A TPU would keep the env axis innermost, and transpose the whole array for each gather.
     """
-
-    def row_major(x: jax.Array) -> jax.Array:
-        return with_layout_constraint(x, Layout(tuple(range(x.ndim))))
-
     return tpu_or(lambda: jax.tree.map(row_major, tree), lambda: tree)

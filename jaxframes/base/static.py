@@ -11,9 +11,13 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxframes.base.trees import key_bits
+from jaxframes.internals.tracers import Tracer
+
 # Objects nested deeper than this inside a value are compared by identity alone.
 MAX_DEPTH = 16
-OPAQUE = type, types.ModuleType, types.FunctionType, jax.core.Tracer
+OPAQUE = type, types.ModuleType, types.FunctionType, Tracer
+NO_CACHE = {"_programs": None}
 
 
 def fingerprint(value: Any, depth: int = 0) -> Hashable:
@@ -27,7 +31,7 @@ def fingerprint(value: Any, depth: int = 0) -> Hashable:
     def snapshot(value: Any, depth: int) -> Any:
         inner = functools.partial(snapshot, depth=depth)
         if isinstance(value, Mapping):
-            return type(value), tuple((key, inner(item)) for key, item in value.items())
+            return type(value), tuple((key, inner(_entry(value, key))) for key in value)
         if isinstance(value, list | tuple | deque | bytearray):
             return type(value), tuple(map(inner, value))
         if isinstance(value, set):
@@ -36,10 +40,9 @@ def fingerprint(value: Any, depth: int = 0) -> Hashable:
             return inner((value.func, value.args, value.keywords))
         if isinstance(value, types.MethodType):
             return value.__func__, inner(value.__self__)
-        if isinstance(value, np.ndarray | jax.Array) and not isinstance(value, jax.core.Tracer):
-            if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
-                value = jax.random.key_data(value)
-            return value.dtype, value.shape, hashlib.sha1(np.asarray(value).tobytes()).digest()
+        if isinstance(value, np.ndarray | jax.Array) and not isinstance(value, Tracer):
+            bits = np.asarray(key_bits(value))
+            return bits.dtype, bits.shape, hashlib.sha1(bits.tobytes()).digest()
 
         hashable, is_record = _is_hashable(value), dataclasses.is_dataclass(value)
         identity = value if hashable else id(value)
@@ -50,15 +53,18 @@ def fingerprint(value: Any, depth: int = 0) -> Hashable:
         if id(value) in visited:
             return "visited", visited[id(value)][0]
         visited[id(value)] = len(visited), value
-        # Without what one of our modules has cached.
-        state = (
-            value.__getstate__()
-            if hasattr(type(value), "leaf_fields")
-            else object.__getstate__(value)
-        )
+        is_module = hasattr(type(value), "leaf_fields")  # Its state leaves out what it has cached.
+        state = value.__getstate__() | NO_CACHE if is_module else object.__getstate__(value)
         return type(value), None if is_record else identity, snapshot(state, depth + 1)
 
     return snapshot(value, depth)
+
+
+def _entry(mapping: Mapping[Any, Any], key: Any) -> Any:
+    try:
+        return mapping[key]
+    except Exception as error:  # A config may have an unset entry that nothing needs.
+        return type(error)
 
 
 def _is_hashable(value: Any) -> bool:

@@ -9,12 +9,15 @@ from typing import Any, TypeAlias, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.tree_util import KeyPath
 from jax.typing import ArrayLike
+
+from jaxframes.internals.paths import Path as Path
+from jaxframes.internals.paths import by_path as by_path
+from jaxframes.internals.paths import entry_path as entry_path
+from jaxframes.internals.tracers import Tracer
 
 PyTree: TypeAlias = Any
 Tree = TypeVar("Tree")  # A pytree whose structure the result has too.
-Path: TypeAlias = tuple[str | int, ...]
 Entry: TypeAlias = str | int | Sequence[str | int]  # A name, or the names down to a nested entry.
 Entries: TypeAlias = str | int | Iterable[Entry]
 Numbers: TypeAlias = ArrayLike | Sequence["Numbers"]  # An array, also written as lists.
@@ -56,7 +59,7 @@ def new_buffers(tree: Tree) -> Tree:
     """A copy that can be donated: it shares no buffer with itself or with anything else."""
 
     def copied(leaf: Any) -> Any:
-        is_buffer = isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
+        is_buffer = isinstance(leaf, jax.Array) and not isinstance(leaf, Tracer)
         return leaf.copy() if is_buffer else leaf
 
     return jax.tree.map(copied, tree)
@@ -73,6 +76,10 @@ def is_key(leaf: Any) -> bool:
     return hasattr(leaf, "dtype") and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
+def key_bits(leaf: Any) -> Any:
+    return jax.random.key_data(leaf) if is_key(leaf) else leaf
+
+
 def zeros_like(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), tree)
 
@@ -80,6 +87,10 @@ def zeros_like(tree: PyTree) -> PyTree:
 def repeated(tree: Tree, times: int) -> Tree:
     """Each leaf `times` over, on a new leading axis."""
     return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (times, *jnp.shape(leaf))), tree)
+
+
+def indexed(tree: Tree, index: Any) -> Tree:
+    return jax.tree.map(lambda leaf: leaf[index], tree)
 
 
 def align(mask: jax.Array, leaf: Any) -> jax.Array:
@@ -118,15 +129,6 @@ def leaf_name(root: str, path: Any) -> str:
 
 def path_name(path: Any) -> str:
     return jax.tree_util.keystr(path, simple=True, separator=".")
-
-
-def entry_path(keys: KeyPath) -> Path:
-    """One of JAX's key paths, as the names that `get_entry` takes."""
-    return tuple(next(getattr(k, a) for a in ("key", "name", "idx") if hasattr(k, a)) for k in keys)
-
-
-def by_path(tree: PyTree, *root: str) -> dict[Path, Any]:
-    return {root + entry_path(keys): leaf for keys, leaf in jax.tree.leaves_with_path(tree)}
 
 
 def as_path(argument: str, entry: Entry) -> Path:

@@ -10,8 +10,8 @@ import numpy as np
 
 from jaxframes.base import tracing
 from jaxframes.base.platforms import by_platform
-from jaxframes.base.programs import inner_programs
-from jaxframes.base.trees import PyTree, repeated, zeros_like
+from jaxframes.base.trees import PyTree, indexed, repeated, zeros_like
+from jaxframes.internals.jaxprs import Jaxpr, primitives_in
 
 # Copies of the body may add up to this many operations. CartPole's step has 85, Breakout's 250 and
 # a physics engine's over 6,000: there the loop costs little, and compiling is slow.
@@ -22,11 +22,6 @@ MAX_WHOLE, MAX_PARTIAL = 7, 3
 NUM_CUTS = 16
 
 
-def _num_operations(program: Any) -> int:
-    """Counts the equations of a jaxpr, and of those inside it."""
-    return sum(1 + sum(map(_num_operations, inner_programs(x))) for x in program.eqns)
-
-
 def num_copies(length: int, num_operations: int, most: int | None = None) -> int:
     """How many copies of its body a loop gets. They divide `length`, so that none is left over."""
     most = most or (MAX_WHOLE if length <= MAX_WHOLE else MAX_PARTIAL)
@@ -35,9 +30,9 @@ def num_copies(length: int, num_operations: int, most: int | None = None) -> int
 
 
 def scan(
-    body: Callable[..., Any], carry: PyTree, xs: PyTree, length: int, program: Any
+    body: Callable[..., Any], carry: PyTree, xs: PyTree, length: int, jaxpr: Jaxpr
 ) -> tuple[PyTree, PyTree]:
-    """`lax.scan` over sub-steps, for a body that is mostly the jaxpr `program`.
+    """`lax.scan` over sub-steps, for a body that is mostly `jaxpr`.
 
     On a GPU or TPU, each pass of a loop launches its own kernels, which unrolling fuses. The CPU
     keeps the loop: there XLA recomputes fused passes, and runs two to three times slower.
@@ -45,7 +40,7 @@ def scan(
     loop = functools.partial(tracing.scan, body, length=length)
     if length == 0:  # Under disable_jit, scan refuses an empty loop.
         return carry, repeated(zeros_like(jax.eval_shape(body, carry, xs)[1]), 0)
-    copies = num_copies(length, _num_operations(program))
+    copies = num_copies(length, len(primitives_in(jaxpr)))
     unrolled = functools.partial(loop, unroll=copies) if copies > 1 else loop
     return by_platform(carry, xs, cpu=loop, gpu=unrolled, tpu=unrolled)
 
@@ -55,12 +50,11 @@ def scan_unrolled_on_gpu(
 ) -> tuple[PyTree, PyTree]:
     """`lax.scan`, of whose body a GPU gets up to `most` copies, if it is small."""
     length = len(jax.tree.leaves(xs)[0])
-    if length < 2 or tracing.jit_is_off():  # Tracing would break a debugger's Python branches.
+    if length < 2 or tracing.jit_is_off():
         return tracing.scan(body, carry, xs, reverse=reverse)
     body = jax.jit(body, inline=True)  # So that it is traced once.
-    row = jax.eval_shape(lambda xs: jax.tree.map(lambda x: x[0], xs), xs)
-    size = _num_operations(jax.make_jaxpr(body)(carry, row))
-    copies = num_copies(length, size, most)
+    row = jax.eval_shape(lambda xs: indexed(xs, 0), xs)
+    copies = num_copies(length, len(primitives_in(jax.make_jaxpr(body)(carry, row))), most)
     loop = functools.partial(tracing.scan, body, reverse=reverse)
     unrolled = functools.partial(loop, unroll=copies) if copies > 1 else loop
     return by_platform(carry, xs, cpu=loop, gpu=unrolled, tpu=loop)

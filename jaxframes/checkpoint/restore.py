@@ -13,7 +13,7 @@ from jaxframes.base.trees import PyTree, is_key, zeros_like
 from jaxframes.checkpoint.description import describe_run, require_same_run
 from jaxframes.checkpoint.leaves import by_name, is_host_number, name_of
 from jaxframes.checkpoint.read import decoded, is_checkpoint, read_bare_state, read_checkpoint
-from jaxframes.core.env import Env, require_env
+from jaxframes.core.env import Env, as_pipe
 from jaxframes.pipe.pipe import Pipe, outside_user_axes
 from jaxframes.pipe.state import PipeState
 
@@ -45,12 +45,12 @@ def from_checkpoint(env: Env, checkpoint: PyTree, like: PyTree = None) -> PyTree
     >>> jf.from_checkpoint(env, saved, like={"state": env.init(key)[0], "steps": 0})["steps"]
     1000
     """
-    require_env(env)
+    pipe = as_pipe(env)
     saved, target = decoded(checkpoint), _fresh_state(env) if like is None else like
     expected = by_name("like", target)
     if is_checkpoint(saved, expected):
-        present = describe_run(env.pipe(), target)
-        header, leaves = read_checkpoint(saved, env.pipe(), present, expected)
+        present = describe_run(pipe, target)
+        header, leaves = read_checkpoint(saved, pipe, present, expected)
         require_same_run(header["pipe"], present)
     elif like is None or isinstance(saved, str) or hasattr(saved, "__fspath__"):
         raise ValueError(
@@ -58,7 +58,7 @@ def from_checkpoint(env: Env, checkpoint: PyTree, like: PyTree = None) -> PyTree
             "to_checkpoint gave, or a file's bytes. For a state that was saved bare, pass like=."
         )
     else:
-        header, leaves = read_bare_state(saved, env.pipe(), expected)
+        header, leaves = read_bare_state(saved, pipe, expected)
     if different := sorted(leaves.keys() ^ expected.keys()):
         raise ValueError(
             f"checkpoint is of another pipe, or of another tree than like: they differ in the "

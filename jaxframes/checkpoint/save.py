@@ -7,11 +7,11 @@ import jax
 import numpy as np
 
 from jaxframes.base import checks
-from jaxframes.base.trees import PyTree, is_key
+from jaxframes.base.trees import PyTree, is_key, key_bits
 from jaxframes.base.version import __version__
 from jaxframes.checkpoint.description import describe_run
 from jaxframes.checkpoint.leaves import Header, by_name, checksum, is_host_number
-from jaxframes.core.env import Env, require_env
+from jaxframes.core.env import Env, as_pipe
 
 FORMAT = 2
 ROOM_FOR_ENTRY = 128  # Bytes: more than a leaf's entry in the header takes, or the version.
@@ -39,23 +39,20 @@ def to_checkpoint(env: Env, state: PyTree) -> dict[str, Any]:
     >>> saved = serialization.msgpack_serialize(jf.to_checkpoint(env, state))
     >>> state = jf.from_checkpoint(env, saved)
     """
-    require_env(env)
     given = by_name("state", state)
     leaves = {name: _plain(leaf) for name, leaf in given.items()}
     header = {
         "format": FORMAT,
         "version": __version__,
-        "pipe": describe_run(env.pipe(), state),
+        "pipe": describe_run(as_pipe(env), state),
         "leaves": {name: _entry(given[name], leaf) for name, leaf in leaves.items()},
     }
     return {"header": _encoded(header | {"checksum": checksum(header, leaves)}), "leaves": leaves}
 
 
 def _plain(leaf: Any) -> Any:
-    if is_key(leaf):
-        return jax.random.key_data(leaf)
     if isinstance(leaf, jax.Array | jax.ShapeDtypeStruct):
-        return leaf
+        return key_bits(leaf)
     # A copy, since the checksum must hold when it is written. Flax assumes our own byte order.
     return np.array(leaf, np.asarray(leaf).dtype.newbyteorder("="))
 

@@ -6,15 +6,6 @@ from typing import Self
 import jax
 
 from jaxframes.base.trees import PyTree
-from jaxframes.core.env import Env
-
-
-class Fitted(abc.ABC):
-    """A transform that must note something of its env when the pipe is built."""
-
-    @abc.abstractmethod
-    def fitted(self, env: Env) -> Self:
-        """The copy that the pipe keeps."""
 
 
 class Observing(abc.ABC):
@@ -38,14 +29,6 @@ class Seated(abc.ABC):
     @abc.abstractmethod
     def seen_by(self, player: int) -> Self:
         """A copy whose endings are shown to that player."""
-
-
-class Sequential(abc.ABC):
-    """An env whose episodes can be played in order."""
-
-    @abc.abstractmethod
-    def on_episode(self, number: jax.Array) -> Self:
-        """A copy whose `init` starts that episode."""
 
 
 class DrawsTask(abc.ABC):

@@ -186,12 +186,14 @@ def env_label(env: Env) -> str:
     return env._label()  # noqa: SLF001 (a public name could clash with a subclass's attribute)
 
 
-def require_env(env: Any) -> None:
+def as_pipe(env: Any) -> "Pipe":
+    """What a user passed as `env`, as a pipe."""
     if not isinstance(env, Env):
         raise TypeError(
             f"env={env!r} is not a jaxframes Env. Adapt it first, with from_gymnax, from_brax, "
             "from_gymnasium or their like."
         )
+    return env.pipe()
 
 
 def batch_shape(env: Env) -> tuple[int, ...]:

@@ -201,6 +201,20 @@ def is_learning(tree: PyTree) -> bool:
     return any(pooled.statistics is None for pooled in nodes(tree, Pooled))
 
 
+def has_own_statistics(transform: Any) -> bool:
+    """Whether a transform, or one within it, keeps running statistics that are not `Pooled`."""
+    is_own = getattr(transform, "stage", None) == "statistics" and not nodes(transform, Pooled)
+    return is_own or any(map(has_own_statistics, getattr(transform, "transforms", ())))
+
+
+def refuse_own_statistics(transforms: Sequence[Any], consequence: str) -> None:
+    for transform in filter(has_own_statistics, transforms):
+        raise ValueError(
+            f"{transform!r} has stage='statistics', but keeps them in its own state, where "
+            f"{consequence}. Make it a subclass of jf.Normalizer or jf.Pooled."
+        )
+
+
 def step_counting_final(
     stream: Any, state: PyTree, x: PyTree, final_x: PyTree, first: jax.Array, key: Any
 ) -> tuple[PyTree, PyTree, PyTree]:

@@ -10,17 +10,18 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxframes.base import checks
+from jaxframes.base.compiled import compiled
 from jaxframes.base.keys import key_for_final
 from jaxframes.base.meshes import split_as
-from jaxframes.base.module import Module, compiled, honour_overrides
+from jaxframes.base.module import Module, honour_overrides
 from jaxframes.base.static import Static
-from jaxframes.base.tracing import depends_on
 from jaxframes.base.trees import Numbers, Path, PyTree, as_arrays, leaf_name, new_containers, select
 from jaxframes.base.unroll import scan_unrolled_on_gpu
 from jaxframes.core.env import State
 from jaxframes.core.specs import conform, shapes_of, unbounded_like
 from jaxframes.core.statistics import is_learning, step_counting_final
 from jaxframes.core.transform import Key, Stage
+from jaxframes.internals.queries import depends_on
 
 
 class Part(NamedTuple):

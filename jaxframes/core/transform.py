@@ -1,14 +1,14 @@
 """Transforms of an env: the general kind, and the kind that steps it once."""
 
-from typing import Any, ClassVar, Generic, Literal, TypeAlias, cast
+from typing import Any, ClassVar, Generic, Literal, Self, TypeAlias, cast
 
 import jax
-import jax.numpy as jnp
 
+from jaxframes.base.keys import HOOK_SALT
 from jaxframes.base.module import Module, honour_overrides
-from jaxframes.base.trees import PyTree, as_arrays, select, zeros_like
+from jaxframes.base.trees import PyTree, select
 from jaxframes.core.env import Env, State
-from jaxframes.core.timestep import TimeStep, decision_fields
+from jaxframes.core.timestep import TimeStep
 
 Stage = Literal["timing", "reset", "statistics"] | None
 STAGES = ("timing", "reset", "statistics")
@@ -74,6 +74,10 @@ class Transform(Module):
     def check(self, env: Env) -> None:
         """Raises or warns if this does not suit `env`. Runs once, when the pipe is built."""
 
+    def _fitted(self, env: Env) -> Self:
+        """The copy that the pipe keeps, which may note something of `env`."""
+        return self
+
 
 class StepTransform(Transform, Generic[State]):
     """Changes the action on its way down and the timestep on its way up, around one step.
@@ -81,10 +85,9 @@ class StepTransform(Transform, Generic[State]):
     Override any of the three hooks. Each returns the transform's own state first. They get `env`,
     the env beneath, for its specs and attributes, and do not step it.
 
-    Below an `AutoReset`, `start` runs at each episode's start. Above one, `on_timestep`
-    restarts the state where `timestep.first` is true. If it does not, and so would show the agent
-    an old episode, `start` is run there too. Subclass `StepTransform[MyState]` to have a type
-    checker follow the state.
+    Below an `AutoReset`, `start` runs at each episode's start. Above one, `on_timestep` must
+    restart the state where `timestep.first` is true, or the pipe refuses it. Subclass
+    `StepTransform[MyState]` to have a type checker follow the state.
 
     Attributes:
         stochastic: True if a hook needs `key`. Otherwise each is given None.
@@ -97,7 +100,6 @@ class StepTransform(Transform, Generic[State]):
     """
 
     stochastic: bool = False
-    _is_restarted = False  # Whether `step` runs `start` at the resets beneath it.
 
     def start(self, env: Env, timestep: TimeStep, key: Key) -> tuple[State, TimeStep]:
         """Returns `(state, timestep)`, given the timestep from `env.init`."""
@@ -126,29 +128,9 @@ class StepTransform(Transform, Generic[State]):
         if env.reset_mode == "next_step":
             own = select(timestep.valid, own, state[1])
         if own_key is not None and type(self).on_action is not StepTransform.on_action:
-            own_key = jax.random.fold_in(own_key, 2**31 - 1)  # Apart from any split of it.
-        hook = self._restarting if self._is_restarted else self.on_timestep
-        own, timestep = hook(env, own, timestep, action, own_key)
+            own_key = jax.random.fold_in(own_key, HOOK_SALT)
+        own, timestep = self.on_timestep(env, own, timestep, action, own_key)
         return (inner, own), timestep
-
-    def _restarting(
-        self, env: Env, state: State, timestep: TimeStep, action: PyTree, key: Key
-    ) -> tuple[State, TimeStep]:
-        """`on_timestep` for the step itself, and `start` for an episode that it opens."""
-        ending = timestep._replace(observation=timestep.final_observation)
-        state, ending = self.on_timestep(env, state, ending, action, key)
-        blank = zeros_like(timestep)._replace(first=jnp.asarray(True))
-        opening = blank._replace(observation=timestep.observation, action_mask=timestep.action_mask)
-        opening = opening._replace(final_observation=opening.observation)
-        fresh, opening = self.start(
-            env, opening, None if key is None else jax.random.fold_in(key, 2**31 - 2)
-        )
-        state, shown = select(
-            timestep.first,
-            (as_arrays(fresh), decision_fields(opening)),
-            (as_arrays(state), decision_fields(ending)),
-        )
-        return state, ending._replace(**shown, final_observation=ending.observation)
 
     def _split(self, key: jax.Array) -> tuple[jax.Array, Key]:
         """A key for the env beneath, and one for the hooks."""

@@ -10,11 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxframes.base import checks
+from jaxframes.base.compiled import compiled
 from jaxframes.base.meshes import split_as
-from jaxframes.base.module import compiled
+from jaxframes.base.module import sharing_programs
 from jaxframes.base.static import Static
 from jaxframes.base.tracing import scan
-from jaxframes.base.trees import Numbers, PyTree, Tree, as_arrays, is_number_list
+from jaxframes.base.trees import Numbers, PyTree, Tree, as_arrays, indexed, is_number_list
 from jaxframes.core.specs import Box
 from jaxframes.core.statistics import Pool, is_learning
 from jaxframes.core.stream import StreamTransform, reach_of, require_leading
@@ -25,27 +26,22 @@ CHUNK_ELEMENTS = 2**22  # How much of a dataset is on the device at a time.
 MAX_UNROLLED = 8
 
 
+@compiled
 def last_outputs(stream: StreamTransform, xs: PyTree, first: jax.Array) -> PyTree:
     """The last output of each snippet. They are `[time, samples, ...]`, and cover its reach."""
 
-    def at(tree: Tree, index: int | slice) -> Tree:
-        return jax.tree.map(lambda x: x[index], tree)
-
     def run(xs: PyTree, first: jax.Array) -> PyTree:
-        state, y = stream.init(at(xs, 0))
+        state, y = stream.init(indexed(xs, 0))
         if len(first) > 2:
             state, _ = scan(
                 lambda state, inputs: (stream.step(state, *inputs)[0], None),
                 state,
-                at((xs, first), slice(1, -1)),
+                indexed((xs, first), slice(1, -1)),
                 unroll=len(first) <= MAX_UNROLLED,
             )
-        return stream.step(state, *at((xs, first), -1))[1] if len(first) > 1 else y
+        return stream.step(state, *indexed((xs, first), -1))[1] if len(first) > 1 else y
 
     return jax.vmap(run, 1)(xs, jnp.asarray(first))
-
-
-_last_outputs = compiled(last_outputs)
 
 
 @compiled
@@ -88,7 +84,7 @@ def offline_at(
     [[7, 7], [2, 3]]
     """
     xp, xs, first, axis = _opened(xs, first, time_axis, indices, next_xs)
-    stream = Chain(transform)
+    stream = sharing_programs(Chain(transform), transform)
     one = jax.tree.map(lambda x: Box(shape=x.shape[first.ndim :], dtype=x.dtype), xs)
     if is_learning(stream) or (reach := _reach(stream, Static(one)).value) is None:
         raise ValueError(
@@ -104,7 +100,7 @@ def offline_at(
         following = _read(xp, _stored("next_xs", next_xs, first.shape), [at[None] for at in chosen])
         snippets = jax.tree.map(lambda *parts: jnp.concatenate(parts), snippets, following)
         starts = jnp.concatenate([starts, jnp.zeros_like(starts[:1])])
-    outputs = _last_outputs(stream, snippets, starts)
+    outputs = last_outputs(stream, snippets, starts)
     return jax.tree.map(lambda y: y.reshape(shape + y.shape[1:]), outputs)
 
 
@@ -138,12 +134,10 @@ def _opened(
     return xp, _stored("xs", xs, flags.shape), flags, axis
 
 
+@jax.ensure_compile_time_eval()  # So that NumPy can read the flags, also within a caller's jit.
 def _starts(xp: ModuleType, first: Any, places: Sequence[Any]) -> Any:
-    return xp.asarray(
-        checks.flags(
-            "first", _gathered(first, places) if xp is jnp else _read_on_host(first, places)
-        )
-    )
+    read = _gathered if xp is jnp else _read_on_host
+    return xp.asarray(checks.flags("first", read(first, places)))
 
 
 def _read(xp: ModuleType, xs: PyTree, places: Sequence[Any]) -> PyTree:
@@ -194,6 +188,7 @@ def fit_statistics(normalizer: Normalizer, xs: PyTree, valid: Numbers | None = N
     if not flags.shape or 0 in flags.shape:
         raise nothing
 
+    @jax.ensure_compile_time_eval()
     def fit(x: Any) -> PyTree:
         shape, length = x.shape[len(flags.shape) :], flags.shape[0]
         size = min(length, max(1, CHUNK_ELEMENTS // max(math.prod(x.shape[1:]), 1)))

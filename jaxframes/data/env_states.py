@@ -6,7 +6,7 @@ import jax
 
 from jaxframes.base.trees import PyTree, by_path, entry_path, select, zeros_like
 from jaxframes.core.timestep import TimeStep, map_nested, with_info
-from jaxframes.pipe.pipe import Pipe, start_reporting
+from jaxframes.pipe.pipe import Pipe, start_each
 from jaxframes.pipe.report import Report, Reported, split_report
 from jaxframes.pipe.state import PipeState
 from jaxframes.transforms.substeps import SubstepState
@@ -21,7 +21,9 @@ def reporting_states(
     report = (report or Report())._replace(env_state=(env_state,))
     if any(isinstance(x, TimeStep) for x in timestep.info.values()):
         known = by_path(timestep)
-        like = jax.eval_shape(lambda: start_reporting(pipe, jax.random.key(0), report)[1])
+        like = jax.eval_shape(
+            lambda: start_each(pipe, jax.random.key(0), None, {"report": report})[1]
+        )
         timestep = jax.tree.map_with_path(
             lambda path, x: known.get(entry_path(path), x), zeros_like(like)
         )

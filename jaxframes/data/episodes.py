@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxframes.base.trees import PyTree, is_key
+from jaxframes.base.trees import PyTree, indexed, is_key
 from jaxframes.core.timestep import PLAYER, TimeStep
 from jaxframes.transforms.auto_reset import FINAL_MASK, FINAL_PLAYER
 
@@ -46,7 +46,7 @@ def _episode(steps: dict[str, PyTree], times: np.ndarray) -> dict[str, Any]:
 
     last, names = times[-1], ("action", "reward", "terminated", "truncated")
     seen = with_final(steps["observation"], steps["next_observation"], last)
-    rest = (jax.tree.map(lambda x: x[times], steps[name]) for name in names)
+    rest = (indexed(steps[name], times) for name in names)
     infos = jax.tree.map(lambda x: np.insert(x[times], 0, 0, axis=0), steps["info"])
     infos.pop(FINAL_MASK, None)
     if (masks := steps["action_mask"]) is not None:
@@ -55,6 +55,6 @@ def _episode(steps: dict[str, PyTree], times: np.ndarray) -> dict[str, Any]:
         elif last + 1 < len(steps["first"]) and not steps["first"][last + 1]:
             infos["action_mask"] = with_final(masks, masks, last + 1)
         else:  # A reset replaced the final observation's.
-            infos["action_mask"] = jax.tree.map(lambda x: x[times], masks)
+            infos["action_mask"] = indexed(masks, times)
     episode = dict(zip(EPISODE_FIELDS, (seen, *rest), strict=True))
     return episode | ({"infos": infos} if infos else {})

@@ -4,20 +4,23 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple, overload
 
 import jax
-import jax.numpy as jnp
 
 from jaxframes.base import checks
-from jaxframes.base.meshes import whole
-from jaxframes.base.tracing import steady_carry
-from jaxframes.base.trees import PyTree, Tree, align, repeated, zeros_like
-from jaxframes.core.env import Env, batch_shape, require_env
-from jaxframes.core.policy import Policy, checked_output, random_policy
-from jaxframes.core.statistics import is_learning, with_statistics
-from jaxframes.core.stream import StreamTransform
+from jaxframes.base.keys import draws_repeat
+from jaxframes.base.trees import Path, PyTree, by_path
+from jaxframes.core.env import Env, as_pipe
+from jaxframes.core.policy import Policy, random_policy
+from jaxframes.core.statistics import (
+    has_own_statistics,
+    is_learning,
+    refuse_own_statistics,
+    with_statistics,
+)
 from jaxframes.core.timestep import TimeStep
-from jaxframes.data.rollout import Carry
-from jaxframes.data.scoring import first_report
-from jaxframes.pipe.pipe import Pipe, outside_user_axes, start_reporting
+from jaxframes.data.rounds import play_rounds
+from jaxframes.internals.queries import inputs_needed
+from jaxframes.pipe.effects import SENT
+from jaxframes.pipe.pipe import Pipe, each_layer, outside_user_axes
 from jaxframes.transforms.added_reset import with_plain_reset, with_reset
 from jaxframes.transforms.episode import EpisodeTotals
 
@@ -79,7 +82,8 @@ def evaluate(
 ) -> EpisodeTotals | EpisodeRecords:
     """Evaluates a policy on `num_episodes` whole episodes. It can be jitted.
 
-    The envs take equal shares, so short episodes are not over-represented. Rewards and steps are
+    It plays in rounds: each starts every env and the whole `policy_state`, and waits until all
+    envs have ended once. So short episodes are not over-represented. Rewards and steps are
     the bare env's, whatever the pipe skips, scales or shapes, and a game of several lives is one
     episode. So is a `Trial`, or the episodes that any transform joins by restarting its env. No
     episode is staggered or replays a cached start. Over an `Opponent`, rewards and steps are those
@@ -95,13 +99,13 @@ def evaluate(
         key: A random key.
         num_episodes: How many episodes, over all envs.
         statistics: What `get_statistics` gave, unless the pipe is frozen. They are not updated.
-        policy_state: A recurrent policy's state at each episode's start. In a batch, each leaf
-            that has an env axis restarts with its env.
+        policy_state: A recurrent policy's state at the start of each round. Only the typed keys in
+            it go on from one round to the next.
         max_steps: The most steps of the pipe that one episode may take. By default 100,000, or the
             time limit if that is longer.
         same_starts: Episode i starts from a key made of `key` and i alone, whatever the policy and
             the batch size, and from nothing that a `Lasting` transform kept. The keys of its steps
-            are made so too. Transforms after `AutoReset` still draw by the batch.
+            are made so too.
         record: Fields of each episode's last timestep to add, from "terminated", "truncated",
             "reward", "final_observation" and "info".
 
@@ -110,103 +114,66 @@ def evaluate(
         With `record` it also has those five fields, and the ones not asked for are None.
 
     Raises:
-        ValueError: If an episode outlasts `max_steps`, or a normalizer of observations has no
-            statistics.
+        ValueError: If an episode outlasts `max_steps`, or a normalizer has no statistics though the
+            policy or a record depends on it.
 
     >>> env = jf.from_gymnax("Pendulum-v1").pipe(jf.FrameSkip(4), jf.AutoReset()).vectorize(2)
     >>> jf.evaluate(env, None, key, 3).episode_length.tolist()
     [200, 200, 200]
     """
-    require_env(env)
     num_episodes = checks.count("num_episodes", num_episodes, high=checks.MAX_COUNT)
     listed = [record] if isinstance(record, str) else record
     names = [checks.choice("record", name, EpisodeRecords._fields[2:]) for name in listed]
-    init_key, key = jax.random.split(checks.key(key))
-    same_starts = checks.flag("same_starts", same_starts)
-    pipe = with_plain_reset(with_reset(_frozen(env.pipe(), statistics), same_draws=same_starts))
-    report, player = first_report(pipe, init_key, num_episodes, same_starts)
+    pipe = as_pipe(env) if statistics is None else with_statistics(as_pipe(env), statistics)
+    pipe = with_plain_reset(with_reset(outside_user_axes(pipe)))
+    act = random_policy(pipe) if policy is None else checks.function("policy", policy)
+    _require_trained_values(pipe, act, policy_state, names)
     if max_steps is None:
         max_steps = min(max(MAX_STEPS, (pipe.time_limit or 0) + 1), 2**31 - 1)
-    max_steps = checks.count("max_steps", max_steps)
-    act = random_policy(pipe) if policy is None else checks.function("policy", policy)
-    start = Carry(*start_reporting(pipe, init_key, report), policy_state)
-    totals, last = _run(pipe, act, key, start, num_episodes, max_steps, names)
-    if player is not None:
-        totals = totals._replace(episode_return=totals.episode_return[:, player])
-
-    never_ended = (totals.episode_length == 0).any()
+    key, max_steps = checks.key(key), checks.count("max_steps", max_steps)
+    if same_starts := checks.flag("same_starts", same_starts):
+        _require_own_starts(pipe, key)
+    results, is_stuck = play_rounds(
+        pipe, act, key, num_episodes, policy_state, max_steps, same_starts, names
+    )
     message = (
         f"An episode did not end within max_steps={max_steps}. Put TimeLimit(n) into the pipe, or "
         "raise max_steps."
     )
-    checks.raise_if(never_ended, message)
-    return EpisodeRecords(*totals, **last) if names else totals
+    *totals, last = checks.guarded(results, is_stuck, message)
+    return EpisodeRecords(*totals, **last) if names else EpisodeTotals(*totals)
 
 
-def _frozen(pipe: Pipe, statistics: PyTree) -> Pipe:
-    if statistics is not None:
-        pipe = with_statistics(pipe, statistics)
-    if live := [x for x in pipe.transforms if isinstance(x, StreamTransform) and is_learning(x)]:
+def _require_own_starts(pipe: Pipe, key: jax.Array) -> None:
+    if pipe.env.reset_mode:
         raise ValueError(
-            f"statistics=None, so {live[0]!r} would start from nothing, and the policy would see "
-            "other values than in training. Pass statistics=jf.get_statistics(state)."
+            "same_starts=True, but the bare env resets by itself, as one on the host does, so its "
+            "starts cannot be chosen. Leave it out."
         )
-    return outside_user_axes(pipe)
+    if not draws_repeat(key):
+        raise ValueError(
+            "same_starts=True, but key is an rbg key, whose draws depend on the batch. Pass "
+            "jax.random.key(seed, impl='threefry2x32')."
+        )
 
 
-def _restarted(first: jax.Array, initial: PyTree, policy_state: PyTree) -> PyTree:
-    def restart(start: Any, now: Any) -> Any:
-        if start is now or (first.ndim and len(first) not in jnp.shape(now)):
-            return now
-        axis = jnp.shape(now).index(len(first)) if first.ndim else 0
-        flags = align(first.reshape((1,) * axis + first.shape), now)
-        return jnp.where(flags, start, now)
-
-    return jax.tree.map(restart, initial, policy_state)
-
-
-def _run(
-    pipe: Pipe,
-    act: Policy,
-    key: jax.Array,
-    start: Carry,
-    num_episodes: int,
-    max_steps: int,
-    names: list[str],
-) -> tuple[EpisodeTotals, dict[str, PyTree]]:
-    """Of `n` envs, env `i` runs the episodes `i`, `i + n` and so on."""
-
-    def by_env(tree: Tree) -> Tree:
-        return whole(tree) if pipe.num_envs else repeated(tree, 1)
-
-    count = by_env(start.state.env.report.episodes)
-
-    def kept(state: PyTree, timestep: TimeStep) -> tuple[EpisodeTotals, dict[str, PyTree]]:
-        totals = EpisodeTotals(*state.env.report.score.latest)
-        return totals, {name: getattr(timestep, name) for name in names}
-
-    def step(loop: Any) -> Any:
-        key, (state, timestep, policy_state), episode, steps, totals = loop
-        key, policy_key, env_key = jax.random.split(key, 3)
-        output = act(policy_key, timestep, policy_state)
-        output = checked_output(output, pipe.action_spec, batch_shape(pipe))
-        state, timestep = pipe.step(env_key, state, output.action)
-        ended, so_far = by_env((state.env.report.episodes.ended, kept(state, timestep)))
-        place = jnp.where(ended, episode, num_episodes)
-        totals = jax.tree.map(lambda all_, x: all_.at[place].set(x, mode="drop"), totals, so_far)
-        policy_state = policy_state if output.policy_state is None else output.policy_state
-        policy_state = _restarted(timestep.first, start.policy_state, policy_state)
-        episode = jnp.where(ended, jnp.minimum(count.following(episode), num_episodes), episode)
-        steps = jnp.where(ended, 0, steps + by_env(timestep.valid).astype(jnp.int32))
-        return key, Carry(state, timestep, policy_state), episode, steps, totals
-
-    def goes_on(loop: Any) -> jax.Array:
-        needed, steps = loop[2] < num_episodes, loop[3]
-        return needed.any() & ~(needed & (steps >= max_steps)).any()
-
-    one, fields = jax.tree.map(lambda x: x[0], by_env(kept(*start[:2])))
-    no_totals = EpisodeTotals(jax.tree.map(lambda x: x + jnp.nan, one[0]), one[1] * 0)
-    unknown = no_totals, zeros_like(fields)
-    episode = count.number
-    loop = key, start, episode, zeros_like(episode), repeated(unknown, num_episodes)
-    return jax.lax.while_loop(goes_on, step, steady_carry(step, loop))[-1]
+def _require_trained_values(
+    pipe: Pipe, policy: Policy, policy_state: PyTree, recorded: list[str]
+) -> None:
+    """Raises if statistics that start from nothing would reach the policy, the env or a record."""
+    if not any(is_learning(x) or has_own_statistics(x) for x in pipe.transforms):
+        return
+    key, timestep = jax.eval_shape(lambda key: (key, pipe.init(key)[1]), jax.random.key(0))
+    wanted: set[Path] = {("observation",), *((name,) for name in recorded)}
+    used = inputs_needed(lambda _, x, key: ((), policy(key, x, policy_state)), (), timestep, key)
+    wanted |= {place for place, is_used in by_path(used[1]).items() if is_used}
+    for entry, layer in each_layer(pipe)[::-1]:
+        effects = layer.effects
+        if not (effects.passes_action and all(effects.passes(*place) for place in wanted)):
+            refuse_own_statistics([entry], "evaluate would start them from nothing")
+            if is_learning(entry):
+                raise ValueError(
+                    f"statistics=None, so {entry!r} would start from nothing, and give other "
+                    "values than in training. Pass statistics=jf.get_statistics(state)."
+                )
+        wanted = {at for at in effects.needs([*wanted, SENT]) if at[0] in TimeStep._fields}

@@ -1,36 +1,69 @@
 """Runs a pipe's own layers once through a recording, in order."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxframes.base import checks
-from jaxframes.base.module import Module, compiled
+from jaxframes.base.compiled import compiled
+from jaxframes.base.module import Module, sharing_programs
 from jaxframes.base.static import Static
-from jaxframes.base.trees import PyTree
-from jaxframes.core.env import Env, batch_shape, env_label, require_env
-from jaxframes.core.policy import PolicyOutput
+from jaxframes.base.trees import PyTree, Tree, zero_where
+from jaxframes.core.env import Env, as_pipe, batch_shape, env_label
 from jaxframes.core.timestep import TimeStep
 from jaxframes.core.transform import Key
-from jaxframes.data.recording import Recording, Rows, at, first_rows
-from jaxframes.data.rollout import DEFAULT_RECORD, Carry, Script, rollout
+from jaxframes.data.recording import Recording, at, first_rows
+from jaxframes.data.rollout import DEFAULT_RECORD, Carry, rollout
 from jaxframes.data.trajectory import Trajectory
-from jaxframes.pipe.pipe import Pipe, each_layer, reset_depth, start_reporting
-from jaxframes.pipe.report import Count, Report
+from jaxframes.pipe.pipe import Pipe, each_layer, reset_depth, start_each
+from jaxframes.pipe.report import Report
 from jaxframes.pipe.state import PipeState
 from jaxframes.transforms.added_reset import with_plain_reset, with_reset
 
 NO_ROW = 2**31 - 1
 
 
-class Place(NamedTuple):
-    """The script's state."""
+class Playlist(Report):
+    """Starts an env's episodes in order, and hides the last one's ending from the reset.
 
-    row: jax.Array  # The one that the latest action led to.
-    first_misfit: jax.Array  # The row at which the layers' ending first differs from the data's.
+    Attributes:
+        row: The recording's row that the bare env is at, and `last` the last of its share.
+        stepped: The row that the latest step led to, and whether the recording ends there.
+        hidden: The `terminated` and `truncated` that the reset was not shown.
+        first_misfit: The row at which the layers' ending first differs from the recording's.
+    """
+
+    leaf_fields = ("env_state", "row", "last", "stepped", "hidden", "first_misfit")
+
+    def __init__(self, first: jax.Array, last: jax.Array, reset_depth: int) -> None:
+        self.row, self.last, self.reset_depth = first - 1, last, reset_depth
+        no, self.first_misfit = jnp.zeros_like(first, bool), jnp.full_like(first, NO_ROW)
+        self.stepped, self.hidden = (first, no), (no, no)
+
+    @property
+    def goes_on(self) -> jax.Array | None:
+        return self.row < self.last if self.row.ndim else None
+
+    def before_start(self, bare: Any) -> tuple[Self, Env]:
+        return self._replace(row=self.row + 1), bare._replace(starts=self.row[None] + 1)
+
+    def after_step(self, layer: Any, state: PyTree, timestep: TimeStep) -> tuple[Self, TimeStep]:
+        report, flags = self, (timestep.terminated, timestep.truncated)
+        if layer.depth == 1:
+            report = self._replace(row=state[0], stepped=(state[0], timestep.done))
+        (row, ends), is_last = report.stepped, report.stepped[0] >= self.last
+        if layer.depth == self.reset_depth - 1:
+            report = report._replace(hidden=zero_where(~is_last, flags))
+            flags = zero_where(is_last, flags)
+        if layer.depth == self.reset_depth:
+            fits = is_last | ~timestep.valid | (timestep.done == ends)
+            misfit = jnp.minimum(self.first_misfit, jnp.where(fits, NO_ROW, row))
+            report = self._replace(first_misfit=misfit)
+            flags = jax.tree.map(jnp.logical_or, flags, self.hidden)
+        return report, timestep._replace(terminated=flags[0], truncated=flags[1])
 
 
 def play_back(
@@ -67,25 +100,25 @@ def play_back(
     >>> steps.observation.tolist()
     [[1, 1], [1, 2], [1, 1], [1, 2]]
     """
-    player = InOrder(pipe)
+    player = sharing_programs(InOrder(pipe), pipe)
     if record is not DEFAULT_RECORD:
         record = (record,) if isinstance(record, str) else tuple(record)
     options = {"compact": compact} | ({} if record is DEFAULT_RECORD else {"record": record})
     carry, steps = _played(
         player, checks.key(jax.random.key(0) if key is None else key), Static(options)
     )
-    player.require_same_endings(carry.policy_state)
-    state = player.as_given(carry.state)
-    return Carry(state if isinstance(pipe, Pipe) else state.env, carry.timestep), steps
+    (row, report), own = carry.state.env, carry.state.transforms
+    if not player.has_own_reset:
+        own = own[: report.reset_depth - 2] + own[report.reset_depth - 1 :]
+    state = PipeState(row, own, carry.state.statistics) if isinstance(pipe, Pipe) else row
+    return player.with_same_endings((Carry(state, carry.timestep), steps), report)
 
 
 @compiled
-def _played(player: "InOrder", key: jax.Array, options: Static) -> tuple[Carry, Trajectory]:
+def _played(player: "InOrder", key: jax.Array, options: Any) -> tuple[Carry, Trajectory]:
     start_key, key = jax.random.split(key)
-    start, script = player.start(start_key), player.script()
-    return rollout(
-        player.pipe, script, key, player.num_steps, start=start, pass_state=True, **options.value
-    )
+    options = options.value | {"start": player.start(start_key), "pass_state": True}
+    return rollout(player.pipe, lambda *x: player.action(x[-1]), key, player.num_steps, **options)
 
 
 class InOrder(Module):
@@ -94,12 +127,10 @@ class InOrder(Module):
     Attributes:
         num_steps: How many the env with the most takes.
         firsts: The first row of each env's share, and `lasts` its last.
-        episodes: The numbers of each env's first episode and of its last.
     """
 
     def __init__(self, env: Env) -> None:
-        require_env(env)
-        given = env.pipe()
+        given = as_pipe(env)
         if not isinstance(given.env, Recording):
             raise TypeError(
                 f"pipe is over {env_label(given.env)}, which is no recording. Pass "
@@ -113,45 +144,32 @@ class InOrder(Module):
         resets = np.diff(cuts) * (pipe.reset_mode == "same_step")
         self.num_steps = int(np.max(lasts - firsts - np.maximum(resets - 1, 0)))
         self.firsts, self.lasts = (x.reshape(batch_shape(pipe)) for x in (firsts, lasts))
-
-        self.episodes = tuple(x.reshape(batch_shape(pipe)) for x in (cuts[:-1], cuts[1:] - 1))
         self.pipe = with_plain_reset(pipe)._replace(env=given.env._replace(stays_open=True))
         self.has_own_reset = pipe is given
 
-    def start(self, key: jax.Array) -> Carry:
-        first, last = self.pipe.batch.placed([jnp.asarray(x, jnp.int32) for x in self.episodes])
-        report = Report(episodes=Count(reset_depth(self.pipe), first, 1, last=last))
-        progress = Place(jnp.zeros_like(first), jnp.full_like(first, NO_ROW))
-        return Carry(*start_reporting(self.pipe, key, report, first <= last), progress)
+    def start(self, key: jax.Array) -> tuple[PipeState, TimeStep]:
+        rows = [jnp.asarray(x, jnp.int32) for x in (self.firsts, self.lasts)]
+        first, last = self.pipe.batch.placed(rows)
+        report = Playlist(first, last, reset_depth(self.pipe))
+        return start_each(self.pipe, key, None, {"report": report}, first <= last)
 
-    def script(self) -> Script:
-        rows: Rows = self.pipe.env.rows  # type: ignore[attr-defined]
+    def action(self, state: PipeState) -> PyTree:
+        """The recorded action of the step that follows `state`."""
+        return at(self.pipe.env.rows.action, state.env.state + 1)  # type: ignore[attr-defined]
 
-        def recorded(key: jax.Array, _: TimeStep, before: Place, state: PipeState) -> PyTree:
-            (row, report), flags = state.env, at((rows.terminated, rows.truncated), before.row)
-            fits = (report.episodes.ended == (flags[0] | flags[1])) | (before.row >= self.lasts)
-            misfit = jnp.minimum(before.first_misfit, jnp.where(fits, NO_ROW, before.row))
-            return PolicyOutput(at(rows.action, row + 1), policy_state=Place(row + 1, misfit))
-
-        goes_on = (lambda state: state.env.state < self.lasts) if self.pipe.num_envs else None
-        return Script(recorded, goes_on)
-
-    def as_given(self, state: PipeState) -> PipeState:
-        own, i = state.transforms, reset_depth(self.pipe) - 2
-        return state if self.has_own_reset else state._replace(transforms=own[:i] + own[i + 1 :])
-
-    def require_same_endings(self, progress: Place) -> None:
-        row = progress.first_misfit.min()
+    def with_same_endings(self, result: Tree, report: Playlist) -> Tree:
+        """Returns `result`, or raises if the layers moved the end of a recorded episode."""
+        row = report.first_misfit.min()
         fix = "Cut the episodes yourself, and leave out the TimeLimit or the Rewrite that does so."
-        if checks.is_traced(row):
-            checks.raise_if(row != NO_ROW, f"The pipe changes where a recorded episode ends. {fix}")
-        elif row != NO_ROW:
+        if not checks.is_traced(row) and row != NO_ROW:
             starts = first_rows(self.lengths)
             i = np.searchsorted(starts, row, "right") - 1
             raise ValueError(
                 f"Episode {i} has {self.lengths[i]} steps, but the pipe changes whether it ends "
                 f"after {row - starts[i]}. {fix}"
             )
+        message = f"The pipe changes where a recorded episode ends. {fix}"
+        return checks.guarded(result, row != NO_ROW, message)
 
 
 def _shares(lengths: np.ndarray, num_envs: int) -> np.ndarray:
@@ -165,7 +183,7 @@ def _require_passive(pipe: Pipe) -> None:
         if entry.stage == "reset" or layer.stream:
             continue
         effects = layer.effects
-        if not effects.in_step or effects.changes_backend:
+        if not effects.in_step or effects.changes_backend(effects.init, effects.step):
             fault = "change which steps the recorded actions take"
         elif not effects.passes_action:
             fault = "change the recorded actions"

@@ -1,14 +1,12 @@
 """An env that shows recorded episodes."""
 
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxframes.base.meshes import split_as
 from jaxframes.base.trees import PyTree, Tree, as_arrays
-from jaxframes.core.capabilities import Sequential
 from jaxframes.core.env import Env
 from jaxframes.core.timestep import TimeStep
 
@@ -30,7 +28,7 @@ def first_rows(lengths: np.ndarray) -> np.ndarray:
     return np.cumsum([0, *(lengths + 1)], dtype=np.int32)
 
 
-class Recording(Env[jax.Array], Sequential):
+class Recording(Env[jax.Array]):
     """Starts a random episode, and shows its next step whatever the action. Its state is a row."""
 
     leaf_fields = ("rows", "starts")
@@ -49,14 +47,6 @@ class Recording(Env[jax.Array], Sequential):
         self.rows, self.starts = jax.device_put((rows, first_rows(lengths)[:-1]))
         self.observation_spec, self.action_spec = observation_spec, action_spec
         self.lengths, self.lacks_final_masks = lengths, lacks_final_masks
-
-    def on_episode(self, number: jax.Array) -> Self:
-        row = (
-            jnp.asarray(self.starts)
-            .at[number]
-            .get(mode="fill", fill_value=len(self.rows.terminated))
-        )
-        return self._replace(starts=row[None])
 
     def init(self, key: jax.Array) -> tuple[jax.Array, TimeStep]:
         row = self.starts[0] if len(self.starts) == 1 else jax.random.choice(key, self.starts)

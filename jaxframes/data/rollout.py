@@ -13,7 +13,7 @@ from jaxframes.base.platforms import tpu_or
 from jaxframes.base.tracing import scan
 from jaxframes.base.trees import PyTree, as_arrays
 from jaxframes.base.unroll import scan_unrolled_on_gpu
-from jaxframes.core.env import Env, batch_shape, require_env
+from jaxframes.core.env import Env, as_pipe, batch_shape
 from jaxframes.core.policy import Policy, checked_output, random_policy
 from jaxframes.core.timestep import TimeStep, map_nested
 from jaxframes.data.compact import FrameRecorder, no_rows
@@ -38,16 +38,6 @@ class Carry(NamedTuple):
     state: PyTree
     timestep: TimeStep
     policy_state: PyTree = None
-
-
-class Script(NamedTuple):
-    """A policy that is shown the report, and says from a pipe's state which envs go on."""
-
-    policy: Callable[..., PyTree]
-    goes_on: Callable[[PipeState], jax.Array] | None
-
-    def __call__(self, *inputs: PyTree) -> PyTree:
-        return self.policy(*inputs)
 
 
 def rollout(
@@ -100,7 +90,6 @@ def rollout(
     >>> trajectory.observation.shape
     (20, 8, 4, 4)
     """
-    require_env(env)
     num_steps = checks.count("num_steps", num_steps)
     if isinstance(unroll, bool):
         unroll = num_steps if unroll else 1
@@ -109,7 +98,7 @@ def rollout(
     names = {checks.choice("record", name, FIELDS) for name in listed}
     if compact and record is DEFAULT_RECORD:
         names.remove("next_observation")
-    pipe = env.pipe()
+    pipe = as_pipe(env)
     act: Any = random_policy(pipe) if policy is None else checks.function("policy", policy)
     pass_state = checks.flag("pass_state", pass_state) and policy is not None
     init_key, key = jax.random.split(checks.key(key))
@@ -119,7 +108,7 @@ def rollout(
         carry = carry._replace(policy_state=policy_state)
     if not isinstance(env, Pipe):
         carry = carry._replace(state=PipeState(carry.state, (), ()))
-    checked_state(pipe, carry.state)
+    own_report = split_report(checked_state(pipe, carry.state).env)[1]  # From another tool.
     if "env_state" in names:
         carry = Carry(*reporting_states(pipe, *carry[:2]), carry.policy_state)
 
@@ -128,7 +117,8 @@ def rollout(
         unroll = 1  # Calls to the host from within one pass may come in any order.
 
     def as_given(carry: Carry) -> Carry:
-        state = carry.state._replace(env=split_report(carry.state.env)[0])
+        state = carry.state
+        state = state if own_report else state._replace(env=split_report(state.env)[0])
         timestep = map_nested(without_state, carry.timestep)
         return Carry(state if isinstance(env, Pipe) else state.env, timestep, carry.policy_state)
 
@@ -137,12 +127,12 @@ def rollout(
         if show:
             show(t + 1)
         policy_key, env_key = jax.random.split(key)
-        given = carry if isinstance(act, Script) else as_given(carry)
+        given = as_given(carry)
         inputs = policy_key, given.timestep, policy_state
         output = act(*inputs, given.state) if pass_state else act(*inputs)
         action, extras, new_state = checked_output(output, pipe.action_spec, batch_shape(pipe))
-        if isinstance(act, Script) and act.goes_on:
-            state, after = step_where(pipe, env_key, state, before, action, act.goes_on(state))
+        if own_report and (goes_on := state.env.report.goes_on) is not None:
+            state, after = step_where(pipe, env_key, state, before, action, goes_on)
         elif pipe.reset_mode is None:
             mask = ~before.done | before.first  # After reset_where, both are true.
             state, after = step_where(pipe, env_key, state, before, action, mask)

@@ -9,8 +9,9 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxframes.base import checks
+from jaxframes.base.module import sharing_programs
 from jaxframes.base.trees import Numbers, PyTree, entry_path, get_entry, leaf_name, zeros_like
-from jaxframes.core.env import Env, require_env
+from jaxframes.core.env import Env, as_pipe
 from jaxframes.core.policy import Policy
 from jaxframes.core.specs import conform, describe
 from jaxframes.core.stream import StreamTransform
@@ -73,12 +74,11 @@ class Controller(StreamTransform[Packed]):
         policy_state: PyTree = None,
         noise_shape: int | Sequence[int] | None = None,
     ) -> None:
-        require_env(env)
         self.noise_shape, self.stochastic = None, noise_shape is not None
         if noise_shape is not None:
             sizes = np.atleast_1d(noise_shape).tolist()
             self.noise_shape = tuple(checks.count("noise_shape", size) for size in sizes)
-        playback, policy = Playback(env.pipe()), checks.function("policy", policy)
+        playback, policy = Playback(as_pipe(env)), checks.function("policy", policy)
         decisions = Decisions(playback, policy, policy_state, self.noise_shape)
         ticks = Ticks(decisions)
         self.period, self.reading_spec = decisions.period, playback.reading_spec
@@ -115,7 +115,8 @@ class Controller(StreamTransform[Packed]):
         """The commands for a log of readings, and of the `noise` that came with each."""
         if noise is None and not self.stochastic:
             return super().offline(xs, first, time_axis=time_axis)
-        return _WithNoise(self).offline((xs, noise), first, time_axis=time_axis)
+        paired = sharing_programs(_WithNoise(self), self)
+        return paired.offline((xs, noise), first, time_axis=time_axis)
 
     def _noise(self, key: Key, noise: Numbers | None) -> jax.Array | None:
         if self.noise_shape is None:

@@ -1,12 +1,11 @@
 """One decision of a policy behind a pipe, and the proof that a robot has all that it needs."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jaxframes.base.tracing import constant_result, depends_on, inputs_needed
-from jaxframes.base.trees import PyTree, Tree, as_arrays, leaf_name, repeated, select, zeros_like
+from jaxframes.base.trees import PyTree, as_arrays, indexed, leaf_name, repeated, select, zeros_like
 from jaxframes.core.policy import Policy, checked_output
 from jaxframes.core.specs import conform, shapes_of
 from jaxframes.core.timestep import TimeStep
@@ -14,6 +13,7 @@ from jaxframes.core.transform import Pair
 from jaxframes.deploy.packing import SCOPE
 from jaxframes.deploy.playback import Playback, Unseen
 from jaxframes.deploy.rings import with_ages
+from jaxframes.internals.queries import depends_on, inputs_needed, reduced
 from jaxframes.pipe.pipe import each_layer
 
 Noise = jax.Array | None  # What a policy is given in place of its key.
@@ -63,7 +63,7 @@ class Decisions:
 
     def commands(self, unseen: Unseen, memory: Memory, tape: PyTree) -> PyTree:
         """A dry step. Each command depends only on the rows of `tape` before its own."""
-        step = self.playback.step(unseen, *memory[:2], lambda n: _row(tape, n - 1), self.period)
+        step = self.playback.step(unseen, *memory[:2], lambda n: indexed(tape, n - 1), self.period)
         return step[2].commands
 
     def start(self, unseen: Unseen, reading: PyTree, noise: Noise) -> Memory:
@@ -78,7 +78,7 @@ class Decisions:
 
         def readings(count: jax.Array) -> PyTree:
             # Where only the last is used, an export can then drop the tape.
-            return select(count == self.period, reading, _row(tape, count - 1))
+            return select(count == self.period, reading, indexed(tape, count - 1))
 
         layers, timestep, _ = self.playback.step(unseen, *memory[:2], readings, self.period)
         return self._decide(unseen, layers, timestep, memory.policy_state, noise)
@@ -105,15 +105,15 @@ class Decisions:
             sent = self.playback.step(unseen, *memory[:2], lambda _: reading, 1)[2].length
             return jnp.where(self.playback.start(unseen, reading)[2] == 0, sent, 0)
 
-        period = constant_result(count, self.playback.unseen, self.memory, self.reading)
-        if not period:
+        period = reduced(count, self.playback.unseen, self.memory, self.reading)
+        if isinstance(period, tuple) or not period:
             timing = [x for x, layer in each_layer(self.playback.pipe) if not layer.effects.in_step]
             raise ValueError(
                 f"env has no fixed number of steps for each decision: among {timing}, it is "
                 "random, depends on the data, or a start takes steps. Build the controller from "
                 "a pipe with a fixed one, such as FrameSkip(4), or wrap that layer in SimOnly(...)."
             )
-        return period
+        return int(period)
 
     def _require_no_key(self, timestep: TimeStep) -> None:
         def run(key: jax.Array, timestep: TimeStep) -> None:
@@ -136,7 +136,7 @@ class Decisions:
         """Raises if a command depends on what a robot lacks."""
 
         def cycle(memory: Memory, unseen: Unseen, tape: PyTree, first: jax.Array) -> Pair:
-            last = _row(tape, -1), zeros_like(self.noise)
+            last = indexed(tape, -1), zeros_like(self.noise)
             new = jax.lax.cond(
                 first,
                 lambda: self.start(unseen, *last),
@@ -149,10 +149,6 @@ class Decisions:
         _require_none_needed(unseen)
         memory = with_ages(self.playback.on_robot, self.memory.layers, memory.layers), *memory[1:]
         return jax.tree.leaves(memory), jax.tree.leaves(tape)
-
-
-def _row(tape: Tree, index: Any) -> Tree:
-    return jax.tree.map(lambda rows: rows[index], tape)
 
 
 def _require_none_needed(needed: Unseen) -> None:

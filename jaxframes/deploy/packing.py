@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxframes.base.trees import PyTree, is_key, map_nodes, path_name
+from jaxframes.base.trees import PyTree, is_key, key_bits, map_nodes, path_name
 from jaxframes.streams.ring import History
 
 Packed = dict[str, jax.Array]  # A vector for each dtype, under its name.
@@ -21,7 +21,7 @@ class Packing:
     def __init__(self, like: PyTree, kept: list[bool] | None = None) -> None:
         self.leaves, self.structure = jax.tree.flatten(like)
         self.names = [path_name(path) for path, _ in jax.tree.leaves_with_path(like)]
-        self.raw = jax.eval_shape(lambda leaves: list(map(_raw, leaves)), self.leaves)
+        self.raw = jax.eval_shape(lambda leaves: list(map(key_bits, leaves)), self.leaves)
         # A ring's counters are at most 65,536, which float32 holds exactly.
         counter = jax.ShapeDtypeStruct((), np.float32)
         as_floats = map_nodes(
@@ -42,7 +42,7 @@ class Packing:
     def pack(self, tree: PyTree) -> Packed:
         leaves = self.structure.flatten_up_to(tree)
         return {
-            name: jnp.concatenate([_raw(leaves[i]).astype(name).ravel() for i in members])
+            name: jnp.concatenate([key_bits(leaves[i]).astype(name).ravel() for i in members])
             for name, members in self.groups.items()
         }
 
@@ -57,10 +57,6 @@ class Packing:
                         part = jax.random.wrap_key_data(part, impl=jax.random.key_impl(leaves[i]))
                 leaves[i] = part
         return self.structure.unflatten(leaves)
-
-
-def _raw(leaf: jax.Array) -> jax.Array:
-    return jax.random.key_data(leaf) if is_key(leaf) else leaf
 
 
 def _stored_dtype(leaf: jax.ShapeDtypeStruct) -> str:

@@ -21,9 +21,9 @@ from jaxframes.deploy.rings import oldest_first, with_known_counters
 from jaxframes.deploy.roles import Role, roles_of
 from jaxframes.pipe.base_layer import layers_of, start_shapes
 from jaxframes.pipe.batch import with_own_params
-from jaxframes.pipe.brief import ChoosesLevels
-from jaxframes.pipe.layer import Layer, layers_in, told
+from jaxframes.pipe.layer import Layer, layers_in, with_setup
 from jaxframes.pipe.pipe import Pipe
+from jaxframes.pipe.setup import ChoosesLevels
 from jaxframes.pipe.sim_only import on_robot
 from jaxframes.pipe.state import nest, unnest
 
@@ -156,7 +156,7 @@ class Playback:
             layers = layers_of(with_own_params(self.pipe.env, own), self.pipe.transforms)
         for depth, state in levels.items():
             chooser: Any = layers[depth - 1].transform
-            beneath = told(layers[depth - 2], level=chooser.level(state))
+            beneath = with_setup(layers[depth - 2], level=chooser.level(state))
             layers[: depth - 1] = list(layers_in(beneath))[::-1]
         return layers
 

@@ -1,7 +1,7 @@
 """What a robot must measure: the bare env's observation, and the entries that each sensor makes."""
 
 from jaxframes.base.trees import Path, PyTree, by_path, set_entry
-from jaxframes.deploy.roles import Role
+from jaxframes.deploy.roles import Role, passed_entries
 from jaxframes.pipe.pipe import Pipe
 
 Origin = tuple[int, Path]  # An index into `pipe.layers`, and an entry that this layer makes.
@@ -23,7 +23,7 @@ class Reading:
         self.sensors: dict[int, dict[Path, Path]] = {0: {}}
         for i, role in enumerate(roles, 1):
             if role is Role.SENSOR:
-                self.sensors[i] = layers[i].effects.passed_entries
+                self.sensors[i] = passed_entries(layers[i].effects)
         last = max(self.sensors)
         self.spec = layers[last].observation_spec
         self.places: dict[Origin, Path] = {}

@@ -2,9 +2,9 @@
 
 import enum
 
-from jaxframes.base.dataflow import within
 from jaxframes.base.trees import Path
 from jaxframes.deploy import refusals
+from jaxframes.internals.paths import within
 from jaxframes.pipe.effects import SENT, Effects
 from jaxframes.pipe.layer import AnyTransform, Layer
 from jaxframes.pipe.pipe import Pipe, each_layer
@@ -46,7 +46,7 @@ def roles_of(pipe: Pipe) -> list[Role]:
         elif role is Role.SENSOR:
             wanted = {at for at in wanted if at[0] != "observation"} | {
                 ("observation", *source)
-                for at, source in effects.passed_entries.items()
+                for at, source in passed_entries(effects).items()
                 if any(within(("observation", *at), place) for place in wanted)
             }
         elif role is Role.KEPT:
@@ -63,10 +63,13 @@ def _role(entry: AnyTransform, effects: Effects, wanted: set[Path], beneath_sens
     if entry.stage == "reset" or isinstance(entry, EpisodicLife | Levels) or effects.restarts:
         refusals.check_reset(entry, effects)
         return Role.RESET
-    # NoopReset may pool its last frames, which no reading can show.
-    if effects.only_sets_up(pools_frames=type(entry).init is NoopReset.init):
+    if _only_moves_the_start(entry, effects):
         return Role.RESET
-    refusals.check_simulator(entry, effects)
+    if effects.changes_backend(effects.init, effects.step):
+        raise ValueError(
+            f"env has {entry!r}, which changes the simulator's state or parameters, as no "
+            "controller can. Wrap it in SimOnly(...), so that it acts in the simulator alone."
+        )
     changed = {place[0] for place in wanted if not effects.always_passes(*place)}
     observes = not effects.always_passes("observation")
     if isinstance(entry, Rewrite) and observes and ("observation" in changed or not beneath_sensor):
@@ -74,3 +77,24 @@ def _role(entry: AnyTransform, effects: Effects, wanted: set[Path], beneath_sens
     if effects.in_step and effects.passes_action and not (changed or effects.edits_layers):
         return Role.BENEATH if beneath_sensor and observes else Role.PASSIVE
     return Role.KEPT
+
+
+def _only_moves_the_start(entry: AnyTransform, effects: Effects) -> bool:
+    shown = ("observation",)
+    # NoopReset may pool its last frames, which no reading can show.
+    picks = type(entry).init is NoopReset.init
+    picks |= effects.init.copies(shown, ("start", *shown), ("step", *shown))
+    runs_env = effects.steps_at_start or effects.init.calls["start"] != 1
+    moves = effects.changes_backend(effects.init) or (picks and runs_env)
+    steps = effects.num_steps == 1 and effects.passes_action and effects.passes("observation")
+    return moves and steps and not effects.changes_backend(effects.step)
+
+
+def passed_entries(effects: Effects) -> dict[Path, Path]:
+    """For each entry of the observation that a layer only passes on, the one that it was given."""
+    return {
+        at: source[2:]
+        for at, flow in effects.step.at("observation").items()
+        for source in flow.copies
+        if source and source[:2] == ("step", "observation") and len(flow.copies) == 1
+    }

@@ -5,7 +5,7 @@ import itertools
 import jax
 import jax.numpy as jnp
 
-from jaxframes.base.trees import PyTree, zeros_like
+from jaxframes.base.trees import PyTree, indexed, zeros_like
 from jaxframes.core.specs import shapes_of
 from jaxframes.deploy.decisions import Decisions, Memory, Noise
 from jaxframes.deploy.packing import Packed, Packing
@@ -39,16 +39,14 @@ class Ticks:
         old_tapes = [state[name] for name in self.tapes] or [x[None] for x in read]
         tapes = [rows.at[number].set(x) for rows, x in zip(old_tapes, read, strict=True)]
 
-        unseen, reading = (
-            zeros_like(decisions.playback.unseen),
-            self._whole(read, decisions.reading),
-        )
+        unseen = zeros_like(decisions.playback.unseen)
+        reading = self._whole(read, decisions.reading)
 
         def begin(memory: Memory) -> tuple[Packed, PyTree]:
             commands = decisions.commands(unseen, memory, zeros_like(decisions.tape))
             plan = None if self.plan is None else commands
             new = jnp.arange(len(phase)) == 0, plan, self.memory.pack(memory)
-            return self.packing.pack(new), jax.tree.map(lambda x: x[0], commands)
+            return self.packing.pack(new), indexed(commands, 0)
 
         def decide() -> tuple[Packed, PyTree]:
             # The policy is in both branches, so that in each the layers' flags are constants.
@@ -63,10 +61,10 @@ class Ticks:
             if self.plan is None:
                 tape = self._whole(tapes, decisions.tape)
                 commands = decisions.commands(unseen, self.memory.unpack(memory), tape)
-                rest, command = None, jax.tree.map(lambda x: x[number + 1], commands)
+                rest, command = None, indexed(commands, number + 1)
             else:
                 rest = jax.tree.map(lambda x: jnp.roll(x, -1, 0), plan)
-                command = jax.tree.map(lambda x: x[0], rest)
+                command = indexed(rest, 0)
             return self.packing.pack((jnp.roll(phase, 1), rest, memory)), command
 
         if period == 1:

@@ -4,17 +4,17 @@ import math
 
 from jaxframes.adapters.foreign import NO_LIMIT
 from jaxframes.base.trees import PyTree
-from jaxframes.core.env import Env, require_env
+from jaxframes.core.env import Env, as_pipe
 from jaxframes.core.statistics import is_learning
 from jaxframes.core.timestep import PLAYER, TimeStep, num_players
 from jaxframes.pipe.base_layer import start_shapes
 from jaxframes.pipe.pipe import Pipe
 
 
-def require_one_agent(env: Env) -> None:
+def require_one_agent(env: Pipe) -> None:
     if env.agents is not None:
         raise ValueError(f"env has the agents {env.agents}. Export a single-agent env.")
-    if (count := num_players(start_shapes(env.pipe().layers[-1])[1])) > 1:
+    if (count := num_players(start_shapes(env.layers[-1])[1])) > 1:
         raise ValueError(
             f"env is a game of {count} players with a reward each, but a trainer takes one reward. "
             "Put an Opponent into its pipe."
@@ -29,8 +29,7 @@ def one_reward(timestep: TimeStep) -> PyTree:
 
 
 def exportable(env: Env) -> Pipe:
-    require_env(env)
-    require_one_agent(env)
+    require_one_agent(pipe := as_pipe(env))
     if env.reset_mode == "next_step":
         raise ValueError(
             "env has AutoReset(mode='next_step'), but trainers expect a reset in the same step. "
@@ -42,7 +41,7 @@ def exportable(env: Env) -> Pipe:
             "would keep its own statistics, and each evaluation start new ones. Freeze them with "
             "jf.freeze, use the trainer's normalisation, or give to_gymnax a vectorised pipe."
         )
-    return env.pipe()
+    return pipe
 
 
 def most_substeps(pipe: Pipe) -> int:

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from jaxframes.core.env import Env, require_env
+from jaxframes.core.env import Env, as_pipe
 from jaxframes.export.exportable import require_one_agent
 from jaxframes.transforms.added_reset import with_reset
 
@@ -30,8 +30,7 @@ def to_gymnasium(env: Env) -> "PipeVectorEnv":
     """
     from jaxframes.export.vector_env import PipeVectorEnv  # Importing Gymnasium takes a while.
 
-    require_env(env)
-    require_one_agent(env)
+    require_one_agent(pipe := as_pipe(env))
     if env.num_envs is None:
         raise ValueError("env is a single env. Pass env.vectorize(num_envs), even for one.")
-    return PipeVectorEnv(with_reset(env.pipe(), "next_step"))
+    return PipeVectorEnv(with_reset(pipe, "next_step"))

@@ -16,8 +16,7 @@ from jaxframes.core.specs import Discrete, Spec, numpy_for
 from jaxframes.export.episode_log import EpisodeLog, counted_ending, finished_episode
 from jaxframes.export.exportable import exportable, most_substeps, one_reward, with_base_params
 from jaxframes.pipe.base_layer import start_shapes
-from jaxframes.pipe.pipe import Pipe, known_time_limit, with_transforms
-from jaxframes.pipe.restarts import joins_episodes
+from jaxframes.pipe.pipe import Pipe, with_transforms
 from jaxframes.pipe.state import PipeState
 from jaxframes.transforms.added_reset import before_reset, with_reset
 from jaxframes.transforms.episode import EpisodeStats, TimeLimit
@@ -77,13 +76,18 @@ class GymnaxExport:
     def __init__(self, pipe: Pipe, step_values: int, keeps_final: bool, logs: bool) -> None:
         if logs and "episode_return" not in start_shapes(pipe.layers[-1])[1].info:
             # As near the env as it can be, and still see whole episodes.
-            at = max((i for i, x in enumerate(pipe.layers) if i and joins_episodes(x)), default=0)
+            at = max(
+                (i for i, x in enumerate(pipe.layers) if i and x.effects.joins_episodes), default=0
+            )
             counted = *pipe.transforms[:at], EpisodeStats(), *pipe.transforms[at:]
             pipe = with_transforms(pipe, counted)
         self._pipe, self._step_values = pipe, step_values
         self._keeps_final, self._logs = keeps_final, logs
         self.name = env_label(pipe.env)
-        self.default_params = ExportParams(known_time_limit(pipe) or NO_LIMIT, pipe.params)
+        # A layer may join episodes without saying how long that makes them.
+        silent = (x for x in pipe.layers[1:] if "time_limit" not in x.transform.attributes(x.inner))
+        is_known = pipe.time_limit and not any(x.effects.joins_episodes for x in silent)
+        self.default_params = ExportParams(pipe.time_limit if is_known else NO_LIMIT, pipe.params)
 
     def __deepcopy__(self, memo: object) -> "GymnaxExport":
         # The pipe never changes, and its backend may not survive a copy.
@@ -101,7 +105,8 @@ class GymnaxExport:
         # Left as it was, it must not cut short an env whose own limit was raised.
         limit = TimeLimit(numpy_for(asked).where(asked == usual, NO_LIMIT, asked))
         pipe = with_reset(before_reset(pipe, limit))
-        return pipe.pipe(EpisodeLog(counted_ending(pipe))) if self._logs else pipe
+        log = [EpisodeLog(counted_ending(pipe))] * self._logs
+        return with_transforms(pipe, (*pipe.transforms, *log))
 
     def _one_key(self, key: Any) -> jax.Array:
         batch = np.shape(key) if is_key(key) else np.shape(key)[:-1]
@@ -152,7 +157,7 @@ def _with_longer_limits(pipe: Pipe, asked: int | jax.Array, usual: int) -> Pipe:
     """The pipe with its own time limits raised, if more steps than `usual` are `asked` for."""
     if usual == NO_LIMIT or (not checks.is_traced(asked) and asked <= usual):
         return pipe
-    if any(map(joins_episodes, pipe.layers[1:])):  # Its episodes' limits are part of the task.
+    if any(x.effects.joins_episodes for x in pipe.layers[1:]):  # Those limits are the task's.
         return pipe
     substeps = most_substeps(pipe)
 

@@ -12,11 +12,11 @@ from gymnasium.vector.utils import batch_space, iterate
 
 from jaxframes.adapters.gymnasium_spaces import plain, space_tree, to_space
 from jaxframes.base import checks
-from jaxframes.base.trees import PyTree, by_path, is_key, path_name
+from jaxframes.base.trees import PyTree, by_path, key_bits, path_name
 from jaxframes.core.timestep import TimeStep
 from jaxframes.export.exportable import one_reward
-from jaxframes.pipe.masked import reset_by_keys, restarted
-from jaxframes.pipe.pipe import Pipe
+from jaxframes.pipe.masked import reset_some, restarted
+from jaxframes.pipe.pipe import Pipe, start_each
 from jaxframes.transforms.auto_reset import FINAL_MASK
 
 
@@ -50,12 +50,16 @@ class PipeVectorEnv(VectorEnv):
             raise ValueError(f"options has {unknown}, which a pipe cannot take. Remove them.")
         own_keys = self._seeded(seed)
         self._key, key = jax.random.split(self._key)
+        key = key if own_keys is None else own_keys
         if options:
-            last, mask = (self._started(), self._timestep), options["reset_mask"]
-            self.state, self._timestep = reset_by_keys(self.pipe, key, *last, mask, own_keys)
+            self.pipe.batch.require_device("it cannot reset only some", "Leave out reset_mask")
+            mask = checks.flags("mask", options["reset_mask"], (self.num_envs,))
+            started = reset_some(self.pipe, key, self._started(), self._timestep, mask)
+        elif seed is None and self.state is not None:
+            started = restarted(self.pipe, key, self.state)
         else:
-            kept = self.state if seed is None else None
-            self.state, self._timestep = restarted(self.pipe, key, kept, own_keys)
+            started = start_each(self.pipe, key, None, {})
+        self.state, self._timestep = started
         return self._observation(self._timestep.observation), _mask(self._timestep)
 
     def _seeded(self, seed: Any) -> jax.Array | None:
@@ -125,7 +129,7 @@ def _entries(info: dict[str, Any], present: np.ndarray) -> dict[str, Any]:
         if entry is None:
             continue
         if isinstance(entry, jax.Array | np.ndarray):
-            entries[name] = np.array(jax.random.key_data(entry) if is_key(entry) else entry)
+            entries[name] = np.array(key_bits(entry))
         else:
             leaves = {path_name(path): x for path, x in jax.tree.leaves_with_path(entry)}
             entries[name] = _entries(entry if isinstance(entry, dict) else leaves, present)

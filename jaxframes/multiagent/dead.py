@@ -12,7 +12,6 @@ from jaxframes.core.transform import Key, StepTransform
 from jaxframes.multiagent.members import agents_of
 from jaxframes.pipe.base_layer import start_shapes
 from jaxframes.pipe.layer import layers_in
-from jaxframes.pipe.restarts import joins_episodes
 from jaxframes.transforms.trial import EPISODE_DONE, EPISODE_TERMINATED, episode_endings
 
 
@@ -42,14 +41,13 @@ class ZeroDeadAgents(StepTransform):
         agents_of(env, self)
         get_entry(start_shapes(env)[1].info, ("agent_done",))
         is_seen = bool(episode_endings(start_shapes(env)[1]))
-        # Tracing would break the Python branches that people add when they debug without jit.
         for layer in [] if jit_is_off() else list(layers_in(env))[:-1]:
-            if joins_episodes(layer) and not is_seen:
+            if layer.effects.joins_episodes and not is_seen:
                 raise ValueError(
                     f"{self!r} cannot see where {layer.transform!r} starts an episode, and would "
                     "zero its first observations. Put it before that transform."
                 )
-            is_seen &= layer.effects.num_substeps == 1 and not joins_episodes(layer)
+            is_seen &= layer.effects.num_substeps == 1 and not layer.effects.joins_episodes
 
     def observation_spec(self, env: Env) -> PyTree:
         spec = env.observation_spec

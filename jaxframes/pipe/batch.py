@@ -9,23 +9,24 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jaxframes.base import checks
 from jaxframes.base.keys import EnvKey
 from jaxframes.base.meshes import is_explicit, resharded
 from jaxframes.base.module import Module, join_arrays, split_arrays
-from jaxframes.base.trees import PyTree, Tree, as_arrays, leaf_name, nodes
+from jaxframes.base.trees import PyTree, Tree, as_arrays, nodes
 from jaxframes.core.env import Env, env_label
 from jaxframes.core.statistics import Pooled, is_learning, pooling, put_shared, take_shared
 from jaxframes.core.timestep import TimeStep
 from jaxframes.core.transform import Pair
 from jaxframes.pipe.base_layer import layers_of
-from jaxframes.pipe.brief import Brief
-from jaxframes.pipe.layer import AnyTransform, Layer
+from jaxframes.pipe.layer import AnyTransform, Brief, Layer
 from jaxframes.pipe.state import PipeState, nest, unnest
 
 ENV_AXIS = "jaxframes_envs"
 # What each env runs: `(outermost layer, key, nested state, inputs) -> (nested state, timestep)`.
 StepFn = Callable[[Layer, jax.Array, Pair, PyTree], tuple[Pair, TimeStep]]
-Call = tuple[StepFn, jax.Array, PyTree, jax.Array | bool]  # With the key, inputs and `counted`.
+# That function, one key to split or a key for each env, the inputs, and whose samples count.
+Call = tuple[StepFn, jax.Array, PyTree, jax.Array | bool]
 
 
 class OneEnv(Module):
@@ -59,7 +60,7 @@ class OneEnv(Module):
     def run(
         self, env: Env, transforms: Sequence[AnyTransform], state: PipeState | None, call: Call
     ) -> tuple[PipeState, TimeStep]:
-        """`counted` says, for all envs or for each, whether running statistics take its samples."""
+        """Builds the layers, and makes the call for each env. At a first start `state` is None."""
         if is_learning(transforms) or not nodes(transforms, Pooled):  # A frozen pipe runs anywhere.
             _require_bound(self.user_axes)
         # Passed in, since shard_map cannot close over frozen statistics that lie on a mesh.
@@ -78,14 +79,13 @@ class OneEnv(Module):
             return _but_frozen(new, statistics, pooled), (unnest(nested, len(transforms)), timestep)
 
         states, statistics = (None, ()) if state is None else (state[:2], state.statistics)
-        shared = statistics, arrays, key
+        # Only running statistics need the axis's name, which hinders JAX's search for a NaN.
+        shared, name = (statistics, arrays, key), ENV_AXIS if is_learning(transforms) else None
         per_env = key, None, counted, states, inputs, self.params
-        statistics, ((env_state, own), timestep) = self._map(run_one, shared, per_env)
+        statistics, ((env_state, own), timestep) = self._map(run_one, shared, per_env, name)
         return PipeState(env_state, own, statistics), timestep
 
-    def _map(
-        self, fn: Callable[..., Pair], shared: tuple[PyTree, ...], per_env: tuple[PyTree, ...]
-    ) -> Pair:
+    def _map(self, fn: Callable[..., Pair], shared: PyTree, per_env: PyTree, name: Any) -> Pair:
         """Maps `fn(shared, per_env)`, which returns such a pair too, over the envs."""
         return fn(shared, per_env)
 
@@ -127,13 +127,12 @@ class Batch(OneEnv):
             per_env[i] = old if per_env[i] is None else per_env[i]
         return shared, self._replace(params=per_env)
 
-    def _map(
-        self, fn: Callable[..., Pair], shared: tuple[PyTree, ...], per_env: tuple[PyTree, ...]
-    ) -> Pair:
+    def _map(self, fn: Callable[..., Pair], shared: PyTree, per_env: PyTree, name: Any) -> Pair:
         key, _, counted, *rest = per_env
-        keys, numbers = jax.random.split(key, self.size), jnp.arange(self.size, dtype=jnp.uint32)
+        numbers = None if key.ndim else jnp.arange(self.size, dtype=jnp.uint32)
+        keys = key if key.ndim else jax.random.split(key, self.size)
         per_env = keys, numbers, jnp.broadcast_to(counted, self.size), *rest
-        mapped = jax.vmap(fn, (None, 0), (None, 0), axis_name=ENV_AXIS)
+        mapped = jax.vmap(fn, (None, 0), (None, 0), axis_name=name)
         if self.mesh is None:
             return mapped(shared, per_env)
         mesh, specs = self.mesh, (PartitionSpec(), PartitionSpec(self.mesh_axes))
@@ -186,26 +185,18 @@ def _mesh_axes(sharding: Mesh | NamedSharding | None, size: int) -> tuple[Mesh, 
 
 def split_params(own: PyTree, given: PyTree, size: int) -> tuple[PyTree, list[Any]]:
     """Splits `given` into parameters that all envs share and leaves that have an env axis."""
-    paths, structure = jax.tree.flatten_with_path(own)
-    try:
-        leaves = structure.flatten_up_to(given)
-    except ValueError as error:
-        raise ValueError(
-            f"params has the structure {jax.tree.structure(given)}, but env.params has "
-            f"{structure}. Start from env.params, and replace the leaves that differ."
-        ) from error
     shared, per_env = [], []
-    for (path, default), leaf in zip(paths, leaves, strict=True):
+    for name, default, leaf in checks.like_params("params", given, own):
         leaf = jnp.asarray(leaf) if isinstance(leaf, list | tuple) else leaf
         shape, one = jnp.shape(leaf), jnp.shape(default)
         if shape not in (one, (size, *one)):
             raise ValueError(
-                f"{leaf_name('params', path)} has shape {shape}. Pass {(size, *one)} for a value "
+                f"{name} has shape {shape}. Pass {(size, *one)} for a value "
                 f"per env, or {one} for one that all share."
             )
         shared.append(leaf if shape == one else default)
         per_env.append(None if shape == one else leaf)
-    return structure.unflatten(shared), per_env
+    return jax.tree.structure(own).unflatten(shared), per_env
 
 
 def with_own_params(env: Env, per_env: Sequence[jax.Array | None]) -> Env:

@@ -4,47 +4,27 @@ from typing import NoReturn
 
 import jax
 
-from jaxframes.base.dataflow import within
 from jaxframes.base.module import modules_in
+from jaxframes.base.ownership import package_of
 from jaxframes.base.trees import Path, by_path
 from jaxframes.core.capabilities import OnImages
 from jaxframes.core.specs import describe, shapes_of
 from jaxframes.core.stream import Part
-from jaxframes.core.transform import StepTransform
+from jaxframes.core.timestep import FLAGS
+from jaxframes.internals.paths import within
+from jaxframes.pipe.effects import DECISION, Effects
 from jaxframes.pipe.layer import AnyTransform, Layer, layers_in
 
 BEFORE_RESET = "or put it before AutoReset"
 
 
-class MissedDuty(ValueError):
-    """A transform's own fault, which `check_transform` reports as such."""
-
-
-def _is_ours(entry: AnyTransform) -> bool:
-    """The library's own transforms are known to do their duties, and tracing takes time."""
-    return all(type(x).__module__.startswith("jaxframes.") for x in modules_in(entry))
-
-
-def with_restarts(entry: AnyTransform, layer: Layer) -> AnyTransform:
-    """`entry`, made to start anew at each reset beneath it, if it would show an old episode.
-
-    State that reaches the reward may be meant to last, as an exploration bonus is, and is refused.
-    """
-    is_plain = isinstance(entry, StepTransform) and type(entry).step is StepTransform.step
-    if not (is_plain and layer.inner.reset_mode) or entry.stage:
-        return entry
-    if type(entry).__module__.startswith("jaxframes."):  # A user's stream in it must mend itself.
-        return entry
-    effects = layer.effects
-    needs_restarts = effects.carries_on_after_a_reset and "own" not in effects.needed_fields(
-        [("reward",)]
-    )
-    return entry._replace(_is_restarted=True) if needs_restarts else entry
+class MissedDuty(ValueError, AssertionError):
+    """A transform's own fault: a bad argument to `pipe`, and a failure of `check_transform`."""
 
 
 def require_duties_done(entry: AnyTransform, layer: Layer) -> None:
-    if _is_ours(entry):
-        return
+    if all(package_of(type(x)) == "jaxframes" for x in modules_in(entry)):
+        return  # Our own are known to do them, and tracing takes time.
 
     def refuse(fault: str, fix: str) -> NoReturn:
         raise MissedDuty(f"{entry!r} {fault}. {fix}.")
@@ -54,25 +34,61 @@ def require_duties_done(entry: AnyTransform, layer: Layer) -> None:
     if shown != declared and given == shapes_of(layer.inner.observation_spec):
         fault = f"starts with the observation {describe(shown)}, but declares {describe(declared)}"
         refuse(fault, "Return its spec from observation_spec(env), or a stream's output_spec")
-    if effects.changes_observation_only_in_steps:
+    if _maps_only_steps(effects):
         refuse("changes the observation of each step, but not the first", "Change it in start too")
-    if entries := effects.entries_missing_at_start:
+    first, later = ({at[0] for at in run.at("info")} for run in (effects.init, effects.step))
+    if entries := sorted(later - first, key=str):
         refuse(f"adds {entries} to info in steps alone", "Add zeros of the same shape in start")
     if not layer.inner.reset_mode:
         return
-    if effects.decides_timing:
+    if _decides_timing(effects):
         refuse("steps, restarts or ends its env after the reset", "Put it before AutoReset")
     if layer.reset_mode == "same_step" and effects.forgets_final_observation:
         refuse("changes observation but not final_observation", f"Change both, {BEFORE_RESET}")
-    if effects.forgets_final_mask:
+    has_final_mask = "final_action_mask" in layer.inner_shapes[1].info
+    if has_final_mask and effects.passes("info", "final_action_mask") > effects.passes(
+        "action_mask"
+    ):
         fault = "changes action_mask but not info['final_action_mask']"
         refuse(fault, f"Change both, {BEFORE_RESET}")
-    if entry.stage != "statistics" and effects.carries_on_after_a_reset:
+    leaks = effects.memory and effects.leaks_into([*DECISION, ("reward",)])
+    if entry.stage != "statistics" and (leaks or effects.starts_apart):
         refuse(
             "stands after AutoReset, where only its first episode would start properly",
-            f"Restart it with jnp.where(first, ...), {BEFORE_RESET}. For state that is to outlast "
-            "episodes, make it Lasting",
+            "To forget at each episode, restart it with jnp.where(timestep.first, ...), "
+            f"{BEFORE_RESET}. To last across episodes, subclass jf.Lasting and put it before "
+            "AutoReset, or for running statistics subclass jf.Normalizer or jf.Pooled",
         )
+
+
+def require_restart_fits(layer: Layer) -> None:
+    """Raises unless a `Lasting` transform's `restart` gives the shapes that its `init` does."""
+    run, given = layer.effects.run, layer.effects.given
+    first, later = jax.eval_shape(lambda x: (run("init", x), run("restart", x)), given)
+    for part in first:
+        if jax.tree.flatten(first[part]) != jax.tree.flatten(later[part]):
+            raise ValueError(
+                f"{layer.transform!r} gives the {'state' if part == 'own' else part} "
+                f"{describe(first[part])} from init, but {describe(later[part])} from restart. "
+                "Return the same structure, shapes and dtypes from both."
+            )
+
+
+def _maps_only_steps(effects: Effects) -> bool:
+    """Whether a layer maps each step's observation by itself, and shows the first as it is."""
+    return effects.in_step and any(
+        flow.copies == {None}
+        and flow.reads == {("step", "observation", *at)}
+        and effects.init.copies(("observation", *at), ("start", "observation", *at))
+        for at, flow in effects.step.at("observation").items()
+    )
+
+
+def _decides_timing(effects: Effects) -> bool:
+    """Whether a layer does what only one before the reset can. One that shows starts may end."""
+    flags = effects.step.reads("terminated") | effects.step.reads("truncated")
+    ends = effects.passes("first") and any(at[1] not in FLAGS for at in flags)
+    return ends or effects.restarts or effects.num_substeps > 1 or effects.steps_at_start
 
 
 def require_image_axes(entry: AnyTransform, layer: Layer) -> None:

@@ -1,10 +1,10 @@
 """Takes running statistics out of a state, and fixes a pipe or a transform to them."""
 
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from jaxframes.base.trees import PyTree, new_buffers, nodes
 from jaxframes.core.env import Env
-from jaxframes.core.statistics import Pooled, Shared, with_statistics
+from jaxframes.core.statistics import Shared, refuse_own_statistics, with_statistics
 from jaxframes.pipe.base_layer import start_shapes
 from jaxframes.pipe.state import PipeState
 
@@ -47,20 +47,9 @@ def freeze(env: Freezable, statistics: PyTree) -> Freezable:
     >>> evaluation = jf.freeze(pipe, jf.get_statistics(state))
     >>> on_robot = jf.freeze(jf.Normalize(), jf.get_statistics(state))
     """
-    _refuse_unpooled(env)
+    refuse_own_statistics(getattr(env, "transforms", [env]), "freeze cannot stop them")
     # Copied, so that donating the state that they came from does not delete them.
     frozen = with_statistics(env, new_buffers(statistics))
     if isinstance(frozen, Env):
         start_shapes(frozen.pipe().layers[-1])  # So that statistics of another shape fail now.
     return frozen
-
-
-def _refuse_unpooled(transform: Any) -> None:
-    parts = getattr(transform, "transforms", ())
-    for part in parts:
-        _refuse_unpooled(part)
-    if getattr(transform, "stage", None) == "statistics" and not nodes(transform, Pooled):
-        raise ValueError(
-            f"{transform!r} has stage='statistics', but keeps them in its own state, where freeze "
-            "cannot stop them. Make it a subclass of jf.Normalizer or jf.Pooled."
-        )

@@ -14,11 +14,11 @@ from typing import NoReturn
 import jax
 
 from jaxframes.base import checks
-from jaxframes.base.tracing import silently
 from jaxframes.base.trees import PyTree, repeated
 from jaxframes.core.env import Env
 from jaxframes.core.specs import neutral
 from jaxframes.core.timestep import TimeStep
+from jaxframes.internals.partial_runs import silently
 from jaxframes.pipe.base_layer import layers_of
 from jaxframes.pipe.batch import Batch, Call
 from jaxframes.pipe.layer import AnyTransform
@@ -87,7 +87,8 @@ class HostBatch(Batch):
 
         def over(state: PipeState | None, shown: TimeStep) -> tuple[PipeState, TimeStep]:
             showing = Batch(self.size, jax.tree.leaves(shown), None)
-            return showing.run(env._replace(params=shown), transforms, state, call)
+            again = call[0], jax.random.clone(call[1]), *call[2:]  # Both passes must draw alike.
+            return showing.run(env._replace(params=shown), transforms, state, again)
 
         if state is None:
             run, (tickets, shown) = functools.partial(over, None), env.reset_all(call[1])
@@ -95,8 +96,7 @@ class HostBatch(Batch):
             unsent, blank = repeated((neutral(env.action_spec), env.blank()), self.size)
             tickets, report = split_report(state.env)
             run = functools.partial(over, state._replace(env=join_report(unsent, report)))
-            reason = "the actions for an env on the host are found in a pass of their own"
-            action = silently(lambda: split_report(run(blank)[0].env)[0], reason)
+            action = silently(lambda: split_report(run(blank)[0].env)[0], _require_pure_actions)
             tickets, shown = env.step_all(tickets, jax.lax.stop_gradient(action))
         state, timestep = run(shown)
         return state._replace(env=join_report(tickets, split_report(state.env)[1])), timestep
@@ -104,3 +104,17 @@ class HostBatch(Batch):
 
 def _refuse(what: str, fix: str) -> NoReturn:
     raise ValueError(f"This env runs on the host, all of its batch at once, so {what}. {fix}.")
+
+
+def _require_pure_actions(primitives: set[str]) -> None:
+    reason = "the actions for an env on the host are found in a pass of their own"
+    if "io_callback" in primitives:
+        raise ValueError(
+            f"A transform takes an action from an io_callback, but {reason}, so it would be called "
+            "twice. Call it in the policy."
+        )
+    if primitives & {"get", "swap", "freeze"}:
+        raise ValueError(
+            f"A transform passes an action through a jax.Ref, but {reason}, which drops writes. "
+            "Write it with x.at[...].set, or do it in the policy."
+        )

@@ -1,13 +1,13 @@
 """An env seen through one transform. A pipe is a nest of these."""
 
 import functools
-from collections.abc import Callable, Iterator
-from typing import Any, Self
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, Self
 
 import jax
 
 from jaxframes.base import checks
-from jaxframes.base.tracing import exit_with
+from jaxframes.base.keys import EnvKey
 from jaxframes.base.trees import PyTree, as_arrays, new_containers, zero_where
 from jaxframes.core.env import Env
 from jaxframes.core.lasting import Lasting
@@ -15,18 +15,31 @@ from jaxframes.core.statistics import Pooled, with_sample_axes
 from jaxframes.core.stream import StreamTransform
 from jaxframes.core.timestep import TimeStep, canonical
 from jaxframes.core.transform import Pair, Transform
-from jaxframes.pipe.brief import Brief, ChoosesLevels
+from jaxframes.internals.partial_runs import exit_with
 from jaxframes.pipe.effects import Effects
 from jaxframes.pipe.on_observation import OnObservation
 from jaxframes.pipe.per_agent import grouped_entries
 from jaxframes.pipe.relay import needs_relay, step_with_relay
 from jaxframes.pipe.report import Report
+from jaxframes.pipe.setup import ChoosesLevels, Setup
 from jaxframes.pipe.state import report_in, unnest, with_report
 
 INHERITED = ("agents", "groups", "reset_mode", "time_limit")
 AnyTransform = Transform | StreamTransform
 # Stands for an env: `(the kind of call, what that is given) -> (state, timestep)`.
 Answer = Callable[[str, PyTree], tuple[PyTree, TimeStep]]
+
+
+class Brief(NamedTuple):
+    """What goes down the layers beside the key and the action."""
+
+    setup: Setup = Setup()
+    # By its layer's depth, each `Lasting` transform's state after the last episode.
+    previous_states: Mapping[int, PyTree] = {}
+    report: Report | None = None  # What a start goes on reporting from.
+    # By depth, the result that a layer's step must repeat, or None to stop after it.
+    relay: Mapping[int, tuple[Pair, TimeStep] | None] = {}
+    key_origin: EnvKey | None = None  # In a batch, where this env's key came from.
 
 
 class Layer(Env[Pair]):
@@ -46,7 +59,8 @@ class Layer(Env[Pair]):
         self.inner: Any = inner
         self.transform = transform
         self.depth: int = inner.depth + 1 if isinstance(inner, Layer) else 1
-        self.lasts: bool = isinstance(transform, Lasting) or lasts(inner)
+        lasts_beneath = isinstance(inner, Layer) and inner.lasts
+        self.lasts: bool = isinstance(transform, Lasting) or lasts_beneath
         changed, known = transform.attributes(inner), [*INHERITED, "draws_each_episode"]
         if unknown := sorted(set(changed) - {*known, "grouped_entries"}):
             raise ValueError(
@@ -91,18 +105,13 @@ class Layer(Env[Pair]):
     @functools.cached_property
     def start_shapes(self) -> tuple[Pair, TimeStep]:
         """The shapes of what `init` returns, found without tracing the layers beneath again."""
-        return self.shapes_after(None)
 
-    def shapes_after(self, own: PyTree) -> tuple[Pair, TimeStep]:
-        """The same for a restart, after an episode that left the transform's state as `own[0]`."""
-
-        def start(answer: tuple[PyTree, TimeStep], own: PyTree) -> tuple[Pair, TimeStep]:
-            left = {self.depth + 1: own[0]} if own else {}
-            layer = Layer(_StandIn(self.inner, lambda *_: answer, left), self.transform)
+        def start(answer: tuple[PyTree, TimeStep]) -> tuple[Pair, TimeStep]:
+            layer = Layer(self.stand_in(lambda *_: answer), self.transform)
             ((inner, _), own), timestep = layer.init(jax.random.key(0))
             return (inner, own), timestep
 
-        return jax.eval_shape(start, self.inner_shapes, own)
+        return jax.eval_shape(start, self.inner_shapes)
 
     @property
     def inner_shapes(self) -> tuple[PyTree, TimeStep]:
@@ -110,7 +119,7 @@ class Layer(Env[Pair]):
 
     def stand_in(self, answer: Answer) -> "Layer":
         """Looks like the env beneath, but never runs it, so that the transform is traced alone."""
-        return _StandIn(self.inner, answer, {})
+        return _StandIn(self.inner, answer)
 
     @property
     def backend(self) -> Any:
@@ -129,98 +138,86 @@ class Layer(Env[Pair]):
     def backend_params(self, state: Pair) -> PyTree:
         env = self.inner
         if isinstance(self.transform, ChoosesLevels):
-            env = told(env, level=self.transform.level(state[1]))
+            env = with_setup(env, level=self.transform.level(state[1]))
         return env.backend_params(state[0])
 
-    def with_params(self, params: PyTree) -> Self:
-        return self.with_brief(self.brief._replace(params=params))
+    def with_params(self, params: PyTree) -> "Layer":
+        return with_setup(self, params=params)
 
     @property
     def lasting_transform(self) -> Lasting:
-        """The outermost one, where there is any."""
+        """The outermost `Lasting` transform in this layer or beneath it. There must be one."""
         return next(x.transform for x in layers_in(self) if isinstance(x.transform, Lasting))
 
-    @property
+    @functools.cached_property
     def brief(self) -> Brief:
         return self.inner.brief
 
-    def with_brief(self, brief: Brief) -> Self:
-        return self._replace(inner=self.inner.with_brief(brief))
+    def with_brief(self, **changes: Any) -> Self:
+        return self._replace(inner=self.inner.with_brief(**changes)) if changes else self
+
+    def lasting_states(self, state: Pair) -> dict[int, PyTree]:
+        """By its layer's depth, the part of `state` that each `Lasting` transform owns."""
+        pairs = zip(layers_in(self), unnest(state, self.depth - 1)[1][::-1], strict=False)
+        return {layer.depth: own for layer, own in pairs if isinstance(layer.transform, Lasting)}
 
     def following(self, state: Pair) -> Self:
         """A copy whose `init` starts the episode that follows `state`."""
-        pairs = zip(layers_in(self), unnest(state, self.depth - 1)[1][::-1], strict=False)
-        left = {layer.depth: own for layer, own in pairs if isinstance(layer.transform, Lasting)}
-        report = report_in(state, self.depth)
-        if not (left or report):
+        previous, report = self.lasting_states(state), report_in(state, self.depth)
+        if not (previous or report):
             return self
-        return self.with_brief(self.brief._replace(left=left, report=report))
+        return self.with_brief(previous_states=previous, report=report)
 
     def init(self, key: jax.Array) -> tuple[Pair, TimeStep]:
-        brief = self.brief
-        if brief.report and brief.report.counts_at(self.depth):
-            count: Any = (report := brief.report.for_next_episode()).episodes
-            # What earlier episodes left would depend on the policy and on the batch.
-            brief = brief._replace(report=report, left=brief.left if count.key is None else {})
-            key = count.key_for(0, key)
-        state, timestep = self._start(key, brief)
-        state = jax.tree.map(as_arrays, state)
-        if brief.report and brief.report.env_state:  # A start's own steps do not replace it.
-            report = report_in(state, self.depth)._replace(env_state=brief.report.env_state)
+        previous, report = self.brief.previous_states, self.brief.report
+        if isinstance(self.transform, Lasting) and self.depth in previous:
+            state, timestep = self.transform.restart(self.inner, key, previous[self.depth])
+        else:
+            state, timestep = self.transform.init(self.inner, key)
+        state, timestep = jax.tree.map(as_arrays, state), canonical(timestep)
+        if report and report.env_state:  # A start's own steps do not replace it.
+            report = report_in(state, self.depth)._replace(env_state=report.env_state)
             state = with_report(state, self.depth, report)
-        timestep = canonical(timestep)
-        if self.depth > 1:
-            timestep = timestep._replace(final_observation=timestep.observation)
-        return state, timestep
+        return state, timestep._replace(final_observation=timestep.observation)
 
     def step(self, key: jax.Array, state: Pair, action: PyTree) -> tuple[Pair, TimeStep]:
-        relay: Any = self.brief.relay
-        is_relayed = relay is not None and relay.depth == self.depth
-        if is_relayed and relay.result:
-            return relay.result
-        if (report := report_in(state, self.depth)) and report.counts_at(self.depth):
-            key = report.episodes.key_for(report.episodes.steps + 1, key)
-        state, timestep = self._step(key, state, action, report)
-        state, timestep = jax.tree.map(as_arrays, state), self._completed(canonical(timestep))
-        if report:
-            report, timestep = report_in(state, self.depth).after_step(self.depth, timestep)
+        if repeated := self.brief.relay.get(self.depth):
+            return repeated
+        if (report_in(state, self.depth) or self.inner.lasts) and needs_relay(self):
+            state, timestep = step_with_relay(self, key, state, action)
+        else:
+            state, timestep = self.transform.step(self.inner, key, state, action)
+        if self.reset_mode != "same_step":
+            timestep = timestep._replace(final_observation=timestep.observation)
+        return self._completed(state, timestep)
+
+    def _completed(self, state: Pair, timestep: TimeStep) -> tuple[Pair, TimeStep]:
+        """Makes arrays of what a step gave, and shows it to the report and the relay."""
+        state, timestep = jax.tree.map(as_arrays, state), canonical(timestep)
+        if self.inner.reset_mode == "next_step":
+            timestep = timestep._replace(reward=zero_where(~timestep.valid, timestep.reward))
+        if report := report_in(state, self.depth):
+            report, timestep = report.after_step(self, state, timestep)
             state = with_report(state, self.depth, report)
-        if is_relayed:
+        if self.depth in self.brief.relay:
             exit_with((state, timestep))
         return state, timestep
 
-    def _completed(self, timestep: TimeStep) -> TimeStep:
-        """Does for a transform what follows from its place in the pipe."""
-        if self.depth > 1 and self.reset_mode != "same_step":
-            timestep = timestep._replace(final_observation=timestep.observation)
-        if self.inner.reset_mode == "next_step":
-            timestep = timestep._replace(reward=zero_where(~timestep.valid, timestep.reward))
-        return timestep
-
-    def _start(self, key: jax.Array, brief: Brief) -> tuple[Pair, TimeStep]:
-        env = self.inner if brief is self.brief else self.inner.with_brief(brief)
-        if isinstance(self.transform, Lasting) and self.depth in brief.left:
-            return self.transform.restart(env, key, brief.left[self.depth])
-        return self.transform.init(env, key)
-
-    def _step(
-        self, key: jax.Array, state: Pair, action: PyTree, report: Report | None
-    ) -> tuple[Pair, TimeStep]:
-        if (report or self.inner.lasts) and needs_relay(self):
-            return step_with_relay(self, key, state, action)
-        return self.transform.step(self.inner, key, state, action)
-
 
 class _StandIn(Layer):
-    """Its calls are "step", "edit", "start", and "blind start" where it follows no state."""
+    """An env whose calls go to `answer`, as "step", "edit", "start" or "blind start".
 
-    def __init__(self, inner: Env, answer: Answer, left: dict[int, PyTree]) -> None:
+    A blind start is one that follows no state.
+    """
+
+    def __init__(self, inner: Env, answer: Answer) -> None:
         super().__init__(inner, Transform())
-        self.answer, self.left, self.lasts, self.follows = answer, left, False, False
+        self.answer, self.lasts, self.follows = answer, False, False
 
-    @property
+    @functools.cached_property
     def brief(self) -> Brief:
-        return self.inner.brief._replace(left=self.left)
+        """It adds a level, so a state that was left at some depth would reach the wrong layer."""
+        return self.inner.brief._replace(previous_states={})
 
     def init(self, key: jax.Array) -> tuple[Pair, TimeStep]:
         inner, timestep = self.answer("start" if self.follows else "blind start", ())
@@ -237,9 +234,9 @@ class _StandIn(Layer):
         self.answer("edit", backend_state)
         return super().with_backend_state(state, backend_state)
 
-    def with_brief(self, brief: Brief) -> Self:
-        self.answer("edit", brief)
-        return super().with_brief(brief)
+    def with_brief(self, **changes: Any) -> Self:
+        self.answer("edit", changes)
+        return super().with_brief(**changes)
 
 
 def as_layer(env: Env) -> Layer:
@@ -248,9 +245,9 @@ def as_layer(env: Env) -> Layer:
     return env
 
 
-def told(env: Env, **changes: Any) -> Layer:
-    """`env`, with these fields of its brief replaced."""
-    return as_layer(env).with_brief(as_layer(env).brief._replace(**changes))
+def with_setup(env: Env, **changes: Any) -> Layer:
+    """A copy of the layer `env`, whose bare env runs with these fields of its `Setup` replaced."""
+    return as_layer(env).with_brief(setup=as_layer(env).brief.setup._replace(**changes))
 
 
 def layers_in(env: Env) -> Iterator[Layer]:
@@ -258,7 +255,3 @@ def layers_in(env: Env) -> Iterator[Layer]:
     while isinstance(env, Layer):
         yield env
         env = env.inner
-
-
-def lasts(env: Env) -> bool:
-    return isinstance(env, Layer) and env.lasts

@@ -8,11 +8,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.interpreters.partial_eval import dce_jaxpr
 
-from jaxframes.base.programs import follows_from
 from jaxframes.base.tracing import steady_carry
 from jaxframes.base.trees import select
+from jaxframes.internals import jaxprs
 
 Arrays = list[jax.Array]
 WORD = 32  # Flags that are counted at once.
@@ -23,7 +22,7 @@ class Batched(NamedTuple):
 
     fn: Callable[..., Arrays]
     lazy_fn: Callable[..., Arrays]  # The same, as it is best computed for only a few rows.
-    program: Any  # The jaxpr of `fn`, which may leave out the last operands.
+    jaxpr: jaxprs.Jaxpr  # That of `fn`, which may leave out the last operands.
     sizes: tuple[int, ...]  # Of the `vmap`s, the outermost first.
     axes: tuple[tuple[bool, ...], ...]  # For each operand, which of those it has.
 
@@ -60,7 +59,7 @@ def for_flagged_rows(
     chunks: Sequence[int],
     flat: bool,
 ) -> Arrays:
-    """The same result, in whole chunks of each size and then of the last size for the rest.
+    """What `for_every_row` gives, in whole chunks of each size. The last size takes the rest.
 
     With `flat`, rows are written as vectors.
     """
@@ -94,10 +93,8 @@ def for_flagged_rows(
         rows_left = count - first + (chunk - 1 if chunk == chunks[-1] else 0)
         passes = jax.lax.div(rows_left, jnp.int32(chunk))
         arrays = steady_carry(functools.partial(body, count), arrays)
-        arrays, first = (
-            jax.lax.fori_loop(jnp.int32(0), passes, body, arrays),
-            first + passes * chunk,
-        )
+        arrays = jax.lax.fori_loop(jnp.int32(0), passes, body, arrays)
+        first += passes * chunk
     return [
         select(flags, shared[at], x) if at in shared else arrays[at].reshape(x.shape)
         for at, x in enumerate(old)
@@ -109,14 +106,14 @@ def _shared_results(batch: Batched, operands: Arrays) -> dict[int, jax.Array]:
 
     A select of those fuses with its neighbours, where a scatter would be two more kernels.
     """
-    differ = follows_from(batch.program, batch.varies)
+    differ = jaxprs.follows_from(batch.jaxpr, batch.varies)
     places = [i for i, varies in enumerate(differ) if not varies]
-    if batch.program.effects or not places:  # Its prints would run once more.
+    if batch.jaxpr.effects or not places:  # Its prints would run once more.
         return {}
-    needed, used = dce_jaxpr(batch.program, [not varies for varies in differ])
+    needed, used = jaxprs.pruned(batch.jaxpr, [not varies for varies in differ])
     pairs = itertools.compress(zip(operands, batch.axes, strict=True), used)
     firsts = (x[(0,) * sum(has)] for x, has in pairs)
-    results = jax.core.eval_jaxpr(needed, (), *firsts)
+    results = jaxprs.run(needed, *firsts)
     return {at: jax.lax.broadcast(x, batch.sizes) for at, x in zip(places, results, strict=True)}
 
 

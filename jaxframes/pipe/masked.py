@@ -6,17 +6,17 @@ import jax
 import jax.numpy as jnp
 
 from jaxframes.base import checks
+from jaxframes.base.compiled import compiled
 from jaxframes.base.keys import constant_like, rekeyed
-from jaxframes.base.module import compiled
+from jaxframes.base.module import sharing_programs
 from jaxframes.base.tracing import without_side_effects
 from jaxframes.base.trees import Numbers, PyTree, select, zeros_like
-from jaxframes.core.env import Env, batch_shape, require_env
+from jaxframes.core.env import Env, as_pipe, batch_shape
 from jaxframes.core.specs import conform, neutral
-from jaxframes.core.statistics import with_statistics
+from jaxframes.core.statistics import refuse_own_statistics, with_statistics
 from jaxframes.core.timestep import RAW, TimeStep, with_info
-from jaxframes.pipe.batch import Call
 from jaxframes.pipe.layer import Layer
-from jaxframes.pipe.pipe import Pipe, checked_state, step_each
+from jaxframes.pipe.pipe import Pipe, checked_state, start_each, step_each
 from jaxframes.pipe.state import PipeState, require_same_shapes
 from jaxframes.pipe.turns import decision_of, with_decision
 
@@ -47,21 +47,8 @@ def reset_where(
     >>> timestep.first.tolist()
     [True, False]
     """
-    return reset_by_keys(env, key, state, timestep, mask, None)
-
-
-def reset_by_keys(
-    env: Env,
-    key: jax.Array,
-    state: PyTree,
-    timestep: TimeStep,
-    mask: Numbers,
-    own_keys: jax.Array | None,
-) -> tuple[PyTree, TimeStep]:
-    """`reset_where`, with `own_keys` as `restarted` takes them."""
     pipe, pipe_state, mask = _as_pipe(env, state, mask)
-    timestep = pipe.batch.placed(timestep)
-    new, timestep = _reset_where(pipe, checks.key(key), pipe_state, timestep, mask, own_keys)
+    new, timestep = reset_some(pipe, checks.key(key), pipe_state, timestep, mask)
     return new if isinstance(env, Pipe) else new.env, timestep
 
 
@@ -97,50 +84,29 @@ def step_where(
 
 
 def _as_pipe(env: Env, state: PyTree, mask: Numbers) -> tuple[Pipe, PipeState, jax.Array]:
-    require_env(env)
-    (pipe := env.pipe()).batch.require_device(
-        "it cannot step or reset only some", "Use its step and its init"
-    )
+    pipe = env if isinstance(env, Pipe) else sharing_programs(as_pipe(env), env)
+    pipe.batch.require_device("it cannot step or reset only some", "Use its step and its init")
     mask = pipe.batch.placed(checks.flags("mask", mask, batch_shape(env)))
     return pipe, checked_state(pipe, state if pipe is env else PipeState(state, (), ())), mask
 
 
 @compiled
-def restarted(
-    pipe: Pipe, key: jax.Array, state: PipeState | None, own_keys: jax.Array | None = None
-) -> tuple[PipeState, TimeStep]:
-    """Starts every env's next episode. The statistics stay as they are, and so does what lasts.
-
-    With `own_keys` each env starts from its own, and not from its part of `key`.
-    """
-
-    def start_one(env: Layer, key: jax.Array, left: PyTree, own: PyTree) -> tuple[PyTree, TimeStep]:
-        return (env if left is None else env.following(left)).init(key if own is None else own)
-
-    call: Call = start_one, key, own_keys, True
-    if state is None:
-        return pipe.batch.run(pipe.env, pipe.transforms, None, call)
-    frozen = with_statistics(pipe, state.statistics)
-    if pipe.layers[-1].lasts:
-        fresh, start = pipe.batch.run(pipe.env, frozen.transforms, state, call)
-    else:
-        fresh, start = restarted(frozen, key, None, own_keys)
+def restarted(pipe: Pipe, key: jax.Array, state: PipeState) -> tuple[PipeState, TimeStep]:
+    """Starts every env's next episode. The statistics stay as they are, and so does what lasts."""
+    refuse_own_statistics(pipe.transforms, "a reset from outside would clear them")
+    last = state if pipe.layers[-1].lasts else None
+    fresh, start = start_each(with_statistics(pipe, state.statistics), key, last, {})
     return fresh._replace(statistics=state.statistics), start
 
 
 @compiled
-def _reset_where(
-    pipe: Pipe,
-    key: jax.Array,
-    state: PipeState,
-    timestep: TimeStep,
-    mask: jax.Array,
-    own_keys: jax.Array | None,
+def reset_some(
+    pipe: Pipe, key: jax.Array, state: PipeState, timestep: TimeStep, mask: jax.Array
 ) -> tuple[PipeState, TimeStep]:
-    require_same_shapes(state, jax.eval_shape(pipe.init, key)[0])
-    fresh, start = without_side_effects(
-        lambda key: restarted(pipe, key, state, own_keys), "reset_where starts every env"
-    )(key)
+    """`reset_where` on checked input. `key` may also hold a key for each env."""
+    require_same_shapes(state, jax.eval_shape(pipe.init, constant_like(key))[0])
+    run = without_side_effects(lambda: restarted(pipe, key, state), "reset_where starts every env")
+    (fresh, start), timestep = run(), pipe.batch.placed(timestep)
     new, old = (decision_of(pipe.layers[-1], x) for x in (start, timestep))
     states, fields = select(mask, (fresh[:2], new), (state[:2], old))
     if RAW in timestep.info:

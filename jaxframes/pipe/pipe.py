@@ -9,26 +9,23 @@ import jax
 from jax.sharding import Mesh, NamedSharding
 
 from jaxframes.base import checks
-from jaxframes.base.closures import outside_reads
-from jaxframes.base.module import compiled, modules_in
+from jaxframes.base.compiled import compiled
+from jaxframes.base.module import Programs
 from jaxframes.base.tracing import jit_is_off
 from jaxframes.base.trees import PyTree, as_arrays, leaf_name, nodes
-from jaxframes.core.capabilities import Fitted
 from jaxframes.core.env import Env, batch_shape, env_label
 from jaxframes.core.lasting import Lasting
 from jaxframes.core.specs import conform, describe
 from jaxframes.core.statistics import Pooled, is_learning, with_statistics
 from jaxframes.core.timestep import TimeStep
 from jaxframes.core.transform import Transform
-from jaxframes.pipe.base_layer import layers_of
+from jaxframes.pipe.base_layer import Base, layers_of
 from jaxframes.pipe.batch import Batch, Call, OneEnv, split_params, with_own_params
-from jaxframes.pipe.brief import Brief, ChoosesLevels, Level
-from jaxframes.pipe.duties import require_duties_done, require_image_axes, with_restarts
-from jaxframes.pipe.layer import AnyTransform, Layer, told
+from jaxframes.pipe.duties import require_duties_done, require_image_axes, require_restart_fits
+from jaxframes.pipe.layer import AnyTransform, Layer
 from jaxframes.pipe.order import check_order
 from jaxframes.pipe.relay import needs_relay
-from jaxframes.pipe.report import Report
-from jaxframes.pipe.restarts import joins_episodes, require_restart_fits
+from jaxframes.pipe.setup import ChoosesLevels, Level, Setup
 from jaxframes.pipe.sim_only import require_same_on_robot
 from jaxframes.pipe.state import PipeState, require_same_shapes
 from jaxframes.pipe.turns import require_own_views
@@ -98,11 +95,8 @@ class Pipe(Env[PipeState]):
     def pipe(self, *transforms: AnyTransform) -> "Pipe":
         if len(transforms) == 1 and isinstance(transforms[0], list | tuple):
             transforms = tuple(transforms[0])
-        if not transforms:
-            return self
-        pipe = with_transforms(self, self.transforms + transforms)
-        # What its functions read may have changed since the transforms were made.
-        return with_layers(pipe._replace(_reads=outside_reads(modules_in(pipe))), pipe.layers)
+        joined = self.transforms + transforms
+        return with_transforms(self, joined, _programs=Programs()) if transforms else self
 
     def vectorize(
         self,
@@ -127,9 +121,9 @@ class Pipe(Env[PipeState]):
             shared, per_env = split_params(env.params, params, size)
             env = env._replace(params=shared)
         batch = Batch(size, per_env, sharding, axis_name)
-        batched = self._replace(env=env, _batch=batch, num_envs=size)
-        _require_one_source(batched)
-        return batched
+        return _with_one_source(
+            self._replace(env=env, _batch=batch, num_envs=size, _programs=Programs())
+        )
 
     def init(self, key: jax.Array, *, statistics: PyTree = None) -> tuple[PipeState, TimeStep]:
         """Starts every env.
@@ -143,13 +137,12 @@ class Pipe(Env[PipeState]):
             The state and the first timestep.
         """
         pipe = self if statistics is None else with_statistics(self, statistics, learning=True)
-        return Pipe._init(pipe, checks.key(key))
+        return start_each(pipe, checks.key(key), None, {})
 
     def step(self, key: jax.Array, state: PipeState, action: PyTree) -> tuple[PipeState, TimeStep]:
         key, state = checks.key(key), checked_state(self, state)
-        return self._step(
-            key, state, conform("action", action, self.action_spec, batch_shape(self))
-        )
+        action = conform("action", action, self.action_spec, batch_shape(self))
+        return step_all(self, key, state, action)
 
     def backend_state(self, state: PipeState) -> PyTree:
         return self.env.backend_state(state.env)
@@ -161,7 +154,7 @@ class Pipe(Env[PipeState]):
         bare = with_own_params(self.env, self.batch.params)
         pairs = zip(self.transforms, state.transforms, strict=True)
         levels = (x.level(own) for x, own in pairs if isinstance(x, ChoosesLevels))
-        resolved = Brief(level=next(levels, Level())).resolved(bare, lambda _: state.env)
+        resolved = Setup(level=next(levels, Level())).resolved(bare, lambda _: state.env)
         return resolved.backend_params(state.env)
 
     def with_params(self, params: PyTree) -> "Pipe":
@@ -173,15 +166,6 @@ class Pipe(Env[PipeState]):
         shared, batch = self.batch.with_params(self.params, params, keep=False)
         return self._replace(env=self.env.with_params(shared), _batch=batch)
 
-    @compiled
-    def _init(self, key: jax.Array) -> tuple[PipeState, TimeStep]:
-        call: Call = (lambda env, key, *_: env.init(key), key, None, True)
-        return self.batch.run(self.env, self.transforms, None, call)
-
-    @compiled
-    def _step(self, key: jax.Array, state: PipeState, action: PyTree) -> tuple[PipeState, TimeStep]:
-        return step_each(self, state, (Layer.step, key, action, True))
-
     def __repr__(self) -> str:
         labels = [env_label(self.env), *(f"  {transform!r}" for transform in self.transforms)]
         shapes = [describe(layer.observation_spec) for layer in self.layers]
@@ -192,7 +176,7 @@ class Pipe(Env[PipeState]):
         return "\n".join(f"{a:{width}}  {b}" for a, b in zip(labels, shapes, strict=True))
 
 
-def with_transforms(pipe: Pipe, transforms: Sequence[AnyTransform]) -> Pipe:
+def with_transforms(pipe: Pipe, transforms: Sequence[AnyTransform], **changes: Any) -> Pipe:
     """The one way to edit a pipe. It checks the order, and each transform that is new to it."""
     beneath = pipe.env.transforms if isinstance(pipe.env, Pipe) else ()
     check_order((*beneath, *transforms))
@@ -211,11 +195,8 @@ def with_transforms(pipe: Pipe, transforms: Sequence[AnyTransform]) -> Pipe:
             if isinstance(entry, Lasting):
                 require_restart_fits(layers[-1])
             require_same_on_robot(layers[-1], entry)
-            # Tracing would break the Python branches that people add when they debug without jit.
             if not jit_is_off():
                 with contextlib.suppress(NameError):  # It may use an axis that is bound later.
-                    if (restarted := with_restarts(entry, layers[-1])) is not entry:
-                        entry, layers[-1] = restarted, Layer(layers[-2], restarted)
                     require_duties_done(entry, layers[-1])
                 require_image_axes(entry, layers[-1])
             if layers[-1].stream:
@@ -223,14 +204,8 @@ def with_transforms(pipe: Pipe, transforms: Sequence[AnyTransform]) -> Pipe:
             if layers[-2].lasts:
                 needs_relay(layers[-1])  # It raises for a restart that cannot be followed.
         entries.append(entry)
-    edited = with_layers(pipe._replace(transforms=tuple(entries)), layers)
-    _require_one_source(edited)
-    return edited
-
-
-def with_layers(pipe: Pipe, layers: Sequence[Layer]) -> Pipe:
-    """These have their specs and their effects at hand."""
-    vars(pipe)["layers"] = tuple(layers)
+    pipe = _with_one_source(pipe._replace(transforms=tuple(entries), **changes))
+    vars(pipe)["layers"] = tuple(layers)  # So that their specs and effects are not traced again.
     return pipe
 
 
@@ -239,17 +214,18 @@ def _settings(entry: AnyTransform) -> Sequence[Any]:
     return entry.sets_params if isinstance(entry, ChoosesLevels) else ()
 
 
-def _require_one_source(pipe: Pipe) -> None:
-    """Raises if a parameter has a value for each env, which a transform would replace."""
-    paths = jax.tree.leaves_with_path(pipe.params)
-    for entry in pipe.transforms:
-        for (path, _), is_set, own in zip(paths, _settings(entry), pipe.batch.params, strict=False):
-            if own is not None:
-                checks.raise_if(
-                    is_set,
-                    f"{leaf_name('params', path)} has a value for each env, but {entry!r} chooses "
-                    "it too. Vary it in one of the two.",
+def _with_one_source(pipe: Pipe) -> Pipe:
+    """Returns `pipe`, or raises if a transform would replace a parameter that differs by env."""
+    params, paths = list(pipe.batch.params), jax.tree.leaves_with_path(pipe.params)
+    for entry in pipe.transforms if jax.tree.leaves(params) else ():
+        for i, is_set in enumerate(_settings(entry)):
+            if params[i] is not None:
+                message = (
+                    f"{leaf_name('params', paths[i][0])} has a value for each env, but {entry!r} "
+                    "chooses it too. Vary it in one of the two."
                 )
+                params[i] = checks.guarded(params[i], is_set, message)
+    return pipe._replace(_batch=pipe.batch._replace(params=params)) if params else pipe
 
 
 def _fitted(entry: AnyTransform, env: Layer, batch: OneEnv) -> AnyTransform:
@@ -260,10 +236,15 @@ def _fitted(entry: AnyTransform, env: Layer, batch: OneEnv) -> AnyTransform:
             f"{entry!r} cannot decide when one env steps or ends, or where it starts",
             "Skip frames, limit time, add endings and choose starts inside the vector env",
         )
+    if entry.stage == "timing" and env.reset_mode:
+        raise ValueError(
+            f"{entry!r} acts at each start, but the env beneath resets by itself. Put it before "
+            "that reset."
+        )
     if not isinstance(entry, Transform):
         return entry
     entry.check(env)
-    entry = entry.fitted(env) if isinstance(entry, Fitted) else entry
+    entry = entry._fitted(env)  # noqa: SLF001 (a public name could clash with a subclass's)
     if is_learning(env) and not jit_is_off() and Layer(env, entry).effects.restarts:
         raise ValueError(
             f"{entry!r} restarts the env beneath it, which would clear the running statistics "
@@ -283,23 +264,27 @@ def outside_user_axes(pipe: Pipe) -> Pipe:
 
 
 def reset_depth(pipe: Pipe) -> int:
-    """That of the layer which resets, in a pipe that has one."""
+    """The depth of the layer that resets. The pipe must have one."""
     return next(layer.depth for layer in pipe.layers if layer.reset_mode)
 
 
-def known_time_limit(pipe: Pipe) -> int | None:
-    """`pipe.time_limit`, unless a layer joins episodes without saying how long that makes them."""
-    silent = (x for x in pipe.layers[1:] if "time_limit" not in x.transform.attributes(x.inner))
-    return None if pipe.time_limit is None or any(map(joins_episodes, silent)) else pipe.time_limit
+@compiled
+def start_each(
+    pipe: Pipe, key: jax.Array, last: PipeState | None, brief: dict[str, Any], counted: Any = None
+) -> tuple[PipeState, TimeStep]:
+    """Starts each env, after the state `last` if there is one, with its own fields of `Brief`."""
+
+    def start(env: Layer, key: jax.Array, last: Any, brief: Any) -> tuple[PyTree, TimeStep]:
+        return (env if last is None else env.following(last)).with_brief(**brief).init(key)
+
+    call = start, key, brief, True if counted is None else counted
+    return pipe.batch.run(pipe.env, pipe.transforms, last, call)
 
 
 @compiled
-def start_reporting(
-    pipe: Pipe, key: jax.Array, report: Report, counted: jax.Array | bool = True
-) -> tuple[PipeState, TimeStep]:
-    """`pipe.init(key)`, with a state that carries each env's `report` from now on."""
-    call: Call = lambda env, key, _, own: told(env, report=own).init(key), key, report, counted
-    return pipe.batch.run(pipe.env, pipe.transforms, None, call)
+def step_all(pipe: Pipe, key: jax.Array, state: PipeState, action: PyTree) -> Any:
+    step: Any = Layer.step if pipe.transforms else Base.step
+    return step_each(pipe, state, (step, key, action, True))
 
 
 def step_each(pipe: Pipe, state: PipeState, call: Call) -> tuple[PipeState, TimeStep]:
@@ -314,8 +299,8 @@ def step_each(pipe: Pipe, state: PipeState, call: Call) -> tuple[PipeState, Time
         whole = state._replace(statistics=tuple(as_arrays(x.statistics) for x in pooled))
         state, timestep = step_each(pipe, whole, call)
         return state._replace(statistics=()), timestep
-    # Tracing would break the Python branches that people add when they debug without jit.
-    fresh, start = (state, None) if jit_is_off() else jax.eval_shape(pipe.init, call[1])
+    key = call[1][0] if call[1].ndim else call[1]
+    fresh, start = (state, None) if jit_is_off() else jax.eval_shape(pipe.init, key)
     require_same_shapes(state, fresh)
     state, timestep = pipe.batch.run(pipe.env, pipe.transforms, state, call)
     if start is None or jax.tree.structure(start.reward) != jax.tree.structure(timestep.reward):

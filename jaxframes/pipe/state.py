@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxframes.base.trees import PyTree, map_nodes, path_name
+from jaxframes.base.trees import PyTree, Tree, map_nodes, path_name
+from jaxframes.core.statistics import Shared
 from jaxframes.core.transform import Pair
 from jaxframes.pipe.report import Report, join_report, split_report
 
@@ -65,3 +66,18 @@ def require_same_shapes(state: PipeState, fresh: PipeState) -> None:
                 f"state is another pipe's: state.{name} has shape {given.get(name)}, where this "
                 f"pipe has {needed.get(name)}. Pass a state from this env's own init."
             )
+
+
+def own_part(tree: Tree) -> Tree:
+    """A copy of one env's state to keep, without the statistics and the report, which go on."""
+    return map_nodes(lambda _: None, tree, Shared | Report)
+
+
+def put_back(kept: Tree, current: Tree) -> Tree:
+    """The state that `own_part` kept, with the statistics and the report of the `current` one."""
+    return jax.tree.map(
+        lambda now, old: now if old is None else old,
+        current,
+        kept,
+        is_leaf=lambda node: isinstance(node, Shared | Report),
+    )

@@ -10,7 +10,7 @@ from jaxframes.pipe.layer import Layer, layers_in
 
 
 def has_turns(env: Env) -> bool:
-    """Whether the bare env has, whatever the layers make of its rewards."""
+    """Whether the bare env is a game of turns, whatever the layers make of its rewards."""
     return num_players(base_of(env).start_shapes[1]) > 0
 
 
@@ -27,12 +27,12 @@ def with_decision(timestep: TimeStep, decision: dict[str, Any]) -> TimeStep:
 
 
 def still_has_turns(env: Env) -> bool:
-    """Whether the bare env has, and no layer plays the others."""
+    """Whether the bare env is a game of turns, and no layer plays the other players."""
     return has_turns(env) and not any(plays_others(x) for x in layers_in(env) if x.depth > 1)
 
 
 def plays_others(layer: Layer) -> bool:
-    """Whether it makes a game for one out of one for several, as `Opponent` does."""
+    """Whether a layer makes a game for one out of one for several, as `Opponent` does."""
     return (
         num_players(layer.inner_shapes[1]) > 0
         and not num_players(layer.start_shapes[1])
@@ -41,11 +41,11 @@ def plays_others(layer: Layer) -> bool:
 
 
 def require_own_views(layer: Layer) -> None:
-    """For a stream of observations."""
-    # Tracing would break the Python branches that people add when they debug without jit.
+    """Raises for a stream that would show one player the observations of another."""
     if jit_is_off() or num_players((base := base_of(layer)).start_shapes[1]) < 2:
         return
-    if still_has_turns(layer.inner) and layer.effects.remembers_observations:
+    kept = (source for at in layer.effects.memory for source in layer.effects.step.reads(*at))
+    if still_has_turns(layer.inner) and any(source[1] == "observation" for source in kept):
         raise ValueError(
             f"{layer.stream!r} keeps earlier observations, but the players of "
             f"{env_label(base.bare)} take turns, so it would show each the others' views. Put an "

@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxframes.base import checks
-from jaxframes.base.module import Module, compiled
+from jaxframes.base.module import Module
 from jaxframes.base.static import Static
 from jaxframes.base.trees import Numbers, PyTree
-from jaxframes.core.env import Env, require_env
+from jaxframes.core.env import Env, as_pipe
 from jaxframes.core.timestep import TimeStep
 from jaxframes.data.trajectory import Trajectory
 from jaxframes.replay import (
@@ -22,7 +22,7 @@ from jaxframes.replay import (
     writing,
 )
 from jaxframes.replay.columns import Columns
-from jaxframes.replay.devices import sharded
+from jaxframes.replay.devices import compiled_on_devices
 from jaxframes.replay.futures import checked_future, with_future
 from jaxframes.replay.intake import Intake, require_fit
 from jaxframes.replay.observations import Observations
@@ -92,8 +92,7 @@ class Replay(Module):
         priority_exponent: float | None = None,
         allow_stale: bool = False,
     ) -> None:
-        require_env(env)
-        pipe, num_envs = env.pipe(), env.num_envs or 1
+        pipe, num_envs = as_pipe(env), env.num_envs or 1
         self.capacity = checks.count("capacity", capacity, high=MAX_CAPACITY)
         self.n_step = checks.count("n_step", n_step, high=checks.MAX_WINDOW)
         self.discount = checks.scalar("discount", discount, 0, 1)
@@ -103,7 +102,7 @@ class Replay(Module):
         if priority_exponent is not None:
             self.priority_exponent = checks.scalar("priority_exponent", priority_exponent, 0)
         self.allow_stale = checks.flag("allow_stale", allow_stale)
-        self._intake = intake = Intake.of(pipe, Columns(extras, action_masks, agent_done))
+        self._intake = intake = Intake(pipe, Columns(extras, action_masks, agent_done))
         self._shaping, self._sharding = filling.shaping_transforms(pipe), pipe.batch.sharding
         each = intake.frame, intake.action, intake.columns.extras
         checks.fits_memory("capacity", self.capacity, each)
@@ -191,10 +190,8 @@ class Replay(Module):
         filling.require_same_transforms(player.pipe, self._shaping)
         filling.require_room(player, self.capacity, self._length)
         key = checks.key(jax.random.key(0) if key is None else key)
-        state, end = filling.filled(self, player, key)
-        player.require_same_endings(end)
-        filling.require_all_held(player, self._view(state))
-        return state
+        state, end = filling.filled(player, self, key)
+        return filling.holding_all(player, self._view(player.with_same_endings(state, end)))
 
     def resize(self, state: ReplayState) -> ReplayState:
         """A buffer of this replay's capacity, from one of another capacity and the same options.
@@ -362,8 +359,7 @@ class Replay(Module):
             view, self._intake.leaves, self._intake.raw.stream, self._intake.raw.reach
         )
 
-    @compiled
-    @sharded(by_env=True)
+    @compiled_on_devices(by_env=True)
     def _init(self, timestep: TimeStep) -> ReplayState:
         intake = self._intake
         blank = intake.action, intake.columns.extras
@@ -372,8 +368,7 @@ class Replay(Module):
         sizes = self._length, self._num_frames, intake.reach
         return writing.started(start, *sizes, self.priority_exponent is not None)
 
-    @compiled
-    @sharded(by_env=True)
+    @compiled_on_devices(by_env=True)
     def _add(self, state: ReplayState, *inputs: PyTree) -> ReplayState:
         intake, view = self._intake, self._view(state)
         steps = intake.columns.steps(
@@ -382,8 +377,7 @@ class Replay(Module):
         require_fit(state, steps, "timestep")
         return writing.appended(state, steps, view.reach)
 
-    @compiled
-    @sharded(by_env=True)
+    @compiled_on_devices(by_env=True)
     def _extend(self, state: ReplayState, trajectory: Trajectory, *rest: PyTree) -> ReplayState:
         columns, view = self._intake.columns, self._view(state)
         inputs, start = self._intake.all_steps(trajectory, *rest)
@@ -393,27 +387,23 @@ class Replay(Module):
         steps = columns.steps(*inputs, view=self._view(state), keep_terminal=self.keep_terminal)
         return writing.appended(state, steps, view.reach)
 
-    @compiled
-    @sharded(by_env=True)
+    @compiled_on_devices(by_env=True)
     def _resize(self, state: ReplayState) -> ReplayState:
         self._intake.require_own(state, None, self.priority_exponent is not None)
         return resized(View(state, self._intake.reach), self._length, self._num_frames)
 
-    @compiled
-    @sharded(by_env=True)
+    @compiled_on_devices(by_env=True)
     def _set_priorities(
         self, state: ReplayState, index: jax.Array, values: jax.Array
     ) -> ReplayState:
         limits = self.priority_exponent, self.capacity
         return write_back.with_priorities(self._view(state), index, values, *limits)
 
-    @compiled
-    @sharded(by_env=True)
+    @compiled_on_devices(by_env=True)
     def _set_extras(self, state: ReplayState, index: jax.Array, extras: PyTree) -> ReplayState:
         return write_back.with_extras(self._view(state), index, extras)
 
-    @compiled
-    @sharded(by_env=False)
+    @compiled_on_devices(by_env=False)
     def _can_sample(self, state: ReplayState, options: Static) -> jax.Array:
         view, (length, within) = self._view(state), options.value
         if length is None:
@@ -422,8 +412,7 @@ class Replay(Module):
             return samplers.weights_within_episodes(view, length).any()
         return samplers.has_any(view, samplers.num_sequences(view, length))
 
-    @compiled
-    @sharded(by_env=False)
+    @compiled_on_devices(by_env=False)
     def _sample(
         self, state: ReplayState, key: jax.Array, size: Static, n_step: Any, discount: Any, way: Any
     ) -> Transitions:
@@ -434,8 +423,7 @@ class Replay(Module):
         batch = transitions.rebuild(observations, scaled, draws, row, most, n_step, discount)
         return batch if way is None else with_future(batch, observations, draws, row, way)
 
-    @compiled
-    @sharded(by_env=False)
+    @compiled_on_devices(by_env=False)
     def _sample_sequences(self, state: ReplayState, key: jax.Array, sizes: Static) -> Sequences:
         view, (size, length, within) = self._view(state), sizes.value
         if within:

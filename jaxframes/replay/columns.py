@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxframes.base import checks
 from jaxframes.base.module import Module
 from jaxframes.base.tracing import scan
-from jaxframes.base.trees import PyTree, as_arrays, select, zero_where, zeros_like
+from jaxframes.base.trees import PyTree, as_arrays, indexed, select, zero_where, zeros_like
 from jaxframes.core.specs import conform, describe, shapes_of
 from jaxframes.core.timestep import FLAGS, TimeStep
 from jaxframes.multiagent.dead import dead_agents
@@ -87,10 +87,10 @@ class Columns(Module):
 
 def _agents(timesteps: TimeStep, view: View | None) -> dict[str, PyTree]:
     flags = jax.tree.map(lambda x: x.astype(bool), timesteps.info["agent_done"])
-    was_dead = zeros_like(jax.tree.map(lambda x: x[0], flags))
+    was_dead = zeros_like(indexed(flags, 0))
     if view is not None:
         slot = (view.state.num_added - 1) % view.length
-        latest = jax.tree.map(lambda x: x[slot], view.state.columns["agent_terminated"])
+        latest = indexed(view.state.columns["agent_terminated"], slot)
         was_dead = zero_where((view.head.age == 0) | view.head.is_last, latest)
 
     def step(was_dead: PyTree, timestep: TimeStep) -> tuple[PyTree, Any]:

@@ -8,6 +8,7 @@ import jax
 from jax.sharding import PartitionSpec
 from jax.tree_util import KeyPath
 
+from jaxframes.base.compiled import compiled
 from jaxframes.base.meshes import is_explicit
 from jaxframes.base.module import join_arrays, split_arrays
 from jaxframes.base.trees import PyTree, entry_path
@@ -15,8 +16,8 @@ from jaxframes.base.trees import PyTree, entry_path
 Method = Callable[..., PyTree]
 
 
-def sharded(*, by_env: bool) -> Callable[[Method], Method]:
-    """For a module with a `sharding`. `by_env` says that the method returns a buffer."""
+def compiled_on_devices(*, by_env: bool) -> Callable[[Method], Method]:
+    """`compiled`, for a module with a `sharding`. With `by_env`, the method returns a buffer."""
 
     def decorate(method: Method) -> Method:
         @functools.wraps(method)
@@ -44,6 +45,6 @@ def sharded(*, by_env: bool) -> Callable[[Method], Method]:
             shapes = jax.eval_shape(automatic(out_sharding=PartitionSpec()), arrays, *args)
             return automatic(out_sharding=jax.tree.map_with_path(spec, shapes))(arrays, *args)
 
-        return call
+        return compiled(call)
 
     return decorate

@@ -7,10 +7,11 @@ import jax
 import numpy as np
 
 from jaxframes.base import checks
-from jaxframes.base.module import compiled
+from jaxframes.base.compiled import compiled
+from jaxframes.base.module import sharing_programs
 from jaxframes.base.tracing import scan
-from jaxframes.core.env import Env, batch_shape, require_env
-from jaxframes.data.play_back import InOrder, Place
+from jaxframes.core.env import Env, as_pipe, batch_shape
+from jaxframes.data.play_back import InOrder, Playlist
 from jaxframes.data.recording import first_rows
 from jaxframes.pipe.base_layer import start_shapes
 from jaxframes.pipe.layer import AnyTransform
@@ -23,16 +24,16 @@ from jaxframes.transforms.added_reset import with_reset
 from jaxframes.transforms.auto_reset import AutoReset
 
 
-def player_of(env: Env, intake: Intake, sharding: Any) -> InOrder:
+def player_of(recorded: Env, intake: Intake, sharding: Any) -> InOrder:
     """The recording, with as many envs as the buffer has, and with a reset."""
-    require_env(env)
+    env = as_pipe(recorded)
     if intake.batch and env.num_envs is None:
         env = env.vectorize(*intake.batch, sharding=sharding)
     if batch_shape(env) != intake.batch:
         raise ValueError(
             f"pipe has num_envs={env.num_envs}, unlike this Replay's. Pass a single env."
         )
-    pipe = with_reset(env.pipe(), intake.reset_mode or "same_step")
+    pipe = with_reset(env, intake.reset_mode or "same_step")
     if intake.columns.extras is not None:
         raise ValueError("A recording has no extras, but this Replay stores some. Use add.")
     if intake.columns.masks and getattr(pipe.env, "lacks_final_masks", False):
@@ -46,27 +47,24 @@ def player_of(env: Env, intake: Intake, sharding: Any) -> InOrder:
         ]
         pipe = with_transforms(pipe, keeping)
     intake.columns.check(pipe)
-    return InOrder(pipe)
+    return sharing_programs(InOrder(pipe), recorded)
 
 
 @compiled
-def filled(replay: Any, player: InOrder, key: jax.Array) -> tuple[ReplayState, Place]:
-    pipe, script = player.pipe, player.script()
-    start_key, key = jax.random.split(key)
-
+def filled(player: InOrder, replay: Any, key: jax.Array) -> tuple[ReplayState, Playlist]:
     def step(loop: Any, key: jax.Array) -> tuple[Any, None]:
-        buffer, state, timestep, progress = loop
-        action, _, progress = script(key, timestep, progress, state)
-        if script.goes_on:
-            state, timestep = step_where(pipe, key, state, timestep, action, script.goes_on(state))
+        buffer, state, timestep = loop
+        action, goes_on = player.action(state), state.env.report.goes_on
+        if goes_on is None:
+            state, timestep = player.pipe.step(key, state, action)
         else:
-            state, timestep = pipe.step(key, state, action)
-        return (replay.add(buffer, action, timestep), state, timestep, progress), None
+            state, timestep = step_where(player.pipe, key, state, timestep, action, goes_on)
+        return (replay.add(buffer, action, timestep), state, timestep), None
 
-    start = player.start(start_key)
-    keys = jax.random.split(key, player.num_steps)
-    (buffer, *_, progress), _ = scan(step, (replay.init(start.timestep), *start), keys)
-    return closed(buffer), progress
+    start_key, key = jax.random.split(key)
+    start, keys = player.start(start_key), jax.random.split(key, player.num_steps)
+    (buffer, state, _), _ = scan(step, (replay.init(start[1]), *start), keys)
+    return closed(buffer), state.env.report
 
 
 def shaping_transforms(pipe: Pipe) -> tuple[AnyTransform, ...]:
@@ -120,10 +118,10 @@ def require_room(player: InOrder, capacity: int, length: int) -> None:
     )
 
 
-def require_all_held(player: InOrder, view: View) -> None:
+def holding_all(player: InOrder, view: View) -> ReplayState:
     fewest = player.lengths.min()
     message = (
         f"Episode {player.lengths.argmin()} has only {fewest} steps, and the buffer has too little "
         f"room for the final frames. Pass min_episode_length={fewest}, or a larger capacity."
     )
-    checks.raise_if(view.num_held.sum() < int(player.lengths.sum()), message)
+    return checks.guarded(view.state, view.num_held.sum() < int(player.lengths.sum()), message)

@@ -7,11 +7,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxframes.base.module import Module
-from jaxframes.base.trees import PyTree, Tree, repeated
-from jaxframes.core.env import ResetMode, batch_shape
+from jaxframes.base.trees import PyTree, Tree, indexed, repeated
+from jaxframes.core.env import batch_shape
 from jaxframes.core.specs import conform, describe, shapes_of
 from jaxframes.core.timestep import RAW, RAW_FINAL, RAW_REWARD, TimeStep, map_observations
-from jaxframes.data.stacked_leaves import StackedLeaf
 from jaxframes.data.trajectory import Trajectory
 from jaxframes.pipe.pipe import Pipe, with_transforms
 from jaxframes.replay.columns import INFO, Columns
@@ -24,27 +23,13 @@ from jaxframes.streams.window import span
 class Intake(Module):
     """The form of a pipe's timesteps. `observation` is the one that is stored, which may be raw."""
 
-    def __init__(
-        self,
-        columns: Columns,
-        raw: RawValues,
-        leaves: tuple[StackedLeaf, ...],
-        batch: tuple[int, ...],
-        observation: PyTree,
-        action: PyTree,
-        reset_mode: ResetMode | None,
-    ) -> None:
-        self.columns, self.raw, self.leaves, self.batch = columns, raw, leaves, batch
-        self.observation, self.action, self.reset_mode = observation, action, reset_mode
-
-    @classmethod
-    def of(cls, pipe: Pipe, columns: Columns) -> "Intake":
+    def __init__(self, pipe: Pipe, columns: Columns) -> None:
         columns.check(pipe)
-        raw = RawValues.of(pipe)
-        stored = with_transforms(pipe, pipe.transforms[: raw.depth])
-        observation, action = shapes_of((stored.observation_spec, pipe.action_spec))
-        leaves = readable_stacks(stored)
-        return cls(columns, raw, leaves, batch_shape(pipe), observation, action, pipe.reset_mode)
+        self.columns, self.raw = columns, RawValues(pipe)
+        stored = with_transforms(pipe, pipe.transforms[: self.raw.depth])
+        self.leaves, self.batch = readable_stacks(stored), batch_shape(pipe)
+        self.observation, self.action = shapes_of((stored.observation_spec, pipe.action_spec))
+        self.reset_mode = pipe.reset_mode
 
     @property
     def reach(self) -> int:
@@ -54,13 +39,8 @@ class Intake(Module):
     @property
     def frame(self) -> PyTree:
         """The shapes of one."""
-
-        def newest(observation: PyTree) -> PyTree:
-            return jax.tree.map(
-                lambda x: x[0], newest_frames(self.leaves, repeated(observation, 1))
-            )
-
-        return jax.eval_shape(newest, self.observation)
+        newest = functools.partial(newest_frames, self.leaves)
+        return jax.eval_shape(lambda x: indexed(newest(repeated(x, 1)), 0), self.observation)
 
     def checked(
         self, timestep: TimeStep, action: PyTree, extras: PyTree

@@ -5,9 +5,15 @@ from typing import Any, NoReturn, Self
 import jax
 
 from jaxframes.base.module import Module
-from jaxframes.base.trees import PyTree, nodes
-from jaxframes.core.statistics import Pooled, is_learning, one_for_each, with_statistics
-from jaxframes.core.stream import StreamTransform
+from jaxframes.base.trees import PyTree, nodes, zeros_like
+from jaxframes.core.statistics import (
+    Pooled,
+    is_learning,
+    one_for_each,
+    take_shared,
+    with_statistics,
+)
+from jaxframes.core.stream import StreamTransform, reach_of
 from jaxframes.core.timestep import RAW, RAW_FINAL, RAW_REWARD, TimeStep
 from jaxframes.pipe.containers import Chain
 from jaxframes.pipe.on_observation import keeps_raw, keeps_raw_rewards
@@ -26,21 +32,7 @@ class RawValues(Module):
         stale: The live normalizers that act before the store.
     """
 
-    def __init__(
-        self,
-        depth: int,
-        stream: StreamTransform | None,
-        reach: int,
-        rewards: Any,
-        stale: tuple[str, ...],
-        num_normalizers: int,
-        places: tuple[int, ...],
-    ) -> None:
-        self.depth, self.stream, self.reach, self.rewards = depth, stream, reach, rewards
-        self.stale, self.num_normalizers, self.places = stale, num_normalizers, places
-
-    @classmethod
-    def of(cls, pipe: Pipe) -> Self:
+    def __init__(self, pipe: Pipe) -> None:
         entries = pipe.transforms
         keepers = (
             i for i, x in enumerate(entries) if isinstance(x, StreamTransform) and keeps_raw(x)
@@ -53,15 +45,11 @@ class RawValues(Module):
             x for i, x in enumerate(entries) if is_learning(x) and i not in (*streams, *paying)
         ]
         owners = [i for i, entry in enumerate(entries) for _ in nodes(entry, Pooled)]
-        return cls(
-            depth=depth,
-            stream=Chain(*(stream for stream, _ in streams.values())) if streams else None,
-            reach=sum(reach for _, reach in streams.values()),
-            rewards=_reward_normalizer(pipe, paying[0]) if paying else None,
-            stale=tuple(map(repr, stale)),
-            num_normalizers=len(owners),
-            places=tuple(n for i in (*streams, *paying) for n, x in enumerate(owners) if x == i),
-        )
+        self.depth, self.reach = depth, sum(reach for _, reach in streams.values())
+        self.stream = Chain(*(stream for stream, _ in streams.values())) if streams else None
+        self.rewards = _reward_normalizer(pipe, paying[0]) if paying else None
+        self.stale, self.num_normalizers = tuple(map(repr, stale)), len(owners)
+        self.places = tuple(n for i in (*streams, *paying) for n, x in enumerate(owners) if x == i)
 
     def require_none_stale(self) -> None:
         for name in self.stale:
@@ -113,8 +101,10 @@ def _stream(pipe: Pipe, index: int, keeper: Any) -> tuple[StreamTransform, int] 
     """What a transform does to observations and how far back it looks, or None if nothing."""
     entry, layer = each_layer(pipe)[index]
     effects = layer.effects
-    if layer.stream and effects.reach is not None:
-        return layer.stream, effects.reach
+    if stream := layer.stream:
+        frozen = with_statistics(stream, zeros_like(take_shared(layer.start_shapes[0][1])[1]))
+        if (reach := reach_of(frozen, layer.inner.observation_spec)) is not None:
+            return stream, reach
     keeps_raws = effects.always_passes("info", RAW) and effects.passes("info", RAW_FINAL)
     if layer.stream or entry.stage in ("timing", "reset") or not (effects.keeps() and keeps_raws):
         _refuse(entry, keeper)

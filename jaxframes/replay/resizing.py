@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from jaxframes.base.trees import PyTree, Tree, zero_where
+from jaxframes.base.trees import PyTree, Tree, indexed, zero_where
 from jaxframes.replay.priorities import Priorities
 from jaxframes.replay.store import NUM_LINKS, ReplayState, Row, View, period_of
 
@@ -18,12 +18,11 @@ def resized(view: View, length: int, num_frames: int) -> ReplayState:
 
     def by_row(rings: Tree) -> Tree:
         slots = (state.num_added - 1 - rows_back) % view.length
-        return zero_where(is_new_row, jax.tree.map(lambda x: x[slots], rings))
+        return zero_where(is_new_row, indexed(rings, slots))
 
     def one_env(head: Row, held: jax.Array, rows: Row, links: jax.Array, frames: PyTree) -> PyTree:
         def by_place(rings: Tree, newest: jax.Array) -> Tree:
-            places = (newest - places_back) % view.num_frames
-            return jax.tree.map(lambda x: x[places], rings)
+            return indexed(rings, (newest - places_back) % view.num_frames)
 
         def renumbered(place: jax.Array, newest: jax.Array) -> jax.Array:
             return -view.wrapped(newest - place) % num_frames

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxframes.base.trees import select
+from jaxframes.base.trees import indexed, select
 from jaxframes.base.unroll import search_sorted
 from jaxframes.replay.priorities import Priorities, Stretch
 from jaxframes.replay.store import SLOTS, Row, View, wrapped
@@ -71,7 +71,7 @@ def within_episodes(view: View, length: int, key: jax.Array, size: int) -> Draws
     fits = _rows_left(view, tried.env, tried.slot, view.row(tried.env, tried.slot)) >= length
     fits = (fits & tried.found).reshape(size, NUM_CANDIDATES)
     chosen = jnp.arange(size) * NUM_CANDIDATES + fits.argmax(axis=1)
-    quick, has_one = jax.tree.map(lambda x: x[chosen], tried), fits.any(axis=1)
+    quick, has_one = indexed(tried, chosen), fits.any(axis=1)
     return jax.lax.cond(
         has_one.all(),
         lambda: quick,

@@ -64,8 +64,7 @@ def checked_horizon(n_step: Any, most: int) -> Static | jax.Array:
         return Static(whole)
     value = checks.scalar("n_step", n_step)
     fits = (value >= 1) & (value <= most) & (value == jnp.floor(value))
-    checks.raise_if(~fits, f"n_step is out of range. {fix}")
-    return value.astype(jnp.int32)
+    return checks.guarded(value.astype(jnp.int32), ~fits, f"n_step is out of range. {fix}")
 
 
 def rebuild(

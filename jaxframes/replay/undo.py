@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import JaxprEqn
 from jax.typing import DTypeLike
 
 from jaxframes.base import checks
 from jaxframes.base.module import Module
-from jaxframes.base.programs import CALLS, MOVES, UNCHANGED, evaluated, inner_programs, value_of
+from jaxframes.internals.jaxprs import CALLS, MOVES, UNCHANGED, evaluated, inner_jaxprs, walk
+from jaxframes.internals.tracers import eval_context
 from jaxframes.pipe.containers import Chain
 
 ELEMENTWISE = {"add", "sub", "mul", "div", "neg", "abs", "max", "min", "clamp", "select_n"}
@@ -64,11 +64,11 @@ def undo_of(after: Chain, like: Any) -> Undo | None:
     def output(levels: Any) -> Any:
         return after.init((levels + values.start).reshape(like.shape).astype(like.dtype))[1]
 
-    with jax.core.eval_context():  # Also while a caller is being traced.
-        program, shapes = jax.make_jaxpr(lambda x: after.init(x)[1], return_shape=True)(like)
+    with eval_context():
+        jaxpr, shapes = jax.make_jaxpr(lambda x: after.init(x)[1], return_shape=True)(like)
         numbers = np.arange(size, dtype=np.int32)
-        made = _follow(program, [_Numbers(numbers.reshape(like.shape))])
-        if not hasattr(shapes, "shape") or not made or not isinstance(made[0], _Numbers):
+        made = walk(jaxpr, [_Numbers(numbers.reshape(like.shape))], _follow, lambda x: x)
+        if not hasattr(shapes, "shape") or not isinstance(made[0], _Numbers):
             return None
         low, high = (output(np.full(size, level)) for level in (0, base - 1))
         low, high = (np.asarray(y).astype(np.float32).ravel() for y in (low, high))
@@ -86,37 +86,27 @@ def undo_of(after: Chain, like: Any) -> Undo | None:
         return undo if jax.lax.map(is_exact, jnp.arange(base)).all() else None
 
 
-def _follow(closed: Any, inputs: list[Any]) -> list[Any] | None:
-    """Runs a program on its input's numbers. None if some element is made of several."""
-    program = getattr(closed, "jaxpr", closed)
-    known = dict(zip(program.constvars, getattr(closed, "consts", ()), strict=True))
-    known |= zip(program.invars, inputs, strict=True)
-
-    def read(atoms: Any) -> list[Any]:
-        return [value_of(atom, known) for atom in atoms]
-
-    for equation in program.eqns:
-        if (results := _results(equation, read(equation.invars))) is None:
-            return None
-        known |= zip(equation.outvars, results, strict=True)
-    return read(program.outvars)
-
-
-def _results(equation: JaxprEqn, inputs: list[Any]) -> list[Any] | None:
+def _follow(equation: Any, inputs: list[Any]) -> list[Any]:
+    """Runs an equation on its input's numbers. A result is None if an element mixes several."""
     name, traced = equation.primitive.name, [isinstance(x, _Numbers) for x in inputs]
+    mixed = [None] * len(equation.outvars)
+    if any(x is None for x in inputs):
+        return mixed
     if name in CALLS:
-        return _follow(inner_programs(equation)[0], inputs)
+        return walk(inner_jaxprs(equation)[0], inputs, _follow, lambda x: x)
     if name in UNCHANGED or not any(traced):
         return inputs if name in UNCHANGED else evaluated(equation, inputs)
     numbers = [x.of if isinstance(x, _Numbers) else np.full_like(x, -1, np.int32) for x in inputs]
     if name in ELEMENTWISE:
         merged = functools.reduce(np.maximum, numbers)
-        return [_Numbers(merged)] if all(((x == merged) | (x < 0)).all() for x in numbers) else None
+        return (
+            [_Numbers(merged)] if all(((x == merged) | (x < 0)).all() for x in numbers) else mixed
+        )
     if name == "gather" and not traced[1]:
         numbers[1] = inputs[1]
         equation = equation.replace(params=equation.params | {"fill_value": -1})
     elif name not in (*MOVES, "transpose"):
-        return None
+        return mixed
     return [_Numbers(np.asarray(x)) for x in evaluated(equation, numbers)]
 
 

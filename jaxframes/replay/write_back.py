@@ -58,7 +58,8 @@ def with_priorities(
     values = jnp.where(priorities == 0, 0, jnp.maximum(values, 1e-30))
     most = MAX_TOTAL / capacity
     is_fine = (priorities >= 0) & (jnp.maximum(priorities, values) <= most)
-    checks.raise_if(
+    is_fine = checks.guarded(
+        is_fine,
         (~is_fine & (index >= 0)).any(),
         "priorities has a value that is negative or not finite, or is above "
         f"{most:.0e}. Pass the absolute error, and check the loss for NaNs.",

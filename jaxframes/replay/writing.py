@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxframes.base.platforms import in_rows
 from jaxframes.base.tracing import scan
-from jaxframes.base.trees import PyTree, Tree, zeros_like
+from jaxframes.base.trees import PyTree, Tree, indexed, zeros_like
 from jaxframes.base.unroll import scan_unrolled_on_gpu
 from jaxframes.replay.priorities import Priorities
 from jaxframes.replay.store import (
@@ -123,7 +123,7 @@ def _with_frames(view: View, steps: Steps) -> tuple[ReplayState, jax.Array]:
     advance = functools.partial(_advance, view)
     if len(steps.flags.first) == 1:
         # Without the barriers, XLA runs the env's step and this again inside each write.
-        flags = jax.tree.map(lambda x: x[0], steps.flags)
+        flags = indexed(steps.flags, 0)
         ends = {name: getattr(flags, name) for name in ("first", "terminated", "truncated")}
         flags = flags._replace(**jax.lax.optimization_barrier(ends))
         pairs = jax.lax.optimization_barrier(advance(state.head, flags)[1])[None]

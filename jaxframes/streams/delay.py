@@ -130,9 +130,9 @@ def _within(num_steps: Any, capacity: int) -> np.ndarray | jax.Array:
     bounds = bounds.astype(jnp.int32)
     clipped = jnp.clip(bounds, 0, capacity)
     clipped = jnp.minimum(clipped, clipped.ravel()[-1])
-    checks.raise_if(
+    return checks.guarded(
+        clipped,
         (clipped != bounds).any(),
         f"A traced num_steps does not fit capacity={capacity}. Pass (shortest, longest) "
         "from 0 to the capacity, or raise that.",
     )
-    return clipped

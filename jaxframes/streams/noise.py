@@ -42,6 +42,7 @@ class Noise(StreamTransform):
         distribution: Literal["normal", "uniform"] = "normal",
         resample: Literal["step", "episode"] = "step",
     ) -> None:
+        self._num_parts = len(scale) if isinstance(scale, tuple) and _is_numbers(scale) else None
         self.scale = jax.tree.map(
             lambda one: checks.number("scale", one, 0),
             scale,
@@ -53,7 +54,7 @@ class Noise(StreamTransform):
 
     @property
     def takes_pytrees(self) -> bool:  # type: ignore[override]
-        return not jax.tree_util.all_leaves([self.scale])
+        return bool(self._num_parts) or not jax.tree_util.all_leaves([self.scale])
 
     def init(self, x: PyTree, *, key: Key = None) -> tuple[PyTree, PyTree]:
         return self.step(None, x, key=key)
@@ -83,6 +84,11 @@ class Noise(StreamTransform):
         self, fn: Callable[..., Any], x: PyTree, *others: PyTree, otherwise: Any = lambda x: x
     ) -> PyTree:
         """`fn(scale, array, ...)` for each array of `x` that has a scale."""
+        if isinstance(x, tuple) and len(x) == self._num_parts:
+            raise ValueError(
+                f"scale={self.scale} is a tuple as long as the value {describe(x)}. For one array "
+                "that scales each entry alike, pass a list. Otherwise give each entry a jnp.array."
+            )
         scales, structure = jax.tree.flatten(self.scale, is_leaf=lambda node: node is None)
         try:
             entries = [structure.flatten_up_to(tree) for tree in (x, *others)]

@@ -248,9 +248,10 @@ class Flatten(Stateless):
 
     def _apply(self, x: PyTree) -> jax.Array:
         leaves, dtype = self._leaves(x)
+        joined = jnp.concatenate([leaf.ravel().astype(dtype) for leaf in leaves])
         for leaf in (leaf for leaf in leaves if _may_wrap(leaf.dtype, dtype)):
-            checks.raise_if((leaf.astype(dtype) < 0).any(), _WRAPS)
-        return jnp.concatenate([leaf.ravel().astype(dtype) for leaf in leaves])
+            joined = checks.guarded(joined, (leaf.astype(dtype) < 0).any(), _WRAPS)
+        return joined
 
     def _spec(self, spec: PyTree) -> Spec:
         leaves, dtype = self._leaves(spec)

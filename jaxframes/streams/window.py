@@ -16,6 +16,7 @@ from jaxframes.base.trees import PyTree, align, as_arrays, is_number_list, repea
 from jaxframes.core.specs import Spec, widened
 from jaxframes.core.stream import Part, StreamTransform, same_form
 from jaxframes.core.transform import Key
+from jaxframes.internals.tracers import Tracer
 from jaxframes.streams import slots
 from jaxframes.streams.ring import History, Ring, size_of, start_history
 from jaxframes.streams.time_axis import episode_age, take_along_time
@@ -248,7 +249,7 @@ def padding_value(padding: Padding) -> Any:
     if isinstance(padding, str) and padding in ("repeat", "zeros"):
         return None if padding == "repeat" else 0
     listed = list(padding) if isinstance(padding, tuple) else padding
-    if isinstance(padding, jax.core.Tracer):
+    if isinstance(padding, Tracer):
         return padding
     if is_number_list(listed) or isinstance(
         padding, int | float | np.number | np.ndarray | jax.Array

@@ -6,7 +6,7 @@ import chex
 import jax
 import numpy as np
 
-from jaxframes.base.trees import PyTree, is_key, leaf_name
+from jaxframes.base.trees import PyTree, key_bits, leaf_name
 from jaxframes.core.specs import Spec
 
 
@@ -49,4 +49,4 @@ def within_bounds(leaf: jax.Array, spec: Spec) -> bool:
 
 
 def numbers(leaf: Any) -> np.ndarray:
-    return np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf).astype(np.float64)
+    return np.asarray(key_bits(leaf)).astype(np.float64)

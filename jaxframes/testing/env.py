@@ -7,15 +7,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Jaxpr
 
 from jaxframes.base import checks
-from jaxframes.base.programs import inner_programs
 from jaxframes.base.trees import PyTree, leaf_name, select
-from jaxframes.core.env import Env, batch_shape, require_env
+from jaxframes.core.env import Env, as_pipe, batch_shape
 from jaxframes.core.policy import random_policy
 from jaxframes.core.specs import Discrete, Spec, neutral
 from jaxframes.core.timestep import FLAGS, PLAYER, RAW, RAW_FINAL, TimeStep, with_info
+from jaxframes.internals.jaxprs import primitives_in
 from jaxframes.pipe.masked import restarted
 from jaxframes.pipe.pipe import Pipe
 from jaxframes.pipe.turns import has_turns
@@ -40,7 +39,7 @@ def check_env(env: Env, *, num_steps: int = 16, key: jax.Array | None = None) ->
 
     >>> jf.testing.check_env(jf.from_gymnax("CartPole-v1").pipe(jf.AutoReset(), jf.FrameStack(2)))
     """
-    require_env(env)
+    as_pipe(env)
     num_steps = checks.count("num_steps", num_steps)
     key = jax.random.key(0) if key is None else checks.key(key)
     check_steps(env, key, num_steps)
@@ -112,20 +111,15 @@ def _check_purity(env: Env, key: jax.Array) -> None:
         return result
 
     one, other = (jax.make_jaxpr(lambda: run())() for _ in range(2))
-    texts = [re.sub("0x[0-9a-f]+", "", str(program)) for program in (one, other)]
-    expect(not _calls_the_host(one.jaxpr), "init or step calls back to the host.")
-    constants = [[numbers(x).tobytes() for x in program.consts] for program in (one, other)]
+    texts = [re.sub("0x[0-9a-f]+", "", str(jaxpr)) for jaxpr in (one, other)]
+    expect(
+        not any("_callback" in x for x in primitives_in(one)),
+        "init or step calls back to the host.",
+    )
+    constants = [[numbers(x).tobytes() for x in jaxpr.consts] for jaxpr in (one, other)]
     expect(
         texts[0] == texts[1] and constants[0] == constants[1],
         "Two traces of init and step differ: they depend on Python state or on NumPy's randomness.",
-    )
-
-
-def _calls_the_host(program: Jaxpr) -> bool:
-    return any(
-        "_callback" in x.primitive.name or any(map(_calls_the_host, inner_programs(x)))
-        for x in program.eqns
-        if checks.CHECK_SCOPE not in str(x.source_info.name_stack)
     )
 
 

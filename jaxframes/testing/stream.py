@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxframes.base.trees import PyTree, Tree
+from jaxframes.base.trees import PyTree, indexed
 from jaxframes.core.policy import sample_action
 from jaxframes.core.specs import shapes_of, unbounded_like
 from jaxframes.core.statistics import is_learning, take_shared, with_statistics
@@ -39,10 +39,6 @@ def _values(spec: PyTree, key: jax.Array, *shape: int) -> PyTree:
     return jax.tree.map(lambda x: x.reshape(shape + x.shape[1:]), values)
 
 
-def _at(tree: Tree, index: Any) -> Tree:
-    return jax.tree.map(lambda x: x[index], tree)
-
-
 def _started(stream: StreamTransform, x: PyTree, key: jax.Array) -> tuple[PyTree, PyTree]:
     return stream.init(x, key=key if stream.stochastic else None)
 
@@ -63,7 +59,7 @@ def _frozen(stream: StreamTransform, spec: PyTree, key: jax.Array) -> StreamTran
         return stream
     xs = _values(spec, key, EPISODE)
     state, _ = _steps(
-        stream, _started(stream, _at(xs, 0), key)[0], xs, np.zeros(EPISODE, bool), key
+        stream, _started(stream, indexed(xs, 0), key)[0], xs, np.zeros(EPISODE, bool), key
     )
     return with_statistics(stream, take_shared(state)[1])
 
@@ -83,12 +79,12 @@ def check_restart(
             pasts = jax.tree.map(_ending_in_nan, pasts)
 
         def after(past: PyTree, past_key: jax.Array) -> PyTree:
-            state, _ = _started(fixed, _at(past, 0), past_key)
+            state, _ = _started(fixed, indexed(past, 0), past_key)
             state, _ = _steps(fixed, state, past, np.zeros(EPISODE, bool), past_key)
             return _steps(fixed, state, xs, start, key)[1]
 
-        state, y = _started(fixed, _at(xs, 0), key)
-        ys = _steps(fixed, state, _at(xs, slice(1, None)), start[1:], key)[1]
+        state, y = _started(fixed, indexed(xs, 0), key)
+        ys = _steps(fixed, state, indexed(xs, slice(1, None)), start[1:], key)[1]
         fresh = jax.tree.map(lambda a, b: jnp.concatenate([jnp.asarray(a)[None], b]), y, ys)
         return fresh, jax.vmap(after)(pasts, keys[2:])
 
@@ -96,14 +92,14 @@ def check_restart(
     for past in range(1, 4):
         what = "a NaN" if with_nan and past == 3 else "a value"
         same_values(
-            _at(restarted, past),
-            _at(restarted, 0),
+            indexed(restarted, past),
+            indexed(restarted, 0),
             f"{stream!r} lets {what} cross an episode boundary. Where `first` is true, step must "
             "forget its state, by jnp.where.",
         )
     if not stream.stochastic:  # Its init and its step may use their keys differently.
         fault = f"{stream!r} gives other values after step(first=True) than after init."
-        same_values(_at(restarted, 0), fresh, fault)
+        same_values(indexed(restarted, 0), fresh, fault)
 
 
 def _ending_in_nan(pasts: jax.Array) -> jax.Array:
@@ -115,7 +111,7 @@ def check_stream(stream: StreamTransform, spec: PyTree, key: jax.Array) -> None:
     state, y = jax.eval_shape(lambda x: _started(stream, x, key), shapes_of(spec))
     xs, next_xs = (_values(spec, one, 3 * EPISODE) for one in jax.random.split(key))
     own_key = key if stream.stochastic else None
-    new, _ = jax.eval_shape(lambda s: stream.step(s, _at(xs, 0), np.False_, key=own_key), state)
+    new, _ = jax.eval_shape(lambda s: stream.step(s, indexed(xs, 0), np.False_, key=own_key), state)
     same_form(f"{stream!r}'s state", state, new, "from init", "from step")
     declared = stream.output_spec(spec)
     same_form(f"{stream!r}'s output", y, shapes_of(declared), "from init", "in its output_spec")
@@ -132,7 +128,7 @@ def check_stream(stream: StreamTransform, spec: PyTree, key: jax.Array) -> None:
         _, *both = stream.step_with_final(state, x, next_x, jnp.asarray(True), own_key)
         return state, (y, next_y, [restarted, next_y], both)
 
-    state, _ = _started(stream, _at(xs, 0), key)
+    state, _ = _started(stream, indexed(xs, 0), key)
     ys, next_ys, expected, both = jax.lax.scan(step, state, (xs, first, next_xs))[1]
     if stream.stochastic:  # The final output has draws of its own.
         both, expected = both[:1], expected[:1]

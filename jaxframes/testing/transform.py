@@ -16,11 +16,9 @@ from jaxframes.core.timestep import TimeStep, decision_fields
 from jaxframes.core.transform import Pair, Transform
 from jaxframes.data.rollout import rollout
 from jaxframes.pipe.containers import on_pytrees
-from jaxframes.pipe.duties import MissedDuty
 from jaxframes.pipe.freeze import get_statistics
-from jaxframes.pipe.layer import AnyTransform, lasts, told
+from jaxframes.pipe.layer import AnyTransform, as_layer
 from jaxframes.pipe.pipe import Pipe
-from jaxframes.pipe.restarts import joins_episodes
 from jaxframes.testing.compare import same_values
 from jaxframes.testing.env import check_env, check_steps
 from jaxframes.testing.stream import check_stream
@@ -63,7 +61,7 @@ def check_transform(
             f"env_or_spec={env!r} cannot try {transform!r}. Pass a single env without AutoReset, "
             "or for a stream transform a spec such as Box(-1, 1, (3,))."
         )
-    layer = _built(env, transform).layers[-1]
+    layer = env.pipe(transform).layers[-1]
     if stream := layer.stream:
         check_stream(stream, env.observation_spec, key)
         check_steps(env.pipe(transform), key)
@@ -73,25 +71,18 @@ def check_transform(
     for mode in modes:
         resets = [] if transform.stage == "reset" else [AutoReset(mode=mode)]
         above = [transform, *resets] if transform.stage == "timing" else [*resets, transform]
-        if joins_episodes(layer):
+        if layer.effects.joins_episodes:
             above = [transform, TimeLimit(MAX_JOINED), *resets]
-        pipe = _built(env, TimeLimit(MAX_STEPS), _SameStart(), *above)
+        pipe = env.pipe(TimeLimit(MAX_STEPS), _SameStart(), *above)
         check_steps(pipe, key)
         if not isinstance(transform, Lasting):
             _check_episodes(pipe, transform, key, same_starts=not layer.effects.draws_at_start)
     return None
 
 
-def _built(env: Env, *transforms: AnyTransform) -> Pipe:
-    try:
-        return env.pipe(*transforms)
-    except MissedDuty as error:
-        raise AssertionError(str(error)) from error
-
-
 class _SameStart(Transform):
     def init(self, env: Env, key: jax.Array) -> tuple[Pair, TimeStep]:
-        return super().init(told(env, left={}) if lasts(env) else env, constant_like(key))
+        return super().init(as_layer(env).with_brief(previous_states={}), constant_like(key))
 
 
 def _check_episodes(pipe: Pipe, transform: AnyTransform, key: jax.Array, same_starts: bool) -> None:

@@ -215,10 +215,7 @@ class PreviousAction(StepTransform[None]):
     def on_timestep(
         self, env: Env, state: None, timestep: TimeStep, action: PyTree, key: Key
     ) -> tuple[None, TimeStep]:
-        def encode(spec: Spec, x: jax.Array) -> jax.Array:
-            return one_hot(spec, x) if isinstance(spec, Discrete) else x
-
-        taken = zero_where(~timestep.valid, jax.tree.map(encode, env.action_spec, action))
+        taken = zero_where(~timestep.valid, jax.tree.map(one_hot, env.action_spec, action))
         return None, timestep._replace(
             observation=self._joined(env, timestep.observation, zero_where(timestep.first, taken)),
             final_observation=self._joined(env, timestep.final_observation, taken),

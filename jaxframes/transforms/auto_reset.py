@@ -9,20 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxframes.base import checks
-from jaxframes.base.cost import measured, work_of
-from jaxframes.base.keys import rekeyed
+from jaxframes.base.keys import STAGGER_SALT, rekeyed
 from jaxframes.base.tracing import without_side_effects
-from jaxframes.base.trees import PyTree, map_nodes, select, zeros_like
-from jaxframes.core.capabilities import Fitted
+from jaxframes.base.trees import PyTree, select, zeros_like
 from jaxframes.core.env import Env, ResetMode, env_label
 from jaxframes.core.specs import neutral
-from jaxframes.core.statistics import Shared
 from jaxframes.core.timestep import PLAYER, TimeStep, with_info
 from jaxframes.core.transform import Pair, Transform
 from jaxframes.pipe.base_layer import start_shapes
 from jaxframes.pipe.fresh_starts import with_fresh_starts
-from jaxframes.pipe.layer import as_layer, lasts, layers_in
-from jaxframes.pipe.report import Report
+from jaxframes.pipe.layer import as_layer, layers_in
+from jaxframes.pipe.state import own_part, put_back
 from jaxframes.pipe.turns import decision_of, still_has_turns, with_decision
 
 FINAL_MASK, FINAL_PLAYER = "final_action_mask", "final_player"
@@ -34,7 +31,7 @@ class AutoResetState(NamedTuple):
     steps_left: jax.Array | None  # With `stagger`: until the first episode is cut, and then 0.
 
 
-class AutoReset(Transform, Fitted):
+class AutoReset(Transform):
     """Auto-reset: starts a new episode in each env whose episode ends, while the others go on.
 
     In a game of turns it adds `info["final_player"]`, who sees `final_observation`.
@@ -86,7 +83,7 @@ class AutoReset(Transform, Fitted):
         return {"reset_mode": self.mode}
 
     def check(self, env: Env) -> None:
-        if self.strategy == "cached" and lasts(env):
+        if self.strategy == "cached" and as_layer(env).lasts:
             raise ValueError(
                 f"strategy='cached' replays one start, but {as_layer(env).lasting_transform!r} "
                 "makes each start anew. Use 'auto', 'lazy' or 'masked'."
@@ -105,23 +102,22 @@ class AutoReset(Transform, Fitted):
         if self.final_mask and start_shapes(env)[1].action_mask is None:
             raise ValueError("final_mask=True, but the env has no action masks. Leave it out.")
 
-    def fitted(self, env: Env) -> Self:
+    def _fitted(self, env: Env) -> Self:
         # Once the pipe is an argument of a jitted function, its limit is traced and unknown.
         knows = self.stagger and env.time_limit
         return self._replace(_limit=np.array(env.time_limit, np.int32)) if knows else self
 
     def init(self, env: Env, key: jax.Array) -> tuple[Pair, TimeStep]:
         inner, timestep = env.init(key)
-        # A frozen normalizer's statistics have no env axis, and a report goes on.
-        kept = map_nodes(lambda _: None, inner, Shared | Report)
+        opening = inner, decision_of(env, timestep)
         own = AutoResetState(
             ended=jnp.asarray(False) if self.mode == "next_step" else None,
-            start=(kept, decision_of(env, timestep)) if self.strategy == "cached" else None,
+            start=own_part(opening) if self.strategy == "cached" else None,
             steps_left=None,
         )
         if self.stagger:
             limit: Any = env.time_limit if self._limit is None else self._limit
-            own_key = jax.random.fold_in(key, 2**31 - 2)  # Apart from any split of it.
+            own_key = jax.random.fold_in(key, STAGGER_SALT)
             steps_left = 1 + jax.random.randint(own_key, (), 0, limit, jnp.int32)
             own = own._replace(steps_left=steps_left)
         return (inner, own), with_info(timestep, **zeros_like(self._finals(env, timestep)))
@@ -145,23 +141,18 @@ class AutoReset(Transform, Fitted):
         inner, own = state
         step_key = jax.random.fold_in(key, 0)
 
-        def restart(ended: jax.Array, current: PyTree, step_work: Callable[[], float]) -> PyTree:
+        def restart(ended: jax.Array, current: PyTree, step: Callable[[], object]) -> PyTree:
             if self.strategy == "cached":
-                start = jax.tree.map(
-                    lambda now, kept: now if kept is None else kept,
-                    current,
-                    own.start,
-                    is_leaf=lambda node: isinstance(node, Shared | Report),
-                )
-                return select(ended, start, current)
+                return select(ended, put_back(own.start, current), current)
             start = functools.partial(_start, as_layer(env).following(current[0]), key)
             origin = as_layer(env).brief.key_origin
-            return with_fresh_starts(start, ended, current, self.strategy, step_work, origin)
+            return with_fresh_starts(start, ended, current, self.strategy, step, origin)
 
         if self.mode == "same_step":
-            (inner, timestep), step_work = measured(lambda: env.step(step_key, inner, action))
+            once = jax.jit(functools.partial(env.step, step_key, inner, action), inline=True)
+            inner, timestep = once()
             own, timestep = self._stepped(env, own, timestep)
-            inner, fields = restart(timestep.done, (inner, decision_of(env, timestep)), step_work)
+            inner, fields = restart(timestep.done, (inner, decision_of(env, timestep)), once)
             return (inner, own), with_decision(timestep, fields)
 
         # The reset comes first, so that the step which is thrown away runs on a live env.
@@ -171,7 +162,7 @@ class AutoReset(Transform, Fitted):
         action = select(own.ended, neutral(env.action_spec), action)
         unused = zeros_like(jax.eval_shape(lambda: _start(env, key)[1]))
         inner, fields = restart(
-            own.ended, (inner, unused), lambda: work_of(lambda: step(step_key, state[0], action))
+            own.ended, (inner, unused), lambda: step(step_key, state[0], action)
         )
         stepped, timestep = step(step_key, select(own.ended, rekeyed(inner, key), inner), action)
         own, timestep = self._stepped(env, own, timestep)

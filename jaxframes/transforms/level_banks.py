@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxframes.base import checks
-from jaxframes.base.trees import PyTree, as_arrays, is_key, leaf_name
+from jaxframes.base.trees import PyTree, as_arrays, indexed, is_key, leaf_name
 from jaxframes.transforms.start_from import StartFrom
 
 
@@ -61,4 +61,4 @@ class StoredStart(StartFrom):
 
 
 def _row_of(states: PyTree, row: jax.Array, key: jax.Array, fresh: PyTree) -> PyTree:
-    return jax.tree.map(lambda x: x[row], states)
+    return indexed(states, row)

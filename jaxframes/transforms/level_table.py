@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxframes.base import checks
 from jaxframes.base.static import Static
-from jaxframes.base.trees import PyTree, as_array, for_summing, is_key, leaf_name
+from jaxframes.base.trees import PyTree, as_array, for_summing, is_key, key_bits
 from jaxframes.base.unroll import search_sorted
 
 NO_ROW = -1
@@ -16,23 +16,15 @@ NO_ROW = -1
 
 def fitted_table(table: PyTree, params: PyTree) -> tuple[PyTree, tuple[bool, ...], int]:
     """`table` in the form of `params`, which of its leaves have rows, and how many rows."""
-    paths, structure = jax.tree.flatten_with_path(params)
-    if not paths:
+    if not jax.tree.leaves(params):
         raise ValueError(
             f"Levels chooses among an env's parameters, but env.params is {params!r}. Give the env "
             "parameters, or pass seeds= or states= in place of a table."
         )
-    try:
-        given = structure.flatten_up_to(table)
-    except ValueError as error:
-        raise ValueError(
-            f"table has the structure {jax.tree.structure(table)}, but env.params has "
-            f"{structure}. Start from env.params, and replace the leaves that differ."
-        ) from error
-    leaves, sizes = [], {}
-    for (path, default), leaf in zip(paths, given, strict=True):
+    leaves, sizes, given = [], {}, checks.like_params("table", table, params)
+    for name, default, leaf in given:
         leaf = np.asarray(leaf) if isinstance(leaf, list | tuple | range) else leaf
-        name, shape, one = leaf_name("table", path), np.shape(leaf), np.shape(default)
+        shape, one = np.shape(leaf), np.shape(default)
         if shape != one and (shape[1:] != one or shape[:1] in ((), (0,))):
             raise ValueError(
                 f"{name} has shape {shape}. Pass {one} for a value that all levels share, or that "
@@ -47,8 +39,8 @@ def fitted_table(table: PyTree, params: PyTree) -> tuple[PyTree, tuple[bool, ...
     if len(set(sizes.values())) != 1:
         found = f"these numbers of rows: {sizes}" if sizes else "no leaf with a leading axis"
         raise ValueError(f"table has {found}. Give each leaf that differs one row for each level.")
-    varies = tuple(leaf_name("table", path) in sizes for path, _ in paths)
-    return structure.unflatten(leaves), varies, max(sizes.values())
+    varies = tuple(name in sizes for name, *_ in given)
+    return jax.tree.structure(params).unflatten(leaves), varies, max(sizes.values())
 
 
 def _in_kind_of(name: str, rows: Any, default: Any) -> jax.Array:
@@ -80,7 +72,7 @@ def differs(a: Any, b: Any) -> Any:
     """A Python bool where that can be known, so that the parameter stays a Python number too."""
     if a is b or not (_is_number(a) and _is_number(b)):
         return a is not b and bool(a != b)
-    a, b = (jax.random.key_data(x) if is_key(x) else x for x in (a, b))
+    a, b = key_bits(a), key_bits(b)
     if checks.is_traced(a, b):
         with jax.numpy_dtype_promotion("standard"):
             return ~jnp.array_equal(a, b, equal_nan=True)
@@ -91,8 +83,7 @@ def checked_weights(weights: Any) -> jax.Array:
     fix = "Pass finite numbers, none negative and at least one above 0."
     if checks.is_traced(weights):
         weights = for_summing(jnp.asarray(weights).astype(float))
-        checks.raise_if(~_are_usable(weights), f"Levels has bad weights. {fix}")
-        return weights
+        return checks.guarded(weights, ~_are_usable(weights), f"Levels has bad weights. {fix}")
     given = np.asarray(weights)
     if given.dtype.kind not in "biufV":
         raise TypeError(f"weights={weights!r} are not numbers. {fix}")

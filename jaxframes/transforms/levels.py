@@ -8,16 +8,16 @@ import jax
 import jax.numpy as jnp
 
 from jaxframes.base import checks
+from jaxframes.base.keys import LEVEL_SALT
 from jaxframes.base.trees import Numbers, PyTree, new_containers
-from jaxframes.core.capabilities import Fitted
 from jaxframes.core.env import Env
 from jaxframes.core.lasting import Lasting
 from jaxframes.core.specs import Box
 from jaxframes.core.timestep import TimeStep, with_info
 from jaxframes.core.transform import Pair, Transform
 from jaxframes.pipe.base_layer import start_shapes
-from jaxframes.pipe.brief import ChoosesLevels, Level
-from jaxframes.pipe.layer import Layer, as_layer, layers_in, told
+from jaxframes.pipe.layer import Layer, as_layer, layers_in, with_setup
+from jaxframes.pipe.setup import ChoosesLevels, Level
 from jaxframes.transforms.level_banks import StoredStart, checked_seeds, checked_states
 from jaxframes.transforms.level_table import (
     checked_weights,
@@ -28,15 +28,13 @@ from jaxframes.transforms.level_table import (
     with_static_text,
 )
 
-KEY_SALT = 2**31 - 3  # Apart from any split, so the env beneath gets the key that it would have.
-
 
 class LevelState(NamedTuple):
     level: jax.Array
     upcoming: jax.Array | None  # With `advance`: the next episode's, if this one ended now.
 
 
-class Levels(Lasting, Transform, Fitted, ChoosesLevels):
+class Levels(Lasting, Transform, ChoosesLevels):
     """Runs each episode on one level, for domain randomization, level replay or a curriculum.
 
     A level is a row of `table`, one of `seeds`, or one of `states`: pass one of the three.
@@ -110,7 +108,7 @@ class Levels(Lasting, Transform, Fitted, ChoosesLevels):
             level, key = jnp.zeros((), jnp.int32), jax.random.key(0)
             jax.eval_shape(lambda last: self._advanced(key, level, last), start_shapes(env)[1])
 
-    def fitted(self, env: Env) -> Self:
+    def _fitted(self, env: Env) -> Self:
         fitted, num_rows = self, self._num_rows
         if self.table is not None:
             with jax.ensure_compile_time_eval():
@@ -149,7 +147,7 @@ class Levels(Lasting, Transform, Fitted, ChoosesLevels):
         return jnp.clip(level, 0, self._num_rows - 1)
 
     def _on(self, env: Env, level: Any) -> Env:
-        return told(env, level=self.level(LevelState(level, None)))
+        return with_setup(env, level=self.level(LevelState(level, None)))
 
     def attributes(self, env: Env) -> dict[str, Any]:
         # A limit that the table varies is an array, and so unknown.
@@ -186,10 +184,11 @@ class Levels(Lasting, Transform, Fitted, ChoosesLevels):
         return self._start(env, key, own.upcoming)
 
     def _start(self, env: Env, key: jax.Array, level: Any) -> tuple[Pair, TimeStep]:
-        if (report := as_layer(env).brief.report) and report.episodes:  # A tool plays them in turn.
-            level = report.episodes.level_among(self._num_rows)
+        report = as_layer(env).brief.report
+        if report and (chosen := report.chosen_level(self._num_rows)) is not None:
+            level = chosen
         elif level is None:
-            level = drawn_row(jax.random.fold_in(key, KEY_SALT), self.weights, self._num_rows)
+            level = drawn_row(jax.random.fold_in(key, LEVEL_SALT), self.weights, self._num_rows)
         inner, timestep = self._on(env, level).init(key)
         own = LevelState(level, None if self.advance is None else level)
         return (inner, own), with_info(timestep, level=jnp.zeros((), jnp.int32))
@@ -203,17 +202,18 @@ class Levels(Lasting, Transform, Fitted, ChoosesLevels):
             spoil = functools.partial(jnp.where, row == own.level)
             reward = jax.tree.map(lambda x: spoil(x, jnp.nan), timestep.reward)
             return (inner, own), with_info(timestep._replace(reward=reward), level=own.level)
-        checks.raise_if(
+        row, reward = checks.guarded(
+            (row, timestep.reward),
             row != own.level,
             f"advance gave a level outside the {self._num_rows} that there are. Clip the level to "
             f"0 and {self._num_rows - 1}.",
         )
         own = own._replace(upcoming=self._advanced(key, row, timestep))
-        return (inner, own), with_info(timestep, level=row)
+        return (inner, own), with_info(timestep._replace(reward=reward), level=row)
 
     def _advanced(self, key: jax.Array, level: jax.Array, timestep: TimeStep) -> jax.Array:
         assert self.advance is not None
-        own_key = jax.random.fold_in(key, KEY_SALT)
+        own_key = jax.random.fold_in(key, LEVEL_SALT)
         new = jnp.asarray(self.advance(own_key, level, new_containers(timestep)))
         if new.shape != () or jnp.issubdtype(new.dtype, jnp.inexact):
             raise ValueError(

@@ -35,4 +35,7 @@ def mask_varies(env: Env) -> bool:
         return False
     if not isinstance(env, Layer) or env.depth == 1:
         return True
-    return env.effects.makes_masks or mask_varies(env.inner)
+    # A skip only chooses among the masks that it is given.
+    step, mask = env.effects.step, "action_mask"
+    chooses = step.copies((mask,), ("step", mask), ("start", mask))
+    return (not chooses and any(at[1] != mask for at in step.reads(mask))) or mask_varies(env.inner)

@@ -10,12 +10,14 @@ from jaxframes.core.timestep import TimeStep, map_observations
 from jaxframes.core.transform import EachTimestep, Key
 
 
-def one_hot(spec: Discrete, x: jax.Array) -> jax.Array:
+def one_hot(spec: Spec, x: jax.Array) -> jax.Array:
+    if not isinstance(spec, Discrete):
+        return x
     return jax.nn.one_hot(for_summing(x), spec.max_n, dtype=jnp.float32)
 
 
-def one_hot_spec(spec: Discrete) -> Box:
-    return Box(0, 1, (*spec.shape, spec.max_n))
+def one_hot_spec(spec: Spec) -> Spec:
+    return Box(0, 1, (*spec.shape, spec.max_n)) if isinstance(spec, Discrete) else spec
 
 
 class OneHot(EachTimestep):
@@ -29,14 +31,8 @@ class OneHot(EachTimestep):
     """
 
     def observation_spec(self, env: Env) -> PyTree:
-        def encode(spec: Spec) -> Spec:
-            return one_hot_spec(spec) if isinstance(spec, Discrete) else spec
-
-        return jax.tree.map(encode, env.observation_spec)
+        return jax.tree.map(one_hot_spec, env.observation_spec)
 
     def start(self, env: Env, timestep: TimeStep, key: Key) -> tuple[None, TimeStep]:
-        def encode(spec: Spec, x: jax.Array) -> jax.Array:
-            return one_hot(spec, x) if isinstance(spec, Discrete) else x
-
         specs = env.observation_spec
-        return None, map_observations(lambda x: jax.tree.map(encode, specs, x), timestep)
+        return None, map_observations(lambda x: jax.tree.map(one_hot, specs, x), timestep)

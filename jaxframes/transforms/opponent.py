@@ -8,15 +8,14 @@ import jax.numpy as jnp
 from jaxframes.base import checks
 from jaxframes.base.tracing import steady_carry
 from jaxframes.base.trees import PyTree, as_arrays, new_containers, select, zero_where, zeros_like
-from jaxframes.core.capabilities import Fitted, Seated
+from jaxframes.core.capabilities import Seated
 from jaxframes.core.env import Env, env_label
 from jaxframes.core.policy import Policy, PolicyOutput, sample_action
 from jaxframes.core.specs import Discrete, conform, describe, neutral
 from jaxframes.core.timestep import FLAGS, PLAYER, TimeStep, num_players, with_info
 from jaxframes.core.transform import Pair, Transform
 from jaxframes.pipe.base_layer import base_of, start_shapes
-from jaxframes.pipe.layer import as_layer, layers_in, told
-from jaxframes.pipe.restarts import require_no_reset_beneath
+from jaxframes.pipe.layer import as_layer, layers_in, with_setup
 from jaxframes.pipe.state import report_in, with_report
 from jaxframes.transforms.trial import EPISODE_DONE, RETURNS, episode_endings
 
@@ -43,7 +42,7 @@ class Turn(NamedTuple):
     policy_state: PyTree
 
 
-class Opponent(Transform, Fitted):
+class Opponent(Transform):
     """Plays all the other players, so that the layers above see a game for one.
 
     A step is the player's move, and then the others' until its turn comes back or the game ends.
@@ -87,7 +86,6 @@ class Opponent(Transform, Fitted):
             self.policy_state = as_arrays(policy_state)
 
     def check(self, env: Env) -> None:
-        require_no_reset_beneath(self, env)
         start = start_shapes(env)[1]
         if not (players := num_players(start)):
             raise ValueError(
@@ -101,7 +99,7 @@ class Opponent(Transform, Fitted):
             lambda start: self._move(env, jax.random.key(0), start, self.policy_state), start
         )
 
-    def fitted(self, env: Env) -> Self:
+    def _fitted(self, env: Env) -> Self:
         *layers, base = layers_in(env)
         alternates = isinstance(base.inner, Seated) and base.inner.alternates
         effects = (layer.effects for layer in layers if alternates)
@@ -127,7 +125,7 @@ class Opponent(Transform, Fitted):
 
     def _seated(self, env: Env) -> Env:
         """`env`, which shows its ending to the player if it can."""
-        return told(env, viewer=self.player) if isinstance(base_of(env).bare, Seated) else env
+        return with_setup(env, viewer=self.player) if isinstance(base_of(env).bare, Seated) else env
 
     def _after_move(self, turn: Turn, state: PyTree, timestep: TimeStep) -> Turn:
         endings, memory = episode_endings(timestep), turn.policy_state
@@ -156,12 +154,13 @@ class Opponent(Transform, Fitted):
         _, turn = jax.lax.while_loop(
             lambda loop: waits(loop[1]) & (loop[0] < MAX_MOVES), move, steady_carry(move, loop)
         )
-        checks.raise_if(
+        reward, terminated = checks.guarded(
+            (turn.reward, turn.timestep.terminated),
             waits(turn),
             f"The turn did not come back to player={self.player} within {MAX_MOVES:,} moves. "
             "Check the env's info['player'], or put a TimeLimit before the Opponent.",
         )
-        return turn
+        return turn._replace(reward=reward, timestep=turn.timestep._replace(terminated=terminated))
 
     def _shown(self, turn: Turn, latest: PyTree) -> TimeStep:
         """The timestep without another player's reward, view or mask."""

@@ -9,18 +9,18 @@ from jax.tree_util import KeyPath
 
 from jaxframes.base import checks
 from jaxframes.base.calls import call_with
-from jaxframes.base.module import compiled
+from jaxframes.base.compiled import compiled
+from jaxframes.base.keys import MOVE_SALT
 from jaxframes.base.trees import PyTree, as_array, entry_path, is_key
 from jaxframes.core.capabilities import Observing
 from jaxframes.core.env import Env, env_label
 from jaxframes.core.specs import conform, describe
 from jaxframes.core.timestep import PLAYER, TimeStep, num_players, with_info
 from jaxframes.core.transform import Pair, Transform
+from jaxframes.internals.dataflow import RAW_KEY, KeyData
+from jaxframes.internals.tracers import eval_context
 from jaxframes.pipe.base_layer import base_of, start_shapes
-from jaxframes.pipe.layer import as_layer, told
-from jaxframes.pipe.restarts import require_no_reset_beneath
-
-KEY_SALT = 2**31 - 4  # Apart from any split, so the bare env gets the key that it would have.
+from jaxframes.pipe.layer import as_layer, with_setup
 
 
 class StartFrom(Transform):
@@ -67,21 +67,20 @@ class StartFrom(Transform):
         return {"draws_each_episode": True}
 
     def check(self, env: Env) -> None:
-        require_no_reset_beneath(self, env)
         bare: Any = base_of(env).bare
         jax.eval_shape(lambda *x: self(bare, jax.random.key(0), *x), *start_shapes(bare))
         if self.observe is None and not bare.observes_as_it_starts:
             self._require_same_view(bare)
 
     def init(self, env: Env, key: jax.Array) -> tuple[Pair, TimeStep]:
-        return super().init(told(env, moves=(self, *as_layer(env).brief.moves)), key)
+        return super().init(with_setup(env, moves=(self, *as_layer(env).brief.setup.moves)), key)
 
     def __call__(
         self, bare: Env, key: jax.Array, state: PyTree, start: TimeStep
     ) -> tuple[PyTree, TimeStep]:
         """Moves one start of the bare env."""
         fresh = jax.tree.map(as_array, bare.backend_state(state))
-        view_key = jax.random.fold_in(key, KEY_SALT)
+        view_key = jax.random.fold_in(key, MOVE_SALT)
         # New containers, since a user's function may well write into those that it is given.
         chosen = self.fn(key, jax.tree.map(lambda leaf: leaf, fresh))
         if type(chosen) is type(state) is not type(fresh):  # As recorded, with what was drawn.
@@ -89,7 +88,7 @@ class StartFrom(Transform):
         else:
             state = bare.with_backend_state(state, conform(self._origin, chosen, fresh))
         if not self.keep_keys:
-            moved = jax.tree.map_with_path(_with_new_key, bare.backend_state(state), fresh)
+            moved = _with_new_keys(bare, bare.backend_state(state), fresh)
             state = bare.with_backend_state(state, moved)
         like = jax.tree.map(as_array, (start.observation, start.action_mask))
         if self.observe is None:
@@ -133,7 +132,7 @@ class StartFrom(Transform):
         like = start.observation, start.action_mask
         if checks.is_traced(bare):
             self._refuse(bare, "has traced parameters, so its observations cannot be tried", like)
-        with jax.core.eval_context():  # Also while a caller is being traced.
+        with eval_context():
             agrees = bool(_views_agree(bare))
         if not agrees:
             self._refuse(bare, "starts with other observations than its library rebuilds", like)
@@ -147,12 +146,17 @@ class StartFrom(Transform):
         ) from cause
 
 
-def _with_new_key(path: KeyPath, stored: jax.Array, fresh: jax.Array) -> jax.Array:
-    """A legacy key is known by its name."""
-    name = str(entry_path(path)[-1]).lower() if path else ""
-    is_named = name.endswith(("key", "rng", "keys", "rngs"))
-    is_legacy = is_named and fresh.dtype == jnp.uint32 and fresh.shape[-1:] == (2,)
-    return fresh if is_legacy or is_key(fresh) else stored
+def _with_new_keys(bare: Env, stored: PyTree, fresh: PyTree) -> PyTree:
+    """A legacy key is known by how `init` makes it, since any array may have its name or shape."""
+    flow = None
+    if any(x.dtype == jnp.uint32 for x in jax.tree.leaves(fresh)):
+        flow = KeyData(lambda key: bare.backend_state(bare.init(key)[0]), jax.random.key(0))
+
+    def chosen(path: KeyPath, old: jax.Array, new: jax.Array) -> jax.Array:
+        is_raw = flow and new.dtype == jnp.uint32 and RAW_KEY in flow.reads(*entry_path(path))
+        return new if is_raw or is_key(new) else old
+
+    return jax.tree.map_with_path(chosen, stored, fresh)
 
 
 def _conformed(name: str, view: PyTree, like: Pair) -> Pair:
@@ -165,7 +169,7 @@ def _conformed(name: str, view: PyTree, like: Pair) -> Pair:
 @compiled
 def _views_agree(bare: Any) -> jax.Array:
     def agrees(key: jax.Array) -> jax.Array:
-        state, start = bare.init(key)
+        state, start = bare.init(jax.random.clone(key))
         shown, rebuilt = (start.observation, start.action_mask), bare.observed_anew(key, state)[1]
         pairs = zip(jax.tree.leaves(shown), jax.tree.leaves(rebuilt), strict=True)
         close = [jnp.allclose(a.astype(float), b.astype(float), 1e-4, 1e-5, True) for a, b in pairs]

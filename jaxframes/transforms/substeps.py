@@ -18,7 +18,6 @@ from jaxframes.base.trees import (
     set_entry,
     zeros_like,
 )
-from jaxframes.core.capabilities import Fitted
 from jaxframes.core.env import Env
 from jaxframes.core.specs import neutral
 from jaxframes.core.timestep import TimeStep, blanked, map_nested, with_info
@@ -47,7 +46,7 @@ def without_state(timestep: TimeStep) -> TimeStep:
     return timestep._replace(info=info)
 
 
-class SubstepLoop(Transform, Fitted):
+class SubstepLoop(Transform):
     """Runs sub-steps until the episode ends, sums their rewards, and can record them."""
 
     stage = "timing"
@@ -78,7 +77,7 @@ class SubstepLoop(Transform, Fitted):
         fewest = 1 if self._heeds_masks else getattr(self, "_shortest", self._longest)
         return {"time_limit": env.time_limit and -(-env.time_limit // fewest)}
 
-    def fitted(self, env: Env) -> Self:
+    def _fitted(self, env: Env) -> Self:
         heeds = self._longest > 1 and mask_varies(env)
         return self._replace(_heeds_masks=True) if heeds else self
 
@@ -146,18 +145,7 @@ class SubstepLoop(Transform, Fitted):
             following = action_at(jnp.minimum(number + 1, self._longest - 1))
             return timestep.done | ~is_allowed(env.action_spec, timestep.action_mask, following)
 
-        num_pooled = min(self.max_pool, self._longest)
-        sizes = length, self._longest, num_pooled
-        passes = Passes(
-            substep,
-            stops,
-            self._terms,
-            self.discount,
-            *sizes,
-            self.substeps,
-            key,
-            self.pool_entries,
-        )
+        passes = Passes(self, substep, stops, self._terms, length, self._longest, key)
         ((state, num_run), _, sums), last, recorded = passes.run(state)
         timestep = self._with_sums(without_state(last), sums)
         indices = jnp.arange(self._longest, dtype=jnp.int32)

@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 
 from jaxframes.base import checks
-from jaxframes.base.cost import measured
 from jaxframes.base.precision import compensated_add
 from jaxframes.base.trees import PyTree, for_summing, new_containers, repeated, select, zeros_like
 from jaxframes.core.capabilities import DrawsTask
@@ -15,8 +14,7 @@ from jaxframes.core.timestep import TimeStep, with_info
 from jaxframes.core.transform import Pair, Transform
 from jaxframes.pipe.base_layer import base_of
 from jaxframes.pipe.fresh_starts import with_fresh_starts
-from jaxframes.pipe.layer import Layer, as_layer, told
-from jaxframes.pipe.restarts import require_no_reset_beneath
+from jaxframes.pipe.layer import Layer, as_layer, with_setup
 from jaxframes.pipe.start_plan import Strategy
 from jaxframes.pipe.state import base_state
 from jaxframes.pipe.turns import decision_of, with_decision
@@ -71,9 +69,6 @@ class Trial(Transform):
             return {"time_limit": None}
         return {"time_limit": min(self.n * env.time_limit, 2**31 - 1)}
 
-    def check(self, env: Env) -> None:
-        require_no_reset_beneath(self, env)
-
     def init(self, env: Env, key: jax.Array) -> tuple[Pair, TimeStep]:
         inner, timestep = env.init(key)
         zeros = zeros_like(jax.tree.map(for_summing, timestep.reward))
@@ -82,11 +77,10 @@ class Trial(Transform):
         return (inner, own), _reported(timestep, returns)
 
     def step(self, env: Env, key: jax.Array, state: Pair, action: PyTree) -> tuple[Pair, TimeStep]:
-        def step() -> tuple[PyTree, TimeStep]:
-            # New containers, since an env may write into those that it is given.
-            return env.step(jax.random.split(key)[0], *new_containers((state[0], action)))
-
-        (inner, timestep), step_work = measured(step)
+        step_key = jax.random.fold_in(key, 0)
+        # New containers, since an env may write into those that it is given.
+        once = jax.jit(lambda: env.step(step_key, *new_containers((state[0], action))), inline=True)
+        inner, timestep = once()
         num_ended, returns, rounding = state[1]
         if self._num_returns:
             is_present = jnp.arange(self._num_returns, dtype=jnp.int32) == num_ended
@@ -97,11 +91,11 @@ class Trial(Transform):
         same_task = _on_same_draws(env, inner).following(inner)
 
         def start() -> Pair:
-            fresh, opening = same_task.init(jax.random.split(key)[1])
+            fresh, opening = same_task.init(jax.random.fold_in(key, 1))
             return fresh, decision_of(env, opening._replace(first=timestep.first))
 
         current = inner, decision_of(env, timestep)
-        inner, decision = with_fresh_starts(start, again, current, self.strategy, step_work)
+        inner, decision = with_fresh_starts(start, again, current, self.strategy, once)
         timestep = _reported(with_decision(timestep, decision), returns)
         return (inner, TrialState(num_ended, returns, rounding)), timestep._replace(
             final_observation=timestep.observation,
@@ -122,7 +116,7 @@ def _on_same_draws(env: Env, state: Pair) -> Layer:
     state = base_state(state, as_layer(env).depth)[0]
     fields = bare.task_fields if isinstance(bare, DrawsTask) else ()
     task = {name: getattr(bare.backend_state(state), name) for name in fields}
-    return told(env, drawn=bare.backend_params(state), task=task)
+    return with_setup(env, drawn=bare.backend_params(state), task=task)
 
 
 def episode_endings(timestep: TimeStep) -> dict[str, jax.Array]:

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from jaxframes.base.module import Module
+from jaxframes.base.module import Module, assembled
 from jaxframes.data.compact import CompactObservations
 from jaxframes.pipe.batch import Batch
 from jaxframes.pipe.host import HostBatch, HostEnv
@@ -50,14 +50,8 @@ RECORDS: dict[type, Callable[..., Any]] = {
     OpponentState: lambda *fields: OpponentState._make((*fields, None, None)[:6]),
     Ring: ring_or_queue,
 }
-NO_RAW_VALUES: dict[str, Any] = {
-    "depth": 0,
-    "stream": None,
-    "reach": 0,
-    "rewards": None,
-    "stale": (),
-}
-NO_RAW_VALUES |= {"num_normalizers": 0, "places": ()}
+NO_RAW_VALUES: dict[str, Any] = {"depth": 0, "reach": 0, "stream": None, "rewards": None}
+NO_RAW_VALUES |= {"stale": (), "num_normalizers": 0, "places": ()}
 # The attributes that a pickle of each class may lack, with the values that it then ran on.
 GAINED: dict[str, dict[str, Any]] = {
     "AutoReset": {"stagger": False, "final_mask": False, "_limit": None},
@@ -72,7 +66,7 @@ GAINED: dict[str, dict[str, Any]] = {
     "JaxMarlEnv": {"terminated": None},
     "Levels": {"seeds": None, "states": None, "observe": None, "keep_keys": False},
     "NavixEnv": {"_has_categories": False},
-    "Noise": {"resample": "step"},
+    "Noise": {"resample": "step", "_num_parts": None},
     "NoopReset": {"max_pool": 1, "pool_entries": None},
     "Opponent": {"policy_state": None},
     "PhysicsEnv": {"action_repeat": 1},
@@ -82,7 +76,7 @@ GAINED: dict[str, dict[str, Any]] = {
         "allow_stale": True,
         "_shaping": (),
         "_columns": Columns(),
-        "_redone": RawValues(**NO_RAW_VALUES),
+        "_redone": assembled(RawValues, NO_RAW_VALUES),
         "_sharding": None,
         "_resets_in_next_step": False,
     },
@@ -168,9 +162,10 @@ def _complete(item: object) -> None:
         changes |= Trial(int(item.n)).__getstate__()
     if isinstance(item, Replay) and "_intake" not in vars(item):
         old = vars(item) | changes
-        old["mode"] = "next_step" if old["_resets_in_next_step"] else "same_step"
-        names = "_columns", "_redone", "_leaves", "_batch", "_observation", "_action", "mode"
-        changes["_intake"] = Intake(*(old[name] for name in names))
+        mode = "next_step" if old["_resets_in_next_step"] else "same_step"
+        kept = {name: old[f"_{name}"] for name in ("leaves", "batch", "observation", "action")}
+        parts = {"columns": old["_columns"], "raw": old["_redone"], **kept, "reset_mode": mode}
+        changes["_intake"] = assembled(Intake, parts)
     if isinstance(item, Pipe) and isinstance(item.env, HostEnv):
         batch = item.batch
         if type(batch) is Batch:

@@ -194,3 +194,13 @@ def test_the_default_reset_has_the_values_and_the_gradients_of_a_masked_one():
     default = with_gradient()
     assert all(jnp.all(x != 0) for x in default[1])
     same(default, with_gradient(strategy="masked"), 1e-3)
+
+
+def test_a_users_wrapper_is_not_taken_off_for_its_name():
+    from brax import envs
+
+    class ShapingAutoResetWrapper(envs.Wrapper):
+        pass
+
+    with pytest.raises(ValueError, match="wrapped in ShapingAutoResetWrapper"):
+        jf.from_brax(ShapingAutoResetWrapper(envs.get_environment("fast")))

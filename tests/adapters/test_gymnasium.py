@@ -147,6 +147,18 @@ def test_what_is_no_auto_resetting_vector_env_is_refused():
         jf.from_gymnasium(clocks("Disabled"))
 
 
+def test_an_entry_may_begin_with_an_underscore_as_gymnasiums_flags_do():
+    class Private(HostClock):
+        def reset(self, **options):
+            return super().reset()[0], {"_score": 0}
+
+        def step(self, action):
+            return *super().step(action)[:4], {"_score": 10 * self.t}
+
+    env = jf.from_gymnasium(SyncVectorEnv([lambda: Private(5)]))
+    same(roll(env, 2, policy=lambda *_: jnp.zeros(1))[1].info, {"_score": [[10], [20]]})
+
+
 def test_each_env_keeps_its_own_mode():
     first, second = clocks("SameStep"), clocks("NextStep")
     assert [jf.from_gymnasium(env).reset_mode for env in (first, second)] == list(MODES.values())

@@ -70,7 +70,7 @@ def test_an_evaluation_whose_episodes_never_end():
         jf.evaluate(Clock(10**9), None, KEY, 1)
     env = Clock().vectorize(2, params={"length": [3, 4]})
     with fails_when_run("max_steps=3"):
-        jax.jit(lambda: jf.evaluate(env, None, KEY, 2, max_steps=3))()
+        jax.block_until_ready(jax.jit(lambda: jf.evaluate(env, None, KEY, 2, max_steps=3))())
 
 
 @pytest.mark.slow
@@ -165,6 +165,19 @@ def test_statistics_are_fitted_in_chunks(monkeypatch):
     same(jf.fit_statistics(ToUnitRange(), real), {"low": real.min(0), "high": real.max(0)}, 1e-6)
     with pytest.raises(ValueError, match=r"valid has shape \(4, 50\), but xs\['x'\] has shape"):
         jf.fit_statistics(jf.Normalize(), xs, valid.T)
+
+
+def test_stored_data_may_be_a_constant_of_a_jitted_function():
+    xs, first = np.float32([1, 2, 6]), np.array([True, False, True])
+
+    def read():
+        return (
+            jf.offline_at(jf.FrameStack(2), xs, first, np.array([1, 2])),
+            jf.future_window(xs, first, 2, indices=np.array([0, 1]))[0],
+            jf.fit_statistics(jf.Normalize(), xs).mean,
+        )
+
+    same(jax.jit(read)(), ([[1, 2], [6, 6]], [[1, 2], [2, 2]], 3))
 
 
 def test_training_goes_on_from_saved_statistics_in_another_batch():

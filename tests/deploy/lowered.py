@@ -11,6 +11,7 @@ from jax import lax
 from jax._src.ad_util import add_jaxvals
 from jax._src.lax import lax as private
 
+from jaxframes.base.checks import guarded
 from jaxframes.deploy.onnx import dtypes
 
 FLOATS, INTEGERS = dtypes.FLOATS, dtypes.INTEGERS
@@ -196,6 +197,7 @@ CASES = {
     "cond": Case(ALL, lambda x, y, i: lax.switch(i[0, 0], [lambda: x, lambda: y, lambda: x[::-1]])),
     "scan": Case(ALL, lambda x, y, i: lax.scan(lambda c, r: (r, c), y[0], x[:3], reverse=True)),
     "while": Case(ALL, counted),
+    "guard": Case(ALL, lambda x, y, i: guarded(x, (i != i).any(), "It never fails.")),
     "platform_index": Case(
         ALL, lambda x, y, i: lax.platform_dependent(cpu=lambda: x, default=lambda: y)
     ),

@@ -361,9 +361,18 @@ def test_an_entry_made_of_several_is_read_as_those(tmp_path):
     check(pipe, tmp_path, sensor=lambda x: {"actor": plant.view(x)})
 
 
+class Recalibrated(odd.Calibrated):
+    def on_timestep(self, env, zero, timestep, action, key):
+        new = jnp.where(timestep.first, timestep.observation, zero)
+        final = timestep.final_observation - zero
+        return new, timestep._replace(
+            observation=timestep.observation - new, final_observation=final
+        )
+
+
 @pytest.mark.slow
 def test_a_step_transform_after_the_reset_restarts_on_the_robot_too(tmp_path):
-    check(Plant().pipe(jf.AutoReset(), odd.Calibrated()), tmp_path)
+    check(Plant().pipe(jf.AutoReset(), Recalibrated()), tmp_path)
 
 
 class Doubling(jf.AutoReset):

@@ -6,13 +6,13 @@ import numpy as np
 import onnx
 import pytest
 
-from jaxframes.base.programs import CALLS, INDICES, MOVES, UNCHANGED
 from jaxframes.deploy.onnx.comparison import runner
 from jaxframes.deploy.onnx.control import CONTROL
 from jaxframes.deploy.onnx.lowering import TABLES
 from jaxframes.deploy.onnx.model import to_model
 from jaxframes.deploy.onnx.refused import REFUSED
 from jaxframes.deploy.onnx.rewrites import REWRITES
+from jaxframes.internals.jaxprs import CALLS, INDICES, MOVES, UNCHANGED
 from tests.deploy.lowered import ALL, CASES, COLUMNS, NEWER, ROWS, drawn, indices, mismatches
 from tests.deploy.robots import in_tract
 from tests.sweeps import sweep

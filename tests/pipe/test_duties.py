@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import jaxframes as jf
+from jaxframes.core.timestep import map_observations
 from tests import odd_transforms as odd
 from tests.envs import KEY, Clock, roll, same
 
@@ -68,14 +69,48 @@ class Count(jf.StepTransform):
 
     def on_timestep(self, env, count, timestep, action, key):
         count += timestep.valid.astype(count.dtype)
-        return count, timestep._replace(observation=timestep.observation + 100 * count)
+        return count, map_observations(lambda x: x + 100 * count, timestep)
+
+
+@pytest.mark.parametrize("mode", ["same_step", "next_step"])
+@pytest.mark.parametrize("transform", [Count(), odd.Calibrated(), odd.Bias(0, 1)], ids=repr)
+def test_a_state_that_would_outlast_a_reset_is_refused_with_both_fixes(transform, mode):
+    with pytest.raises(ValueError, match=r"To forget at each episode.*To last across episodes"):
+        Clock(2).pipe(jf.AutoReset(mode=mode), transform)
+
+
+class ForgettingCount(Count):
+    def on_timestep(self, env, count, timestep, action, key):
+        count, shown = super().on_timestep(env, count, timestep, action, key)
+        return jnp.where(timestep.first, 0, count), timestep._replace(
+            observation=jnp.where(timestep.first, timestep.observation, shown.observation),
+            final_observation=jnp.where(
+                timestep.valid, shown.final_observation, timestep.observation
+            ),
+        )
+
+
+class LastingCount(jf.Lasting, Count):
+    def restart(self, env, key, count):
+        inner, timestep = env.init(key)
+        return (inner, count), timestep
 
 
 @pytest.mark.every_jax
 @pytest.mark.parametrize("mode", ["same_step", "next_step"])
-def test_a_transform_around_a_step_is_restarted_for_its_author(mode):
+def test_each_fix_does_what_it_says(mode):
+    def steps(*transforms):
+        return roll(Clock(2).pipe(transforms), 6)[1]
+
     reset = jf.AutoReset(mode=mode)
-    same(roll(Clock(2).pipe(reset, Count()), 6)[1], roll(Clock(2).pipe(Count(), reset), 6)[1])
+    same(steps(reset, ForgettingCount()), steps(Count(), reset))
+    lasting = steps(LastingCount(), reset)
+    same(lasting.next_observation[lasting.valid][:4], [101, 202, 301, 402])
+
+
+def test_a_transform_that_acts_at_each_start_is_refused_over_an_env_that_resets_itself():
+    with pytest.raises(ValueError, match="the env beneath resets by itself"):
+        jf.Pipe(Clock()._replace(reset_mode="same_step"), [jf.TimeLimit(2)])
 
 
 def test_the_final_observation_follows_before_a_reset():
@@ -159,16 +194,6 @@ def test_a_new_pipe_sees_what_its_functions_now_read(monkeypatch):
     assert reward() == -6
     first, second = (jax.tree.structure(Clock().pipe(jf.Rewrite(shaped))) for _ in range(2))
     assert first == second
-
-
-def test_a_stream_made_anew_sees_it_too():
-    factor = [1.0]
-
-    def scaled(x):
-        return factor[0] * x
-
-    for factor[0] in 1.0, 2.0:
-        same(jf.Map(scaled).offline([1.0], [1]), factor)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,9 @@ import numpy as np
 import pytest
 
 import jaxframes as jf
+from jaxframes.deploy.refusals import carries_over, misses_starts
 from jaxframes.pipe.layer import Layer
+from jaxframes.transforms.added_reset import is_same_after_a_reset
 from tests import odd_transforms as odd
 from tests.envs import KEY, Clock, Dice, play, roll, same
 from tests.test_own_transforms import ActionCost, Push
@@ -58,7 +60,7 @@ RECORDS = [
 @pytest.mark.parametrize(("transform", "expected"), RECORDS, ids=lambda x: type(x).__name__)
 def test_the_record(transform, expected):
     record = Clock().pipe(jf.FrameStack(2), transform).layers[-1].effects
-    edits = record.changes_backend
+    edits = record.changes_backend(record.init, record.step)
     told = record.num_steps, record.restarts, record.draws_at_start, edits, record.keeps()
     assert told == expected
 
@@ -208,7 +210,7 @@ class Counter(jf.StepTransform):
     ],
 )
 def test_only_a_choice_by_the_start_counts_as_a_restart(update, misses):
-    assert after_a_reset(Counter(update)).misses_starts == misses
+    assert misses_starts(after_a_reset(Counter(update))) == misses
 
 
 @pytest.mark.parametrize("mode", ["same_step", "next_step"])
@@ -219,7 +221,7 @@ def test_the_built_in_layers_with_memory_are_seen_to_restart(mode):
     others += [jf.OnAction(jf.Delay(40), jf.Smooth(0.5)), jf.OnReward(jf.Delay(1))]
     for transform in streams + others:
         layer = Clock().pipe(jf.AutoReset(mode=mode), transform).layers[-1]
-        assert layer.effects.is_same_after_a_reset, transform
+        assert is_same_after_a_reset(layer.effects), transform
 
 
 @pytest.mark.parametrize(("later", "carries"), [(0.25, False), (1.0, True)])
@@ -236,7 +238,7 @@ def test_a_restart_is_compared_with_init(later, carries):
         def on_action(self, env, own, action, key):
             return own, own["gain"] * action - own["zero"].astype(float)
 
-    assert Clock().pipe(Gain()).layers[-1].effects.carries_over([("step", "action")]) == carries
+    assert carries_over(Clock().pipe(Gain()).layers[-1].effects, [("step", "action")]) == carries
 
 
 def through_a_ref(x):
@@ -263,7 +265,7 @@ def test_what_cannot_be_followed_is_not_vouched_for():
             shifted = jax.lax.scan(lambda *_: (x, None), x + 1, length=0)[0]
             return state, odd.showing(timestep, shifted)
 
-    assert after_a_reset(Hidden()).misses_starts
+    assert misses_starts(after_a_reset(Hidden()))
     assert not Clock().pipe(Unscanned()).layers[-1].effects.passes("observation")
     with pytest.raises(ValueError, match=r"Hidden\(\), which passes values through a jax.Ref"):
         jf.Controller(Clock().pipe(Hidden()), lambda key, timestep, _: timestep.observation)

@@ -206,9 +206,18 @@ def test_same_starts_holds_for_noise_in_a_pipe_without_a_reset():
 
     env = Slope().pipe(unit(4), jf.Noise(1.0))
     same(last(env.vectorize(2)), last(env), 1e-6)
-    with pytest.raises(ValueError, match=r"where Noise\(1.0\) would give other values"):
-        last(Slope().pipe(jf.NormalizeReward(0.9), jf.Noise(1.0)))
+    env = Slope().pipe(jf.NormalizeReward(0.9), jf.Noise(1.0))  # Its reset goes before both.
+    same(last(env.vectorize(2)), last(env), 1e-6)
 
 
 def test_evaluation_runs_under_the_longest_time_limit():
     same(jf.evaluate(Slope().pipe(jf.TimeLimit(2**31 - 1)), standing, KEY, 1).episode_length, [2])
+
+
+@pytest.mark.every_jax
+def test_a_users_restart_over_two_lasting_layers_gives_each_its_own_state():
+    levels = jf.Levels(seeds=3, advance=lambda key, level, _: (level + 1) % 3)
+    env = Slope(1).pipe(levels, odd.Seniority(), jf.NoopReset(1), odd.Join(3), jf.AutoReset())
+    with jax.debug_key_reuse():  # The relay runs that transform twice.
+        steps = roll(env, 4, jax.random.key(0), standing)[1]
+    same(steps.info["level"], [0, 1, 2, 0])

@@ -126,7 +126,9 @@ def test_a_bad_priority(prioritised, bad):
     with pytest.raises(ValueError, match=re.escape(f"priorities=[{bad}, 2] is out of range")):
         replay.set_priorities(buffer, index[:2], [bad, 2])
     with fails_when_run("negative or not finite"):
-        jax.jit(replay.set_priorities)(buffer, index[:2], jnp.array([bad, 2]))
+        jax.block_until_ready(
+            jax.jit(replay.set_priorities)(buffer, index[:2], jnp.array([bad, 2]))
+        )
 
 
 def test_a_state_with_options_is_saved_in_every_way(prioritised):

@@ -86,7 +86,7 @@ def test_extended_steps_really_happened_at_any_horizon(short):
         same(batch.discount, discount ** (last - t + 1) * ~steps.terminated[last, env])
     same(replay.sample(buffer, KEY, 200, n_step=2, discount=0.25), traced(2, 0.25))
     with fails_when_run("n_step is out of range"):
-        traced(4, 0.5)
+        jax.block_until_ready(traced(4, 0.5))
 
 
 @pytest.mark.slow

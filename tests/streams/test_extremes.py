@@ -237,7 +237,7 @@ def test_what_the_dtype_cannot_hold_is_refused():
     with pytest.raises(ValueError, match="uint32 and signed"):
         Clock(view=lambda t: mixed).pipe(jf.Flatten())
     with fails_when_run("uint32 and signed"):
-        jax.block_until_ready(jf.Flatten().offline(mixed, [1]))
+        jax.block_until_ready(jax.block_until_ready(jf.Flatten().offline(mixed, [1])))
     same(jf.Flatten()(mixed | {"a": np.uint32([7])}), [7, -1])
 
 

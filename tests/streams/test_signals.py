@@ -156,3 +156,14 @@ def test_every_transform_keeps_the_contract(parts, mode):
 def test_smoothing_gets_there_in_16_bits(dtype):
     ys = jf.Smooth(0.01).offline(jnp.full(2000, 2, dtype).at[0].set(1), np.arange(2000) == 0)
     assert ys.dtype == dtype and ys[-1] == 2
+
+
+def test_a_tuple_of_scales_is_not_guessed_to_be_one_array_or_one_for_each_entry():
+    pair = jnp.zeros(2), jnp.zeros(2)
+    with pytest.raises(ValueError, match="is a tuple as long as the value"):
+        jf.Noise((0.0, 1.0)).init(pair, key=KEY)
+    by_entry = jf.Noise((jnp.array(0.0), jnp.array(1.0))).init(pair, key=KEY)[1]
+    by_element = jf.Chain(jf.Noise([0.0, 1.0])).init(pair, key=KEY)[1]
+    same(np.array(by_entry) != 0, [[0, 0], [1, 1]])
+    same(np.array(by_element) != 0, [[0, 1], [0, 1]])
+    same(jf.Noise((0.0, 1.0)).init(pair[0], key=KEY)[1] != 0, [0, 1])

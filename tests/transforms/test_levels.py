@@ -188,7 +188,7 @@ def test_the_gradient_reaches_the_row_that_ran():
 def test_a_level_out_of_range_raises(asked):
     levels = jf.Levels(Slope(1).params | {"slope": TABLE["slope"]}, advance=lambda *_: asked)
     with fails_when_run("outside the 3 that there are"):
-        run(Slope(1).pipe(levels, jf.AutoReset()).vectorize(2), 2)
+        jax.block_until_ready(run(Slope(1).pipe(levels, jf.AutoReset()).vectorize(2), 2))
 
 
 def test_a_level_that_no_episode_reaches_is_no_fault():
@@ -201,7 +201,7 @@ def test_bad_weights_raise_also_if_traced(bad):
     with pytest.raises(ValueError, match="give no chances"):
         jf.Levels(TABLE, weights=bad)
     with fails_when_run("bad weights"):
-        first_step_by(jnp.array(bad))
+        jax.block_until_ready(first_step_by(jnp.array(bad)))
 
 
 @jax.jit

@@ -193,7 +193,7 @@ def test_a_window_is_refused_unless_an_opponent_is_beneath_it():
 def test_a_turn_that_never_comes_back():
     env = Race(goal=2**30).pipe(jf.Opponent(lambda *_: 2))
     with fails_when_run("did not come back to player=0"):
-        env.step(KEY, env.init(KEY)[0], 0)
+        jax.block_until_ready(env.step(KEY, env.init(KEY)[0], 0))
 
 
 @pytest.mark.slow

@@ -56,7 +56,7 @@ def test_a_delay_beyond_its_capacity():
     run = jax.jit(lambda n: jf.Delay(n, capacity=2).offline([1, 2, 3, 4], [1, 0, 0, 0]))
     same(run(1), [1, 1, 2, 3])
     with fails_when_run("num_steps does not fit capacity=2"):
-        run(3)
+        jax.block_until_ready(run(3))
 
 
 def test_a_default_pose_as_padding():

@@ -158,11 +158,12 @@ def test_a_stored_state_meets_new_chance_events(keep_keys):
     class Keyed(Slope):
         def init(self, key):
             state, start = super().init(key)
-            return state | {"rng": jax.random.key_data(key), "chance": key}, start
+            door = {"key": jax.random.bits(key, (2,))}  # Only named and shaped as a key is.
+            return state | door | {"luck": jax.random.key_data(key), "chance": key}, start
 
     stored = Keyed().init(KEY)[0]
     start = jf.StartFrom(lambda *_: stored, observe=Slope().observe, keep_keys=keep_keys)
     state = Keyed().pipe(start).vectorize(3).init(KEY)[0].env
-    for keys in state["rng"], jax.random.key_data(state["chance"]):
+    for keys in state["luck"], jax.random.key_data(state["chance"]):
         assert len(np.unique(keys, axis=0)) == (1 if keep_keys else 3)
-    same(state["x"], [stored["x"]] * 3)
+    same((state["x"], state["key"]), ([stored["x"]] * 3, [stored["key"]] * 3))

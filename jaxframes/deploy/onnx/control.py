@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from jaxframes.base import programs
 from jaxframes.base.trees import is_key
 from jaxframes.deploy.onnx.casts import cast_source
 from jaxframes.deploy.onnx.dtypes import held
 from jaxframes.deploy.onnx.graph import Block, Node, Value, View
+from jaxframes.internals.jaxprs import scan_parts
 
 MAX_PASSES = 4096  # Of a `while` loop, which might never end.
 
@@ -65,7 +65,7 @@ def _choose(
 
 def _scan(graph: Any, equation: Any, inputs: list[Any]) -> list[Value]:
     body, length = equation.params["jaxpr"], equation.params["length"]
-    fixed, carry, xs = programs.scan_parts(equation, inputs)
+    fixed, carry, xs = scan_parts(equation, inputs)
     order = -1 if equation.params["reverse"] else 1
     results, num_carried = [x.aval for x in equation.outvars], len(carry)
     rows = []
@@ -108,6 +108,7 @@ def _linear_solve(graph: Any, equation: Any, inputs: list[Value]) -> list[Value]
 
 CONTROL: dict[str, Callable[..., Sequence[Value] | None]] = {
     "platform_index": _platform,
+    "guard": lambda *_: [np.False_],  # A file cannot raise.
     "cond": _cond,
     "scan": _scan,
     "while": _while,

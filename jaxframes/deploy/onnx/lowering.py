@@ -1,14 +1,12 @@
 """Walks a jaxpr, works out what is constant, and adds the rest to a graph."""
 
 from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any
 
 import jax
 import numpy as np
-from jax.interpreters.partial_eval import dce_jaxpr
 
-from jaxframes.base import programs
-from jaxframes.base.programs import CALLS, INDICES, MOVES, UNCHANGED, evaluated, value_of
 from jaxframes.base.trees import is_key
 from jaxframes.core.specs import describe
 from jaxframes.deploy.onnx import bits, indexing, linear, operations, reductions
@@ -17,6 +15,8 @@ from jaxframes.deploy.onnx.dtypes import SUPPORTED, held
 from jaxframes.deploy.onnx.graph import Graph, Node, Value, View
 from jaxframes.deploy.onnx.rewrites import REWRITES
 from jaxframes.deploy.packing import SCOPE
+from jaxframes.internals import jaxprs
+from jaxframes.internals.jaxprs import CALLS, INDICES, MOVES, UNCHANGED, evaluated
 
 UNSUPPORTED = "Unsupported"  # A node that is an error only if a command needs it.
 TABLES = operations.RULES, reductions.RULES, indexing.RULES, linear.RULES, bits.RULES
@@ -26,39 +26,28 @@ class Lowering(Graph):
     def call(self, fn: Callable[..., Any], *values: Value) -> list[Value]:
         """Adds what a JAX function computes, and returns the leaves of its result."""
         shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in values]
-        program = jax.make_jaxpr(fn)(*shapes)
-        outputs = [True] * len(program.jaxpr.outvars)
-        needed, _ = dce_jaxpr(program.jaxpr, outputs, instantiate=True)
-        return self._run(needed, program.consts, values)
+        jaxpr, consts, _ = jaxprs.trace(fn, *shapes)
+        needed, used = jaxprs.pruned(jaxpr)
+        return self.nested(needed, list(compress([*map(_constant, consts), *values], used)))
 
-    def nested(self, program: Any, values: Sequence[Value]) -> list[Value]:
-        consts = getattr(program, "consts", ())
-        return self._run(getattr(program, "jaxpr", program), consts, values)
-
-    def _run(self, program: Any, consts: Any, values: Sequence[Value]) -> list[Value]:
-        known = dict(zip(program.constvars, map(_constant, consts), strict=True))
-        known |= zip(program.invars, values, strict=True)
-
-        def read(atom: Any) -> Value:
-            return value_of(atom, known)
-
+    def nested(self, jaxpr: Any, values: Sequence[Value]) -> list[Value]:
         outer = self.layer
-        for equation in program.eqns:
-            if equation.outvars:  # The rest only print or log.
-                names = [part.name for part in equation.source_info.name_stack.stack]
-                layers = [outer, *(x.removeprefix(SCOPE) for x in names if x.startswith(SCOPE))]
-                self.layer = layers[-1]
-                results = self._equation(equation, list(map(read, equation.invars)))
-                known |= zip(equation.outvars, results, strict=True)
+
+        def rule(equation: Any, inputs: list[Value]) -> Sequence[Value]:
+            names = [part.name for part in equation.source_info.name_stack.stack]
+            self.layer = [outer, *(x.removeprefix(SCOPE) for x in names if x.startswith(SCOPE))][-1]
+            return self._equation(equation, inputs) if equation.outvars else []  # It only prints.
+
+        results = jaxprs.walk(jaxpr, values, rule, _constant)
         self.layer = outer
-        return list(map(read, program.outvars))
+        return results
 
     def _equation(self, equation: Any, inputs: list[Any]) -> Sequence[Value]:
         name, results = equation.primitive.name, [x.aval for x in equation.outvars]
         if name in UNCHANGED:
             return inputs
         if name in CALLS:
-            return self.nested(programs.inner_programs(equation)[0], inputs)
+            return self.nested(jaxprs.inner_jaxprs(equation)[0], inputs)
         if name == "call_hi_primitive":  # From jax 0.12, some functions stand for their own code.
             return self.call(
                 lambda *xs: equation.primitive.to_lojax(*xs, **equation.params), *inputs

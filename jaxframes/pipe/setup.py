@@ -1,4 +1,4 @@
-"""What goes down the layers: all that the bare env is told beside its key and its action."""
+"""How the layers above want the bare env to run: on which parameters, and from which start."""
 
 import abc
 from collections.abc import Callable, Mapping, Sequence
@@ -7,18 +7,16 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxframes.base.keys import EnvKey
 from jaxframes.base.trees import PyTree
 from jaxframes.core.env import Env
 from jaxframes.core.timestep import TimeStep
-from jaxframes.pipe.report import Report
 
 # Moves a start: `(bare env, key, its state, its first timestep) -> (state, timestep)`.
 Move = Callable[[Env, jax.Array, PyTree, TimeStep], tuple[PyTree, TimeStep]]
 
 
 class Level(NamedTuple):
-    """One level, as the bare env is told it."""
+    """One level, as the bare env runs it."""
 
     # For each leaf of the parameters: whether the level sets it, which may be traced, and to what.
     settings: Sequence[tuple[Any, PyTree]] = ()
@@ -50,39 +48,15 @@ class ChoosesLevels(abc.ABC):
         """The level of the episode in which `own` is its state."""
 
 
-class Relay(NamedTuple):
-    """Stops the step of the layer at this depth, or has it repeat an earlier result."""
+class Setup(NamedTuple):
+    """Only the innermost layer reads it. Each source of parameters overrides the one before it."""
 
-    depth: int
-    result: tuple[PyTree, TimeStep] | None
-
-
-class Brief(NamedTuple):
-    """Of the three sources of parameters, each overrides the one before it.
-
-    Attributes:
-        drawn: The parameters of an earlier episode, in place of a new draw by `randomize`.
-        task: The fields of an earlier episode's state that hold for this one too.
-        level: What `Levels` chose.
-        params: What a transform gave to `with_params`.
-        moves: The chosen starts, the innermost first.
-        viewer: The player to whom a game's last position is shown.
-        left: By its layer's depth, each `Lasting` transform's state after the last episode.
-        report: What a start goes on reporting from.
-        relay: For a user's transform that restarts its env.
-        key_origin: In a batch, where this env's key came from.
-    """
-
-    drawn: PyTree = None
-    task: Mapping[str, PyTree] = {}
-    level: Level = Level()
-    params: PyTree = None
-    moves: tuple[Move, ...] = ()
-    viewer: int | None = None
-    left: Mapping[int, PyTree] = {}
-    report: Report | None = None
-    relay: Relay | None = None
-    key_origin: EnvKey | None = None
+    drawn: PyTree = None  # An earlier episode's parameters, in place of a new draw by `randomize`.
+    task: Mapping[str, PyTree] = {}  # The fields of its state that hold for this episode too.
+    level: Level = Level()  # What `Levels` chose.
+    params: PyTree = None  # What a transform gave to `with_params`.
+    moves: tuple[Move, ...] = ()  # The chosen starts, the innermost first.
+    viewer: int | None = None  # The player to whom a game's last position is shown.
 
     def before_draws(self, bare: Env) -> Env:
         """The env on the parameters that are known without its state. Specs follow from these."""

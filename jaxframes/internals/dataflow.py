@@ -1,29 +1,21 @@
 """Follows values through a traced function: what each result is a copy of, and what it reads."""
 
 import copy
+import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, Primitive
-from jax.interpreters import batching
 
-from jaxframes.base.programs import (
-    CALLS,
-    INDICES,
-    UNCHANGED,
-    has_unseen_memory,
-    inner_programs,
-    scan_parts,
-)
-from jaxframes.base.trees import Path, PyTree, Tree, by_path
+from jaxframes.internals import jaxprs
+from jaxframes.internals.jaxprs import CALLS, INDICES, UNCHANGED, Equation, Jaxpr
+from jaxframes.internals.paths import Path, by_path, within
+from jaxframes.internals.primitives import primitive
 
-UNKNOWN: Path = (
-    "given",
-    "unknown",
-)  # What comes from memory that cannot be followed may be anything.
+UNKNOWN: Path = ("given", "unknown")  # What comes from a `jax.Ref` or the host may be anything.
+RAW_KEY: Path = ("given", "raw key")
 # By one input, these choose among the others or blank them.
 GATES = INDICES | {"cond": slice(0, 1)} | dict.fromkeys(("mul", "and", "dot_general"), slice(2))
 
@@ -51,33 +43,25 @@ def _chosen(which: Flow, options: Iterable[Flow]) -> Flow:
     return _either(Flow(frozenset(), which.reads), *options)
 
 
-_opaque = Primitive("opaque")
-_opaque.multiple_results = True
-_opaque.def_abstract_eval(lambda *_, results, **__: [aval for _, aval in results])
-batching.fancy_primitive_batchers[_opaque] = lambda _, inputs, __, **params: (
-    _opaque.bind(*inputs, **params | {"times": math.inf}),
-    [None] * len(params["results"]),
+def _opaque_batching_rule(inputs: Any, _: Any, **params: Any) -> tuple[Any, list[None]]:
+    return _opaque(*inputs, **params | {"times": math.inf}), [None] * len(params["results"])
+
+
+_opaque = primitive(
+    "opaque", lambda *_, results, **__: ([x for _, x in results], set()), _opaque_batching_rule
 )
 
 
-def opaque(name: str, inputs: PyTree, like: Tree, kind: str | None = None) -> Tree:
+def opaque(name: str, inputs: Any, like: Any, kind: str | None = None) -> Any:
     """A call that a `Dataflow` counts by its name and its kind. Its result is shaped `like`."""
     given = by_path(jax.lax.stop_gradient(inputs), name)
     results = tuple(
         (place, jax.core.ShapedArray(x.shape, x.dtype)) for place, x in by_path(like, name).items()
     )
-    leaves = _opaque.bind(
+    leaves = _opaque(
         *given.values(), name=name, kind=kind or name, places=tuple(given), results=results, times=1
     )
     return jax.tree.structure(like).unflatten(leaves)
-
-
-def is_opaque(equation: JaxprEqn) -> bool:
-    return equation.primitive is _opaque
-
-
-def within(place: Path, start: Path) -> bool:
-    return place[: len(start)] == start
 
 
 class Dataflow:
@@ -90,22 +74,22 @@ class Dataflow:
         outermost: The opaque calls that stand outside every loop, branch and `jit`.
     """
 
-    def __init__(self, fn: Callable[[PyTree], PyTree], given: PyTree) -> None:
-        self._program, results = jax.make_jaxpr(fn, return_shape=True)(given)
+    def __init__(self, fn: Callable[[Any], Any], given: Any) -> None:
+        self._jaxpr, results = jax.make_jaxpr(fn, return_shape=True)(given)
         self._inputs, self._results = list(by_path(given, "given")), list(by_path(results))
-        self.outermost = {x.params["name"] for x in self._program.eqns if is_opaque(x)}
-        self.analyse(())
+        self.outermost = {x.params.get("kind") for x in self._jaxpr.eqns}
+        self.analyze(())
 
-    def analyse(self, controls: Sequence[frozenset[Path]]) -> None:
+    def analyze(self, controls: Sequence[frozenset[Path]]) -> None:
         self.sources, self._controls = set(self._inputs), controls
         self.flows: dict[Path, Flow] = {}
-        outputs, self.calls = self._follow(self._program.jaxpr, list(map(_source, self._inputs)))
+        outputs, self.calls = self._follow(self._jaxpr, list(map(_source, self._inputs)))
         self.flows |= zip(self._results, outputs, strict=True)
 
     def cut_by(self, controls: Sequence[frozenset[Path]]) -> Self:
-        """A copy in which a value that a control's sources have chosen reads nothing else."""
+        """A copy in which a value that is chosen by all of one set of sources reads only those."""
         cut = copy.copy(self)
-        cut.analyse(controls)
+        cut.analyze(controls)
         return cut
 
     def at(self, *start: str | int) -> dict[Path, Flow]:
@@ -125,22 +109,19 @@ class Dataflow:
             flow.copies <= {origin + rest for origin in origins} for rest, flow in flows.items()
         )
 
-    def _follow(self, program: Jaxpr, inputs: Sequence[Flow]) -> tuple[list[Flow], Counter[str]]:
-        program, calls = getattr(program, "jaxpr", program), Counter[str]()
-        known = dict(zip(program.invars, inputs, strict=True))
+    def _follow(self, jaxpr: Jaxpr, inputs: Iterable[Flow]) -> tuple[list[Flow], Counter[str]]:
+        calls = Counter[str]()
 
-        def read(atoms: Sequence[PyTree]) -> list[Flow]:
-            return [Flow() if isinstance(x, Literal) else known.get(x, Flow()) for x in atoms]
+        def rule(equation: Equation, flows: list[Flow]) -> list[Flow]:
+            outputs, more = self._equation(equation, flows)
+            calls.update(more)
+            return outputs
 
-        for equation in program.eqns:
-            outputs, more = self._equation(equation, read(equation.invars))
-            known |= zip(equation.outvars, outputs, strict=True)
-            calls += more
-        return read(program.outvars), calls
+        return jaxprs.walk(jaxpr, inputs, rule, lambda _: Flow()), +calls
 
-    def _equation(self, equation: JaxprEqn, inputs: list[Flow]) -> tuple[list[Flow], Counter[str]]:
+    def _equation(self, equation: Equation, inputs: list[Flow]) -> tuple[list[Flow], Counter[str]]:
         name, params, size = equation.primitive.name, equation.params, len(equation.outvars)
-        if is_opaque(equation):
+        if name == "opaque":
             for place, flow in zip(params["places"], inputs, strict=True):
                 self.flows[place] = _either(flow, self.flows.get(place, flow))
             self.sources.update(places := [place for place, _ in params["results"]])
@@ -157,27 +138,25 @@ class Dataflow:
             return [_chosen(inputs[0], inputs[1:])], Counter()
         if name == "scan":
             return self._scan(equation, inputs)
-        programs = inner_programs(equation)
+        inner = jaxprs.inner_jaxprs(equation)
         if name in CALLS:
-            return self._follow(programs[0], inputs)
+            return self._follow(inner[0], inputs)
         if name == "cond":
-            outputs, calls = zip(*(self._follow(x, inputs[1:]) for x in programs), strict=True)
+            outputs, calls = zip(*(self._follow(x, inputs[1:]) for x in inner), strict=True)
             uneven = {name: math.inf for a in calls for b in calls for name in a - b}
             chosen = [_chosen(inputs[0], options) for options in zip(*outputs, strict=True)]
             chosen = [Flow(reads=frozenset().union(*cuts))] * size if cuts else chosen
             return chosen, calls[0] + Counter(uneven)
-        mixed, unknown = _computed(inputs), Counter[str]()
-        mixed = _computed([mixed, _source(UNKNOWN)]) if has_unseen_memory(equation) else mixed
-        for program in programs:
-            results, more = self._follow(
-                program, [mixed] * len(getattr(program, "jaxpr", program).invars)
-            )
+        unseen = [_source(UNKNOWN)] if jaxprs.has_unseen_memory(equation) else []
+        mixed, unknown = _computed([*inputs, *unseen]), Counter[str]()
+        for jaxpr in inner:
+            results, more = self._follow(jaxpr, itertools.repeat(mixed))
             mixed = _computed([mixed, *results])
             unknown += Counter(dict.fromkeys(more, math.inf))
         return [mixed] * size, unknown
 
-    def _scan(self, equation: JaxprEqn, inputs: list[Flow]) -> tuple[list[Flow], Counter[str]]:
-        fixed, carry, xs = scan_parts(equation, inputs)
+    def _scan(self, equation: Equation, inputs: list[Flow]) -> tuple[list[Flow], Counter[str]]:
+        fixed, carry, xs = jaxprs.scan_parts(equation, inputs)
         while True:
             outputs, calls = self._follow(
                 equation.params["jaxpr"], [*fixed, *carry, *(_computed([x]) for x in xs)]
@@ -186,5 +165,15 @@ class Dataflow:
                 break
             carry = wider
         length, ys = equation.params["length"], [_computed([y]) for y in outputs[len(carry) :]]
-        last = outputs[: len(carry)] if length else scan_parts(equation, inputs)[1]
+        last = outputs[: len(carry)] if length else jaxprs.scan_parts(equation, inputs)[1]
         return last + ys, Counter({x: n * length for x, n in calls.items()})
+
+
+class KeyData(Dataflow):
+    """A dataflow in which a result reads `RAW_KEY` if it holds the bits of a legacy key."""
+
+    def _equation(self, equation: Equation, inputs: list[Flow]) -> tuple[list[Flow], Counter[str]]:
+        flow = {"random_unwrap": _source(RAW_KEY), "random_wrap": Flow()}.get(
+            equation.primitive.name
+        )
+        return ([flow], Counter()) if flow else super()._equation(equation, inputs)
