@@ -1,4 +1,4 @@
-"""What the abstraction costs: a long pipe, the wait for it, grouping, and building a pipe."""
+"""What the abstraction costs: a long pipe, the wait for it, grouping, building, and checks."""
 
 import functools
 from collections.abc import Callable
@@ -10,8 +10,9 @@ import jax.numpy as jnp
 
 import jaxframes as jf
 from benchmarks import by_hand, loops, tasks
-from benchmarks.harness import Case, Side, batch_size, equal, for_platform, jitted
+from benchmarks.harness import Case, Side, alike, batch_size, equal, for_platform, jitted
 from benchmarks.tasks import KEY
+from jaxframes.base.checks import guarded
 from jaxframes.base.trees import PyTree
 
 
@@ -157,7 +158,32 @@ def building(transforms: list[Any], length: int) -> Case:
     return Case(sides, {("tenfold", "base"): 1 / 1.5})
 
 
+def checked_call() -> Case:
+    """Calls from Python of a tiny jitted function, with and without a check that can raise."""
+
+    def side(fn: Callable[[jax.Array], jax.Array]) -> Side:
+        call, x = jax.jit(fn), jnp.arange(8.0)
+        return Side(lambda: [call(x) for _ in range(1000)][-1], check=equal)
+
+    checked = side(lambda x: guarded(2 * x, (x < 0).any(), "x is negative"))
+    return Case({"checked": checked, "plain": side(lambda x: 2 * x)}, {("checked", "plain"): 0.4})
+
+
+def rounds() -> Case:
+    """The same number of CartPole's episodes, as eight for each env and as one."""
+    size = batch_size(1024)
+
+    def side(num_envs: int) -> Side:
+        env = jf.from_gymnax("CartPole-v1").pipe(jf.AutoReset()).vectorize(num_envs)
+        return jitted(lambda key: jf.evaluate(env, None, key, 8 * size), KEY, **options)
+
+    options: dict[str, Any] = {"check": alike, "probed": False}
+    return Case({"eight": side(size), "one": side(8 * size)}, {("eight", "one"): None})
+
+
 CASES = {
+    "checked-call": checked_call,
+    "evaluate-rounds": rounds,
     "ten-transforms": ten_transforms,
     "first-step": first_step,
     "grouping": grouping,
