@@ -146,13 +146,13 @@ def grouping() -> Case:
     return Case(sides, {("grouped", "raw"): 1 / 1.05})
 
 
-def building(transforms: list[Any], length: int) -> Case:
+def building(make: Callable[[int], list[Any]], length: int) -> Case:
     """The time to build a pipe, for each transform in it, at two lengths."""
     env = jf.from_gymnax("Pendulum-v1")
 
     def side(length: int) -> Side:
-        repeats = length // len(transforms)
-        return Side(lambda: env.pipe(*transforms * repeats).observation_spec.high, work=length)
+        transforms = [x for i in range(length // len(make(0))) for x in make(i)]
+        return Side(lambda: env.pipe(*transforms).observation_spec.high, work=length)
 
     sides = {"tenfold": side(10 * length), "base": side(length)}
     return Case(sides, {("tenfold", "base"): 1 / 1.5})
@@ -188,7 +188,7 @@ CASES = {
     "first-step": first_step,
     "grouping": grouping,
     "build-streams": lambda: building(
-        [jf.Scale(1.0), jf.Delay(1), jf.EpisodeStats(), jf.Clip()], 8
+        lambda i: [jf.Scale(1.0), jf.Delay(1), jf.EpisodeStats(prefix=f"e{i}"), jf.Clip()], 8
     ),
-    "build-rewrites": lambda: building([jf.Rewrite(lambda timestep, *_: timestep)], 2),
+    "build-rewrites": lambda: building(lambda _: [jf.Rewrite(lambda timestep, *_: timestep)], 2),
 }
