@@ -74,7 +74,6 @@ from jaxframes.streams.filters import Smooth as Smooth
 from jaxframes.streams.filters import Sticky as Sticky
 from jaxframes.streams.interpolate import Interpolate as Interpolate
 from jaxframes.streams.interpolate import interpolate as interpolate
-from jaxframes.streams.moments import Statistics as Statistics
 from jaxframes.streams.noise import Noise as Noise
 from jaxframes.streams.normalize import Normalize as Normalize
 from jaxframes.streams.normalize import Normalizer as Normalizer
@@ -88,6 +87,7 @@ from jaxframes.streams.stateless import Clip as Clip
 from jaxframes.streams.stateless import Flatten as Flatten
 from jaxframes.streams.stateless import Map as Map
 from jaxframes.streams.stateless import Scale as Scale
+from jaxframes.streams.statistics import Statistics as Statistics
 from jaxframes.streams.window import Window as Window
 from jaxframes.transforms.actions import ClipAction as ClipAction
 from jaxframes.transforms.actions import PreviousAction as PreviousAction

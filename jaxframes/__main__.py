@@ -1,7 +1,6 @@
 """Runs a jitted rollout of a gymnax env, and reports its layers, episodes and speed."""
 
 import argparse
-import os
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -96,34 +95,11 @@ def _picture(trajectory: jf.Trajectory, path: Path) -> None:
 
 
 def _check_picture(path: Path) -> None:
-    if not path.parent.is_dir():
-        raise ValueError(f"--picture {path}: the folder does not exist. Make it first.")
-    if path.is_dir():
-        raise ValueError(f"--picture {path} is a folder. Name a file, such as run.png.")
+    if path.is_dir() or not path.parent.is_dir():
+        raise ValueError(f"--picture {path} is no file in a folder that exists. Name one.")
     canvas = require("matplotlib.backend_bases", "matplotlib").FigureCanvasBase
     if path.suffix:
         checks.choice("--picture's type", path.suffix[1:].lower(), canvas.get_supported_filetypes())
-
-
-def _check_memory(args: argparse.Namespace, needed: int) -> None:
-    present = (jax.devices()[0].memory_stats() or {}).get("bytes_limit")
-    if present is None and hasattr(os, "sysconf"):  # A CPU reports no limit.
-        present = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    if present and needed > present:
-        raise ValueError(
-            f"--num-envs {args.num_envs} with --steps {args.steps} needs at least "
-            f"{needed / 1e9:,.0f} GB, and there are {present / 1e9:,.0f}. Lower either."
-        )
-
-
-def _compiled(args: argparse.Namespace, env: jf.Env, key: jax.Array) -> Any:
-    # A first bound, for sizes that the compiler itself would stall on: two words for each step.
-    one_step = jax.tree.leaves(jax.eval_shape(env.init, key))
-    step_bytes = sum(x.size * x.dtype.itemsize for x in one_step)
-    _check_memory(args, step_bytes + 8 * args.num_envs * args.steps)
-    run = jax.jit(lambda key: _summary(env, key, args.steps)).lower(key).compile()
-    _check_memory(args, getattr(run.memory_analysis(), "temp_size_in_bytes", 0))
-    return run
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -136,8 +112,9 @@ def main(argv: Sequence[str] | None = None) -> None:
             raise ValueError(f"--seed {args.seed} does not fit 64 bits. Pass a smaller one.")
         checks.count("--num-envs", args.num_envs, high=checks.MAX_COUNT)
         key, env = jax.random.key(args.seed), _pipe(args).vectorize(args.num_envs)
+        checks.fits_memory("--steps", args.steps, jax.eval_shape(env.init, key)[1].info)
         started = time.perf_counter()
-        run = _compiled(args, env, key)
+        run = jax.jit(lambda key: _summary(env, key, args.steps)).lower(key).compile()
     except (ValueError, ImportError) as error:
         parser.error(str(error))
     compile_seconds, started = time.perf_counter() - started, time.perf_counter()

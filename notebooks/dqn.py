@@ -45,9 +45,9 @@ def train(total_steps: int = 500_000, seed: int = 0, exponent: float = 0.5) -> C
     def loss(params: ArrayTree, target: ArrayTree, batch: ArrayTree) -> ArrayTree:
         rows = jnp.arange(BATCH_SIZE)
         best = network.apply(params, batch.next_observation).argmax(-1)
-        future = batch.discount * network.apply(target, batch.next_observation)[rows, best]
+        future = network.apply(target, batch.next_observation)[rows, best]
         value = network.apply(params, batch.observation)[rows, batch.action]
-        errors = batch.reward + future - value
+        errors = batch.reward + batch.discount * jnp.where(batch.terminated, 0, future) - value
         weights = (batch.probability.min() / batch.probability) ** 0.5
         return jnp.mean(weights * optax.huber_loss(errors)), abs(errors) + 1e-3
 

@@ -50,7 +50,7 @@ def train(remembers: bool, total_steps: int, seeds: int) -> tuple[np.ndarray, np
         inputs = steps.observation, steps.first, steps.next_observation
         _, (values, future) = jax.lax.scan(step, (steps.extras[0],) * 2, inputs)
         chosen = jnp.take_along_axis(values, steps.action[..., None], -1)[..., 0]
-        errors = steps.reward + DISCOUNT * ~steps.terminated * future - chosen
+        errors = steps.reward + DISCOUNT * jnp.where(steps.terminated, 0, future) - chosen
         return jnp.mean(errors**2, where=steps.valid)
 
     @functools.partial(jax.jit, donate_argnums=0)

@@ -60,6 +60,13 @@ def _counting(key, timestep, count):
     return jf.PolicyOutput(jnp.argmax(timestep.action_mask), policy_state=count + 1)
 
 
+def default_record():
+    """Of an env with masks and raw values, which that release's default record lacked."""
+    seeing = jf.AutoReset(), jf.Normalize(keep_raw=True)
+    env = Race(goal=6).pipe(jf.Opponent(None), *seeing).vectorize(2)
+    return env, jf.rollout(env, None, KEY, 5), lambda run: (run[1].observation, run[1].info)
+
+
 def opponent_with_memory():
     opponent = jf.Opponent(_counting, player=1, policy_state=0)
     return saved_starts.running(Race(goal=14), jf.Trial(2), opponent, jf.AutoReset())
@@ -71,12 +78,17 @@ KINDS |= {name: functools.partial(_addition, name) for name in saved_additions.K
 KINDS |= {f"replay_{name}": functools.partial(_replay, name) for name in saved_replays.KINDS}
 KINDS |= saved_starts.KINDS
 KINDS |= {x.__name__: x for x in (main_job, seeded_levels, narrow_floats, opponent_with_memory)}
+KINDS |= {"default_record": default_record}
 BY_ORBAX = ["main_job", "replay_idle", "statistics"]
 
 
 def bare_part(name, value):
     """Flax takes no trajectory."""
-    return value[0] if name in saved_objects.COMPACT else saved_additions.for_flax(name, value)
+    return (
+        value[0]
+        if name in (*saved_objects.COMPACT, "default_record")
+        else saved_additions.for_flax(name, value)
+    )
 
 
 def _forms(name):

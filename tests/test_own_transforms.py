@@ -203,7 +203,7 @@ def test_a_window_that_cannot_be_read_back_warns_in_replay():
 def test_a_transform_that_hides_an_episodes_start_is_refused_after_a_stack():
     class Endless(jf.StepTransform):
         def on_timestep(self, env, state, timestep, action, key):
-            return state, timestep._replace(first=False)
+            return state, timestep._replace(first=timestep.first & timestep.truncated)
 
     with pytest.raises(ValueError, match=r"Endless\(\) comes after FrameStack"):
         roll(Clock().pipe(jf.AutoReset(), jf.FrameStack(2), Endless()), 2, compact=True)

@@ -9,15 +9,17 @@ import jax
 import jax.numpy as jnp
 from jax.tree_util import KeyPath
 
+from jaxframes.adapters.held_keys import HeldKeys, marked
 from jaxframes.base import checks
 from jaxframes.base.compiled import compiled
 from jaxframes.base.ownership import holds_users_code
 from jaxframes.base.static import Static
-from jaxframes.base.trees import PyTree, as_array, is_key, path_name
+from jaxframes.base.trees import PyTree, as_array, is_key, new_containers, path_name
 from jaxframes.core.capabilities import Observing
 from jaxframes.core.env import Env
 from jaxframes.core.specs import Box, Discrete, Spec, conform, neutral, shapes_of
 from jaxframes.core.timestep import PLAYER, TimeStep, num_players, with_info
+from jaxframes.internals.dataflow import KeyData
 
 Randomize = Callable[[jax.Array, PyTree], PyTree]
 
@@ -49,6 +51,8 @@ class Adapter(Env, Observing):
     A subclass sets `action_spec`, calls this `__init__`, and gives `reset_backend` and
     `step_backend`. The rest follows: the observation's spec, the same dtypes from `init` and
     `step`, a blank first `info`, checked actions, and parameters for each env or episode.
+    A random key that the backend keeps in its state, and splits in its step, is replaced by the key
+    of each step.
 
     Args:
         name: What `print` shows.
@@ -75,7 +79,9 @@ class Adapter(Env, Observing):
         self._name, self._backend, self.params = name, Static(backend, identity), params
         self.randomize = randomize and checks.function("randomize", randomize)
         self.draws_each_episode = randomize is not None
-        self._shapes = jax.eval_shape(self._probe)
+        keys = dict.fromkeys(("draw", "start", "step"), jax.eval_shape(jax.random.key, 0))
+        probe = KeyData(self._probe, keys)
+        self._shapes, self._held_keys = probe.shapes, HeldKeys.found_in(probe)
 
     @abc.abstractmethod
     def reset_backend(self, key: jax.Array, params: PyTree) -> tuple[PyTree, PyTree, PyTree]:
@@ -115,8 +121,7 @@ class Adapter(Env, Observing):
         return self._replace(params=params, _uses_drawn=False)
 
     def observed_anew(self, key: jax.Array, state: PyTree) -> tuple[PyTree, tuple[PyTree, PyTree]]:
-        # New containers, since libraries write into the dicts that they are given.
-        own = jax.tree.map(lambda leaf: leaf, self.backend_state(state))
+        own = new_containers(self.backend_state(state))
         own, observation, mask = self._observe_backend(key, own, self.backend_params(state))
         return self.with_backend_state(state, self._steady(own)), (observation, mask)
 
@@ -129,12 +134,12 @@ class Adapter(Env, Observing):
     def _label(self) -> str:
         return self._name
 
-    def _probe(self) -> dict[str, Any]:
+    def _probe(self, keys: dict[str, jax.Array]) -> dict[str, Any]:
         """The shapes after a step. Declared spaces can be untrue, and resets weakly typed."""
-        draw_key, start_key, key = jax.random.split(jax.random.key(0), 3)
-        params = self._with_drawn(self._draw(draw_key)) if self.randomize else self.params
-        state, observation, _ = self.reset_backend(start_key, params)
-        state, timestep = self.step_backend(key, state, neutral(self.action_spec), params)
+        params = self._with_drawn(self._draw(keys["draw"])) if self.randomize else self.params
+        state, observation, _ = self.reset_backend(keys["start"], params)
+        action = neutral(self.action_spec)
+        state, timestep = self.step_backend(keys["step"], marked(state), action, params)
         return {
             "state": tuple(jax.tree.leaves(state)),
             "observation": jax.tree.map(_widened, observation, timestep.observation),
@@ -144,7 +149,7 @@ class Adapter(Env, Observing):
 
     def _draw(self, key: jax.Array) -> dict[str, jax.Array]:
         assert self.randomize is not None
-        new = self.randomize(key, self.params)
+        new = self.randomize(key, new_containers(self.params))
         if jax.tree.structure(new) != jax.tree.structure(self.params):
             raise ValueError(
                 f"randomize={self.randomize!r} returned a {type(new).__name__} of another "
@@ -190,8 +195,8 @@ class Adapter(Env, Observing):
 
     @compiled
     def _step(self, key: jax.Array, state: PyTree, action: PyTree) -> tuple[PyTree, TimeStep]:
-        params = self.backend_params(state)
-        new, timestep = self.step_backend(key, self.backend_state(state), action, params)
+        own = self._held_keys.replaced(self.backend_state(state), key)
+        new, timestep = self.step_backend(key, own, action, self.backend_params(state))
         shapes = self._shapes
         observation = jax.tree.map(_cast, timestep.observation, shapes["observation"])
         timestep = timestep._replace(

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxframes.adapters.base import Adapter, Randomize, made_once
-from jaxframes.adapters.foreign import as_flag, copied
+from jaxframes.adapters.foreign import as_flag, refuse_wrappers, with_innermost, wrappers_of
 from jaxframes.adapters.randomizers import for_one_env
 from jaxframes.base import checks
 from jaxframes.base.calls import call_with
@@ -98,32 +98,14 @@ def _without_auto_reset(backend: Any) -> Any:
     is_theirs = package_of(type(backend)) in ("brax", "mujoco_playground")
     if is_theirs and type(backend).__name__.endswith("AutoResetWrapper"):
         backend = backend.env
-    layer = backend
-    while layer is not backend.unwrapped:
-        kind = type(layer).__name__
-        if "Vmap" in kind or "AutoReset" in kind or vars(layer).get("action_repeat", 1) > 1:
-            raise ValueError(
-                f"name_or_env is wrapped in {kind}, which batches, resets or repeats actions past "
-                "an ending. Pass the env without it, and use vectorize, AutoReset or FrameSkip."
-            )
-        layer = layer.env
+    refuse_wrappers(backend, "env")
     return backend
-
-
-def _with_model(backend: Any, attribute: str, model: PyTree) -> Any:
-    """A copy of the env and its wrappers that steps `model`."""
-    if backend is backend.unwrapped:
-        return copied(backend, **{attribute: model})
-    return copied(backend, env=_with_model(backend.env, attribute, model))
 
 
 def episode_length(backend: Any) -> int | None:
     """The limit of brax's `EpisodeWrapper`, if that is around the env."""
-    while backend is not backend.unwrapped:
-        if "episode_length" in vars(backend):
-            return int(backend.episode_length)
-        backend = backend.env
-    return None
+    wrappers = map(vars, wrappers_of(backend, "env")[:-1])
+    return next((int(x["episode_length"]) for x in wrappers if "episode_length" in x), None)
 
 
 def end_flags(state: Any, limit: int | None) -> tuple[jax.Array, jax.Array]:
@@ -168,7 +150,7 @@ class PhysicsEnv(Adapter):
     def _env(self, params: PyTree) -> Any:
         if params is None:
             return self.backend
-        return _with_model(self.backend, self._model_attribute, params)
+        return with_innermost(self.backend, "env", **{self._model_attribute: params})
 
     def reset_backend(self, key: jax.Array, params: PyTree) -> tuple[PyTree, PyTree, None]:
         # Both libraries read the shape of legacy keys, and keep them in their states.
@@ -184,8 +166,7 @@ class PhysicsEnv(Adapter):
     def step_backend(
         self, key: jax.Array, state: PyTree, action: PyTree, params: PyTree
     ) -> tuple[PyTree, TimeStep]:
-        # New containers, since step writes into the dicts that it is given.
-        state = self._env(params).step(jax.tree.map(lambda leaf: leaf, state), action)
+        state = self._env(params).step(state, action)
         info = {name: entry for name, entry in state.info.items() if name != "rng"}
         return state, TimeStep.transition(
             state.obs,

@@ -42,16 +42,21 @@ def refuse_bypass(backend: Any, library: str, own_methods: Iterable[str], fix: s
         )
 
 
-def refuse_wrappers(backend: Any) -> None:
-    """Raises if the env, or one that it holds as `_env`, batches or resets by itself."""
-    while backend is not None:
-        kinds = [kind.__name__ for kind in type(backend).__mro__]
-        if any("AutoReset" in kind or "Vmap" in kind for kind in kinds):
+def wrappers_of(backend: Any, link: str) -> list[Any]:
+    """An env's wrappers from the outside in, and then the env. Each holds the next as `link`."""
+    is_bare = link not in vars(backend) or backend is getattr(backend, "unwrapped", None)
+    return [backend] if is_bare else [backend, *wrappers_of(vars(backend)[link], link)]
+
+
+def refuse_wrappers(backend: Any, link: str = "_env") -> None:
+    for layer in wrappers_of(backend, link):
+        kinds = [kind.__name__ for kind in type(layer).__mro__]
+        repeats = link in vars(layer) and vars(layer).get("action_repeat", 1) > 1
+        if repeats or any("AutoReset" in kind or "Vmap" in kind for kind in kinds):
             raise ValueError(
-                f"name_or_env is wrapped in {kinds[0]}, which batches or resets. Pass the env "
-                "without it, and use vectorize or AutoReset."
+                f"name_or_env is wrapped in {kinds[0]}, which batches, resets or repeats actions "
+                "past an ending. Leave that out, and use vectorize, AutoReset or FrameSkip."
             )
-        backend = vars(backend).get("_env")
 
 
 def ends_by_a_counter(step: Callable[[PyTree], tuple[PyTree, Any]], given: PyTree) -> bool:
@@ -85,6 +90,13 @@ def copied(backend: Any, **changes: Any) -> Any:
 
     vars(clone).update(rebound(vars(backend)), **changes)
     return clone
+
+
+def with_innermost(backend: Any, link: str, **changes: Any) -> Any:
+    """`copied` for the env beneath all wrappers, each of which holds the next as `link`."""
+    for layer in reversed(wrappers_of(backend, link)):
+        changes = {link: copied(layer, **changes)}
+    return changes[link]
 
 
 def _with_cells(function: Any, old: Any, new: Any) -> Any:

@@ -1,4 +1,4 @@
-"""NAVIX and XLand-MiniGrid envs in. Each keeps its random key in its state."""
+"""NAVIX and XLand-MiniGrid envs in."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxframes.adapters.base import Adapter, Randomize, made_once, true_spec
-from jaxframes.adapters.foreign import copied, refuse_wrappers
+from jaxframes.adapters.foreign import refuse_wrappers, with_innermost
 from jaxframes.base import checks
 from jaxframes.base.keys import legacy_key
 from jaxframes.base.optional import require
@@ -159,13 +159,9 @@ class XMiniGridEnv(Adapter):
     def _observe_backend(
         self, key: jax.Array, state: PyTree, params: PyTree
     ) -> tuple[PyTree, PyTree, None]:
-        def starting_there(env: Any) -> Any:
-            if "_env" in vars(env):
-                return copied(env, _env=starting_there(vars(env)["_env"]))
-            return copied(env, _generate_problem=lambda *_: state.state)
-
         # Through a reset, since that is where its wrappers change the observation.
-        timestep = starting_there(self.backend).reset(params, key)
+        there = with_innermost(self.backend, "_env", _generate_problem=lambda *_: state.state)
+        timestep = there.reset(params, key)
         return timestep, timestep.observation, None
 
     def step_backend(

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxframes.base import checks
 from jaxframes.base.trees import PyTree
 
 NOT_ENTRIES = "action_mask", "final_obs", "final_info"
@@ -18,10 +19,7 @@ def narrowed(name: str, value: Any, dtype: np.dtype, fix: str) -> np.ndarray:
     value = np.asarray(value)
     if value.dtype == dtype:
         return value
-    with np.errstate(all="ignore"):
-        held = value.astype(dtype)
-        is_rounded = dtype.kind in "fV" and value.dtype.kind != "O"
-        fits = np.isfinite(held) == np.isfinite(value) if is_rounded else held == value
+    held, fits = checks.narrowed(value, dtype)
     if not fits.all():
         raise ValueError(
             f"vector_env's {name} holds {value[~fits][0]}, which {dtype} cannot. {fix}"

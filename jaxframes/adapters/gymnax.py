@@ -6,15 +6,18 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxframes.adapters.base import Adapter, Randomize, true_spec
 from jaxframes.adapters.foreign import as_flag, defined_in, refuse_bypass, spec_of_space
 from jaxframes.adapters.gymnax_endings import (
+    INNER_LIMIT,
     LIBRARIES,
     Step,
     Terminated,
     end_flags,
     find_limit,
+    limited_parts,
     overrides,
     require_known_endings,
     started,
@@ -152,7 +155,10 @@ class GymnaxEnv(Adapter, DrawsTask):
     @property
     def time_limit(self) -> int | None:  # type: ignore[override]
         limit = find_limit(self.backend, self.params).steps
-        return int(limit) if isinstance(limit, int | float) and not self.randomize else None
+        if self.randomize or limit is None or checks.is_traced(limit) or np.ndim(limit):
+            return None
+        inner = [vars(x)[INNER_LIMIT] for x in limited_parts(self.backend).values()]
+        return int(min([limit, *inner]))
 
     @property
     def task_fields(self) -> tuple[str, ...]:

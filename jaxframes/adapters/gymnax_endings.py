@@ -12,6 +12,7 @@ from jaxframes.internals.queries import depends_on
 
 LIBRARIES = ("gymnax", "craftax")
 LIMIT_NAMES = ("max_timesteps", "max_steps_in_episode", "max_episode_length")
+INNER_LIMIT = "max_num_steps_per_episodes"  # Octax's, on the env inside its gymnax wrapper.
 CLOCK_NAMES = ("time", "timestep")
 Terminated = Callable[[PyTree, PyTree], Any]
 
@@ -49,6 +50,11 @@ def find_limit(env: Any, params: PyTree) -> Limit:
     return Limit(vars(env)[own], attribute=own) if own else Limit()
 
 
+def limited_parts(env: Any) -> dict[str, Any]:
+    """The attributes of a wrapper that are envs with a time limit of their own."""
+    return {name: x for name, x in vars(env).items() if INNER_LIMIT in getattr(x, "__dict__", ())}
+
+
 def _clock_name(state: PyTree) -> str | None:
     return next((name for name in CLOCK_NAMES if hasattr(state, name)), None)
 
@@ -77,6 +83,8 @@ class Step(NamedTuple):
     def ends_without_limit(self) -> jax.Array:
         """What `done` would have been. XLA merges this with the real step."""
         env, params, limit = self.env, self.params, find_limit(self.env, self.params)
+        lifted = {at: copied(x, **{INNER_LIMIT: NO_LIMIT}) for at, x in limited_parts(env).items()}
+        env = copied(env, **lifted) if lifted else env
         if limit.parameter:
             params = params.replace(**{limit.parameter: NO_LIMIT})
         elif limit.attribute:
@@ -101,7 +109,7 @@ class Step(NamedTuple):
     @property
     def may_hide_limit(self) -> bool:
         """Whether `done` may hold a time limit that we cannot lift."""
-        if not _is_third_party(self.env) or self.has_own_flags:
+        if not _is_third_party(self.env) or self.has_own_flags or limited_parts(self.env):
             return False
         limit, clock = find_limit(self.env, self.params), _clock_name(self.new)
         if limit.steps is None or clock is None:
@@ -115,8 +123,9 @@ class Step(NamedTuple):
 def end_flags(step: Step, is_terminated: Terminated | None) -> tuple[jax.Array, jax.Array]:
     """`(terminated, truncated)`."""
     done = step.done
-    if is_terminated is not None:
-        terminated = done & as_flag(is_terminated(step.new, step.params))
+    if is_terminated or limited_parts(step.env):
+        ends = is_terminated(step.new, step.params) if is_terminated else step.ends_without_limit()
+        terminated = done & as_flag(ends)
         return terminated, step.at_limit() | (done & ~terminated)
     if step.has_own_flags:
         said, truncated = as_flag(step.info["terminated"]), as_flag(step.info["truncated"])

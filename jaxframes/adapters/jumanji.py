@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxframes.adapters.base import Adapter, made_once, true_spec
-from jaxframes.adapters.foreign import NO_LIMIT, copied, refuse_wrappers
+from jaxframes.adapters.foreign import NO_LIMIT, refuse_wrappers, with_innermost
 from jaxframes.base import checks
 from jaxframes.base.keys import legacy_key
 from jaxframes.base.optional import require
-from jaxframes.base.trees import PyTree
+from jaxframes.base.trees import PyTree, new_containers
 from jaxframes.core.env import Env
 from jaxframes.core.specs import Box, Discrete, Spec
 from jaxframes.core.timestep import TimeStep
@@ -27,8 +27,7 @@ def from_jumanji(name_or_env: Any, **kwargs: object) -> Env:
 
     The observation is a dict, without the mask, which is in `action_mask`. Where that mask is over
     whole actions, as over Sudoku's (row, column, digit), the action is one index into it, in
-    row-major order. Jumanji's `extras` are in `info`. Its random key is in its state, so a step
-    ignores the one that it is given.
+    row-major order. Jumanji's `extras` are in `info`.
 
     Args:
         name_or_env: A registered name, or an env that is not batched and does not reset itself.
@@ -70,12 +69,6 @@ def _spec(spec: Any) -> PyTree:
         return Discrete(spec.num_values, dtype=spec.dtype)
     bounds = getattr(spec, "minimum", -math.inf), getattr(spec, "maximum", math.inf)
     return Box(*bounds, spec.shape, spec.dtype)
-
-
-def _without_limit(backend: Any) -> Any:
-    if backend is backend.unwrapped:
-        return copied(backend, time_limit=NO_LIMIT)
-    return copied(backend, _env=_without_limit(vars(backend)["_env"]))
 
 
 def _observation(env: Any, state: Any) -> PyTree:
@@ -132,14 +125,10 @@ class JumanjiEnv(Adapter):
     ) -> tuple[PyTree, TimeStep]:
         if self._joint:
             action = jnp.stack(jnp.unravel_index(action, self._joint)).astype(action.dtype)
-
-        def step(backend: Any) -> Any:
-            # New containers, since some envs write into the state that they are given.
-            return backend.step(jax.tree.map(lambda leaf: leaf, state), action)
-
-        new, timestep = step(self.backend)
+        new, timestep = self.backend.step(new_containers(state), action)
         # Most envs report their limit as a termination. XLA merges this with the real step.
-        free = step(_without_limit(self.backend))[1] if self.time_limit else timestep
+        unlimited = with_innermost(self.backend, "_env", time_limit=NO_LIMIT)
+        free = unlimited.step(new_containers(state), action)[1] if self.time_limit else timestep
         terminated = free.last() & jnp.all(free.discount == 0)
         clock = getattr(new, "step_count", getattr(new, "step", None))
         at_limit = bool(self.time_limit) and clock is not None and clock >= self.time_limit

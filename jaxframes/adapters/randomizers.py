@@ -8,7 +8,7 @@ import jax
 
 from jaxframes.adapters.base import Randomize
 from jaxframes.base.keys import legacy_key
-from jaxframes.base.trees import PyTree
+from jaxframes.base.trees import PyTree, new_containers
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,7 +28,7 @@ def for_one_env(randomize: Callable[..., Any], model: PyTree) -> Randomize:
     """`randomize` as `fn(key, model) -> model`. Its form is told from the call that works."""
     for form in (randomize, _BatchOfOne(randomize)):
         try:
-            drawn = jax.eval_shape(lambda form=form: form(jax.random.key(0), model))
+            drawn = jax.eval_shape(lambda form=form: form(jax.random.key(0), new_containers(model)))
         except (AttributeError, TypeError, ValueError):
             continue
         if jax.tree.structure(drawn) == jax.tree.structure(model):

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from jaxframes.adapters.recorded_arrays import with_parts
+from jaxframes.base import checks
 from jaxframes.base.trees import PyTree, indexed, leaf_name
 from jaxframes.core.specs import Box, Discrete, Spec, describe
 from jaxframes.data.recording import Recording, Rows, first_rows
@@ -103,13 +104,11 @@ def recording(episodes: Episodes, observation_spec: PyTree, action_spec: PyTree)
 
 def _cast(x: np.ndarray, spec: Spec) -> tuple[np.ndarray, np.ndarray]:
     """`x` in the spec's dtype, and for each row whether that holds it."""
-    with np.errstate(all="ignore"):
-        held = x.astype(spec.dtype, copy=False)
-    if held is x and not isinstance(spec, Discrete):
+    if x.dtype == spec.dtype and not isinstance(spec, Discrete):
         return x, np.ones(len(x), bool)
-    fits = np.isfinite(held) == np.isfinite(x) if held.dtype.kind in "fV" else held == x
+    held, fits = checks.narrowed(x, spec.dtype)
     fits &= (spec.low <= x) & (x <= spec.high) if isinstance(spec, Discrete) else True
-    return held, fits.reshape(len(x), -1).all(axis=1)
+    return held, np.asarray(fits.reshape(len(x), -1).all(axis=1))
 
 
 def _with_masks(rows: Rows) -> PyTree:

@@ -102,9 +102,9 @@ def scalar(name: str, value: object, low: float = -math.inf, high: float = math.
 
 def choice(name: str, value: object, options: Iterable[Any]) -> Any:
     options = list(options)
-    if not isinstance(value, str | int) or value not in options:
+    if not isinstance(value, str | int | np.integer) or value not in options:
         raise ValueError(f"{name}={value!r} is unknown. Choose one of {options}.")
-    return value
+    return options[options.index(value)]
 
 
 def function(name: str, value: object) -> Any:
@@ -170,24 +170,26 @@ def key(value: Any) -> jax.Array:
     )
 
 
+def narrowed(exact: np.ndarray, dtype: DTypeLike) -> tuple[np.ndarray, np.ndarray]:
+    """`exact` in `dtype`, and for each element whether that lost at most a float's last digits."""
+    with np.errstate(all="ignore"):
+        held = exact.astype(dtype, copy=False)
+        is_rounded = jnp.issubdtype(held.dtype, jnp.inexact) and exact.dtype != object
+        return held, np.isfinite(held) == np.isfinite(exact) if is_rounded else held == exact
+
+
 def fill(name: str, value: object, dtype: DTypeLike) -> jax.Array:
     """`value` in `dtype`, if that can hold it."""
-    if not is_traced(value):
-        exact = np.asarray(value)
-        exact = exact if exact.dtype.kind in "iu" else exact.astype(float)
-        with np.errstate(all="ignore"):
-            held = exact.astype(dtype)
-        if jnp.issubdtype(dtype, jnp.inexact):
-            fits = np.isfinite(held) == np.isfinite(exact)
-        else:
-            fits = held == exact
-        if not np.all(fits):
-            raise ValueError(
-                f"{name}={value!r} does not fit the dtype {np.dtype(dtype)}. Pass a value that it "
-                "can hold, or cast the data first."
-            )
-        return jnp.asarray(held)
-    return jnp.asarray(value).astype(dtype)
+    if is_traced(value):
+        return jnp.asarray(value).astype(dtype)
+    exact = np.array(value)
+    held, fits = narrowed(exact if exact.dtype.kind in "iu" else exact.astype(float), dtype)
+    if not np.all(fits):
+        raise ValueError(
+            f"{name}={value!r} does not fit the dtype {np.dtype(dtype)}. Pass a value that it "
+            "can hold, or cast the data first."
+        )
+    return jnp.asarray(held)
 
 
 def fill_like(name: str, value: Any, like: Any) -> Any:

@@ -4,12 +4,13 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxframes.base.trees import PyTree, is_key
+from jaxframes.base.trees import PyTree, is_key, key_bits
 
 # For `fold_in`: far above the length of any split, so the env beneath keeps its own key's draws.
 HOOK_SALT, STAGGER_SALT, LEVEL_SALT, MOVE_SALT, EPISODE_SALT, ROUND_SALT, FINAL_SALT = range(
     2**31 - 1, 2**31 - 8, -1
 )
+HELD_SALT = 2**30  # Less the number of a leaf in the backend's state.
 
 
 class EnvKey(NamedTuple):
@@ -48,15 +49,7 @@ def rekeyed(tree: PyTree, key: jax.Array) -> PyTree:
 
     If the first env stepped twice with one key, all the others would repeat their draws.
     """
-
-    def new(leaf: Any) -> Any:
-        if not _is_rbg(leaf):
-            return leaf
-        data = jax.random.key_data(leaf)
-        data ^= jax.random.bits(key, data.shape, data.dtype)
-        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(leaf))
-
-    return jax.tree.map(new, tree)
+    return jax.tree.map(lambda leaf: key_like(leaf, key) if _is_rbg(leaf) else leaf, tree)
 
 
 def _is_rbg(leaf: Any) -> bool:
@@ -69,3 +62,12 @@ def legacy_key(key: jax.Array) -> jax.Array:
     if key.dtype == default.dtype:
         return jax.random.key_data(key)
     return jax.random.bits(key, jax.random.key_data(default).shape, "uint32")
+
+
+def key_like(old: jax.Array, key: jax.Array) -> jax.Array:
+    """`key`, or keys drawn from it, in the shape and the form of the typed or legacy `old`."""
+    if (old.shape, old.dtype) == ((), key.dtype):
+        return key
+    bits, shape = legacy_key(key), key_bits(old).shape
+    bits = bits if bits.shape == shape else jax.random.bits(key, shape, "uint32")
+    return jax.random.wrap_key_data(bits, impl=jax.random.key_impl(old)) if is_key(old) else bits

@@ -3,12 +3,14 @@
 import abc
 import functools
 import inspect
+import re
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, ClassVar, Self, cast
 
 import jax
 import numpy as np
 
+from jaxframes.base.configs import taking_configs
 from jaxframes.base.static import Static, fingerprint
 from jaxframes.base.trees import Tree, is_key, nodes
 from jaxframes.internals.tracers import Tracer
@@ -84,6 +86,9 @@ class Module(metaclass=_SealAfterInit):
 
     def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
+        # A user's own class, or an adapter's backend, may want its config as it is.
+        if re.match(r"jaxframes\.(?!adapters)", cls.__module__) and "__init__" in vars(cls):
+            cls.__init__ = taking_configs(cls.__init__)  # type: ignore[method-assign]
         # Not register_dataclass: there, classes with equal fields have equal tree structures,
         # and jit can run one class's program for another.
         jax.tree_util.register_pytree_with_keys(cls, cls._flatten, cls._unflatten)

@@ -1,6 +1,5 @@
 """The few pytree operations that every layer needs."""
 
-import copy
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import UnionType
@@ -51,8 +50,8 @@ def as_arrays(tree: PyTree) -> PyTree:
 
 
 def new_containers(tree: Tree) -> Tree:
-    """The same leaves in new dicts and lists, for code that may write into them."""
-    return copy.deepcopy(tree, {id(leaf): leaf for leaf in jax.tree.leaves(tree)})
+    """The same leaves in dicts and lists of their own, for code that may write into those."""
+    return jax.tree.map(lambda leaf: leaf, tree)
 
 
 def new_buffers(tree: Tree) -> Tree:
@@ -133,16 +132,16 @@ def path_name(path: Any) -> str:
 
 def as_path(argument: str, entry: Entry) -> Path:
     path = tuple(entry) if isinstance(entry, tuple | list) else (entry,)
-    if not path or not all(isinstance(name, str | int) for name in path):
+    if not path or not all(isinstance(name, str | int | np.integer) for name in path):
         raise TypeError(
             f"{argument}={entry!r} names no entry. Pass a name, or a tuple of names for a "
             "nested entry."
         )
-    return path
+    return tuple(name.item() if isinstance(name, np.generic) else name for name in path)
 
 
 def as_paths(argument: str, entries: Any) -> tuple[Path, ...]:
-    listed = [entries] if isinstance(entries, str | int) else entries
+    listed: Any = [entries] if isinstance(entries, str | int | np.integer) else entries
     return tuple(as_path(argument, entry) for entry in listed)
 
 

@@ -90,6 +90,10 @@ def read_checkpoint(
         )
     if not is_whole:
         raise ValueError(DAMAGED)
+    if header["format"] == 2:
+        from jaxframes.upgrade import format_2
+
+        header["pipe"] = format_2.settings(header["pipe"], present)
     return header, restored
 
 

@@ -59,6 +59,10 @@ def from_checkpoint(env: Env, checkpoint: PyTree, like: PyTree = None) -> PyTree
         )
     else:
         header, leaves = read_bare_state(saved, pipe, expected)
+    if header.get("format", 2) < 3 and leaves.keys() != expected.keys():
+        from jaxframes.upgrade.format_2 import as_recorded
+
+        expected = by_name("like", target := as_recorded(target, leaves))
     if different := sorted(leaves.keys() ^ expected.keys()):
         raise ValueError(
             f"checkpoint is of another pipe, or of another tree than like: they differ in the "
@@ -100,6 +104,11 @@ def _restored(name: str, leaf: Any, entry: dict[str, Any], fresh: Any) -> Any:
         leaf, dtypes = jax.random.wrap_key_data(leaf, impl=impl), (fresh.dtype, fresh.dtype)
     elif entry.get("host") or is_host_number(fresh):
         dtypes = tuple(map(jax.dtypes.canonicalize_dtype, dtypes))  # type: ignore[assignment]
+    if leaf.shape == form.shape and {x.name[-2:] for x in dtypes} == {"32", "64"}:
+        raise ValueError(
+            f"checkpoint has {name} as {leaf.dtype}, where this run has {form.dtype}. It is of "
+            f"another pipe, or was saved with jax_enable_x64={leaf.dtype.itemsize == 8}. Set that."
+        )
     if leaf.shape != form.shape or dtypes[0] != dtypes[1]:
         raise ValueError(
             f"checkpoint is of another pipe or batch size. It has {name} as "

@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxframes.base import checks
@@ -13,7 +14,7 @@ from jaxframes.checkpoint.description import describe_run
 from jaxframes.checkpoint.leaves import Header, by_name, checksum, is_host_number
 from jaxframes.core.env import Env, as_pipe
 
-FORMAT = 2
+FORMAT = 3
 ROOM_FOR_ENTRY = 128  # Bytes: more than a leaf's entry in the header takes, or the version.
 
 
@@ -51,6 +52,8 @@ def to_checkpoint(env: Env, state: PyTree) -> dict[str, Any]:
 
 
 def _plain(leaf: Any) -> Any:
+    if isinstance(leaf, jax.ShapeDtypeStruct) and is_key(leaf):
+        return jax.eval_shape(key_bits, leaf).update(sharding=leaf.sharding)
     if isinstance(leaf, jax.Array | jax.ShapeDtypeStruct):
         return key_bits(leaf)
     # A copy, since the checksum must hold when it is written. Flax assumes our own byte order.
@@ -60,7 +63,7 @@ def _plain(leaf: Any) -> Any:
 def _entry(given: Any, leaf: Any) -> dict[str, Any]:
     entry: dict[str, Any] = {"dtype": leaf.dtype.name}
     if is_key(given):
-        entry["key"] = str(jax.random.key_impl(given))
+        entry["key"] = str(jax.random.key_impl(jnp.zeros((), given.dtype)))
     if is_host_number(given):
         entry["host"] = True
     if isinstance(leaf, jax.ShapeDtypeStruct) or not checks.is_at_hand(leaf):

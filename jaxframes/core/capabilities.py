@@ -40,10 +40,7 @@ class DrawsTask(abc.ABC):
         """The fields of the backend's state that are the task."""
 
 
-class OnImages(abc.ABC):
+class OnImages:
     """A stream that blends or cuts along some axes of each array."""
 
-    @property
-    @abc.abstractmethod
-    def image_axes(self) -> tuple[int, ...]:
-        """Those axes, which may count from the end."""
+    axes: tuple[int, ...]  # Those axes, which may count from the end.

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, NoReturn, Self, TypeVar
 import jax
 from jax.sharding import Mesh, NamedSharding
 
+from jaxframes.base.configs import plain
 from jaxframes.base.module import Module
 from jaxframes.base.trees import PyTree
 from jaxframes.core.specs import describe
@@ -172,7 +173,7 @@ class Env(Module, Generic[State]):
         In a vectorized pipe a leaf may have an env axis, as for `vectorize`. A pipe with `Levels`
         refuses it.
         """
-        return self._replace(params=params)
+        return self._replace(params=plain(params))
 
     def _label(self) -> str:
         return type(self).__name__

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.tree_util import KeyPath
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxframes.base.configs import plain
 from jaxframes.base.keys import key_for_final
 from jaxframes.base.module import Module
 from jaxframes.base.reductions import over_axes
@@ -19,6 +20,7 @@ from jaxframes.base.trees import (
     as_arrays,
     map_nodes,
     new_buffers,
+    new_containers,
     nodes,
     select,
 )
@@ -128,7 +130,7 @@ class Pooled(Module):
             # Not `jnp.repeat`, which jax 0.9 refuses under an explicit mesh.
             flags = jnp.broadcast_to(counted[:, None], (len(counted), len(samples) // len(counted)))
             pool = Pool(flags.ravel(), self._pool_axes)
-            return self.update(old, samples, pool)
+            return self.update(new_containers(old), samples, pool)
 
         return Shared(self._map(update, values[0], state.value, *values[1:]))
 
@@ -185,6 +187,7 @@ def with_statistics(tree: Tree, statistics: PyTree, *, learning: bool = False) -
 
 def one_for_each(statistics: PyTree, needed: int) -> tuple[PyTree, ...]:
     """What a user gave as `statistics`, as a tuple with an entry for each of `needed`."""
+    statistics = plain(statistics)
     entries = tuple(statistics) if type(statistics) in (tuple, list) else (statistics,)
     if needed == 1 and len(entries) > 1:  # One entry that is itself a tuple.
         entries = (statistics,)
@@ -224,7 +227,7 @@ def step_counting_final(
 
     def step_final(state: PyTree, counted: ArrayLike) -> tuple[PyTree, PyTree]:
         counting = map_nodes(lambda x: x.counting_where(counted), stream, Pooled)
-        return counting.step(state, final_x, jnp.asarray(False), key=final_key)
+        return counting.step(*new_containers((state, final_x)), jnp.asarray(False), key=final_key)
 
     def with_statistics_of(other: PyTree) -> PyTree:
         return put_shared(state, take_shared(other)[1])

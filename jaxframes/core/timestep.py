@@ -57,15 +57,14 @@ class TimeStep(NamedTuple):
         reward: PyTree = 0.0,
         action_mask: PyTree = None,
         info: dict[str, Any] | None = None,
-    ) -> Self:
+    ) -> "TimeStep":
         """An episode's first timestep. `reward` and `info` give only their shapes and dtypes.
 
         In a game of turns, whose reward is a vector, `info["player"]` keeps its value.
         """
         step = cls.transition(observation, reward, action_mask=action_mask, info=info)
-        blank = zeros_like({"reward": step.reward, "info": step.info, "valid": step.valid})
-        blank["info"] |= {PLAYER: step.info[PLAYER]} if num_players(step) else {}
-        return step._replace(first=jnp.asarray(True), **blank)
+        kept = {PLAYER: step.info[PLAYER]} if num_players(step) else {}
+        return new_buffers(as_start(step._replace(info=zeros_like(step.info) | kept)))
 
     @classmethod
     def transition(
@@ -95,6 +94,13 @@ def canonical(timestep: Any) -> Any:
     flags = {name: getattr(timestep, name) for name in (*FLAGS, "action_mask")}
     flags = jax.tree.map(lambda flag: as_array(flag, bool), flags)
     return timestep._replace(reward=jax.tree.map(as_float, timestep.reward), **flags)
+
+
+def as_start(timestep: TimeStep) -> TimeStep:
+    """What an `init` returned, marked as a start, also if it is the timestep of a warm-up step."""
+    flags: dict[str, Any] = dict.fromkeys(FLAGS, False) | {"first": True}
+    timestep = canonical(timestep._replace(final_observation=timestep.observation, **flags))
+    return timestep._replace(reward=zeros_like(timestep.reward))
 
 
 def num_players(timestep: TimeStep) -> int:

@@ -6,7 +6,7 @@ import jax
 
 from jaxframes.base.keys import HOOK_SALT
 from jaxframes.base.module import Module, honour_overrides
-from jaxframes.base.trees import PyTree, select
+from jaxframes.base.trees import PyTree, new_containers, select
 from jaxframes.core.env import Env, State
 from jaxframes.core.timestep import TimeStep
 
@@ -123,7 +123,7 @@ class StepTransform(Transform, Generic[State]):
 
     def step(self, env: Env, key: jax.Array, state: Pair, action: PyTree) -> tuple[Pair, TimeStep]:
         key, own_key = self._split(key)
-        own, inner_action = self.on_action(env, state[1], action, own_key)
+        own, inner_action = self.on_action(env, *new_containers((state[1], action)), own_key)
         inner, timestep = env.step(key, state[0], inner_action)
         if env.reset_mode == "next_step":
             own = select(timestep.valid, own, state[1])

@@ -7,7 +7,7 @@ import jax
 
 from jaxframes.base import checks
 from jaxframes.base.keys import draws_repeat
-from jaxframes.base.trees import Path, PyTree, by_path
+from jaxframes.base.trees import Path, PyTree, by_path, new_containers
 from jaxframes.core.env import Env, as_pipe
 from jaxframes.core.policy import Policy, random_policy
 from jaxframes.core.statistics import (
@@ -165,7 +165,8 @@ def _require_trained_values(
         return
     key, timestep = jax.eval_shape(lambda key: (key, pipe.init(key)[1]), jax.random.key(0))
     wanted: set[Path] = {("observation",), *((name,) for name in recorded)}
-    used = inputs_needed(lambda _, x, key: ((), policy(key, x, policy_state)), (), timestep, key)
+    memory = new_containers(policy_state)
+    used = inputs_needed(lambda _, x, key: ((), policy(key, x, memory)), (), timestep, key)
     wanted |= {place for place, is_used in by_path(used[1]).items() if is_used}
     for entry, layer in each_layer(pipe)[::-1]:
         effects = layer.effects

@@ -11,11 +11,11 @@ import numpy as np
 from jaxframes.base import checks
 from jaxframes.base.platforms import tpu_or
 from jaxframes.base.tracing import scan
-from jaxframes.base.trees import PyTree, as_arrays
+from jaxframes.base.trees import PyTree, as_arrays, new_containers
 from jaxframes.base.unroll import scan_unrolled_on_gpu
 from jaxframes.core.env import Env, as_pipe, batch_shape
 from jaxframes.core.policy import Policy, checked_output, random_policy
-from jaxframes.core.timestep import TimeStep, map_nested
+from jaxframes.core.timestep import RAW, TimeStep, map_nested
 from jaxframes.data.compact import FrameRecorder, no_rows
 from jaxframes.data.env_states import recorded_states, reporting_states
 from jaxframes.data.flatten_substeps import partial_records
@@ -27,7 +27,7 @@ from jaxframes.pipe.report import split_report
 from jaxframes.pipe.state import PipeState
 from jaxframes.transforms.substeps import without_state
 
-DEFAULT_RECORD = tuple(name for name in FIELDS if name not in ("action_mask", "env_state"))
+DEFAULT_RECORD = tuple(name for name in FIELDS if name != "env_state")
 # Unrolling saves a GPU launches. Where the batch's state is large, it would only take more memory.
 UNROLL_ON_GPU, MAX_UNROLLED_ELEMENTS = 2, 2**22
 
@@ -69,7 +69,7 @@ def rollout(
         policy_state: The policy's first state. It replaces the one in `start`. A recurrent policy
             restarts its own state where `timestep.first` is true.
         record: The `Trajectory` fields to keep; the rest are None and cost nothing. By default,
-            all but "action_mask" and "env_state".
+            all but "env_state".
         compact: Keep one frame a step instead of each stack. `observation` is then rebuilt by
             index, as `observation[t, env]` or `observation.take(flat)`. `next_observation` is
             left out unless `record` is given and names it.
@@ -96,6 +96,7 @@ def rollout(
     unroll = None if unroll is None else checks.count("unroll", unroll)
     listed = [record] if isinstance(record, str) else record
     names = {checks.choice("record", name, FIELDS) for name in listed}
+    names |= {"raw_observation"} if "info" in names else set()
     if compact and record is DEFAULT_RECORD:
         names.remove("next_observation")
     pipe = as_pipe(env)
@@ -127,8 +128,8 @@ def rollout(
         if show:
             show(t + 1)
         policy_key, env_key = jax.random.split(key)
-        given = as_given(carry)
-        inputs = policy_key, given.timestep, policy_state
+        given = new_containers(as_given(carry))
+        inputs = policy_key, given.timestep, given.policy_state
         output = act(*inputs, given.state) if pass_state else act(*inputs)
         action, extras, new_state = checked_output(output, pipe.action_spec, batch_shape(pipe))
         if own_report and (goes_on := state.env.report.goes_on) is not None:
@@ -150,6 +151,7 @@ def rollout(
             "next_observation": after.final_observation,
             "env_state": env_state,
             "info": info,
+            "raw_observation": before.info.get(RAW),
         }
         policy_state = policy_state if new_state is None else new_state
         kept = {name: fields[name] for name in names - {"observation"}}

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxframes.base.keys import EPISODE_SALT, ROUND_SALT
 from jaxframes.base.meshes import whole
 from jaxframes.base.tracing import scan, steady_carry
-from jaxframes.base.trees import PyTree, indexed, is_key, repeated, select
+from jaxframes.base.trees import PyTree, indexed, is_key, new_containers, repeated, select
 from jaxframes.core.env import batch_shape
 from jaxframes.core.policy import Policy, checked_output
 from jaxframes.data.scoring import Score
@@ -52,7 +52,7 @@ def play_rounds(
     def step(loop: Any) -> Any:
         t, key, (state, timestep), memory, last = loop
         (key, policy_key, env_key), score = jax.random.split(key, 3), state.env.report
-        output = policy(policy_key, timestep, memory)
+        output = policy(policy_key, *new_containers((timestep, memory)))
         action, _, new = checked_output(output, pipe.action_spec, batch_shape(pipe))
         state, timestep = step_all(pipe, keyed(env_key, score.number, t + 1), state, action)
         last = select(score.ended, last, {name: getattr(timestep, name) for name in recorded})

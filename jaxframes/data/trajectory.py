@@ -20,6 +20,7 @@ from jaxframes.streams.window import Padding, padding_value
 
 FIELDS: tuple[str, ...] = ("observation", "first", "action_mask", "action", "extras", "reward")
 FIELDS += ("terminated", "truncated", "valid", "next_observation", "info", "env_state")
+FIELDS += ("raw_observation",)
 
 
 class Trajectory(Module):
@@ -38,6 +39,8 @@ class Trajectory(Module):
         info: The step's `info`.
         next_observation: The step's true successor, also where the episode ended.
         env_state: The backend's state after each step, before any reset.
+        raw_observation: With `keep_raw=True`, `observation` as it was before that transform. It
+            is recorded with `info`, which holds the raw values from after each step.
         time_axis: 0, or 1 in the batch-major view.
     """
 
@@ -54,6 +57,7 @@ class Trajectory(Module):
     next_observation: PyTree
     info: dict[str, Any]
     env_state: PyTree
+    raw_observation: PyTree
 
     def __init__(
         self, *, batched: bool, time_axis: int = 0, partial: tuple[Path, ...] = (), **fields: PyTree

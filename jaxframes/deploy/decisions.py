@@ -5,7 +5,16 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxframes.base.trees import PyTree, as_arrays, indexed, leaf_name, repeated, select, zeros_like
+from jaxframes.base.trees import (
+    PyTree,
+    as_arrays,
+    indexed,
+    leaf_name,
+    new_containers,
+    repeated,
+    select,
+    zeros_like,
+)
 from jaxframes.core.policy import Policy, checked_output
 from jaxframes.core.specs import conform, shapes_of
 from jaxframes.core.timestep import TimeStep
@@ -90,7 +99,7 @@ class Decisions:
         hidden = unseen.timesteps[-1]
         timestep = timestep._replace(reward=hidden.reward, info=hidden.info)
         with jax.named_scope(SCOPE + "the policy"):
-            output = self.policy(noise, timestep, policy_state)  # type: ignore[arg-type]
+            output = self.policy(noise, *new_containers((timestep, policy_state)))  # type: ignore[arg-type]
         output = checked_output(output, self.memory.action)
         if output.policy_state is not None:
             if self.policy_state is None:
@@ -117,7 +126,7 @@ class Decisions:
 
     def _require_no_key(self, timestep: TimeStep) -> None:
         def run(key: jax.Array, timestep: TimeStep) -> None:
-            self.policy(key, timestep, self.policy_state)
+            self.policy(key, timestep, new_containers(self.policy_state))
 
         try:
             jax.eval_shape(run, self.noise, timestep)

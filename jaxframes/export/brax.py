@@ -5,18 +5,25 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.tree_util import KeyPath
 
 from jaxframes.adapters.brax import MUJOCO
 from jaxframes.adapters.foreign import NO_LIMIT
 from jaxframes.base import checks
 from jaxframes.base.keys import legacy_key
 from jaxframes.base.optional import require
-from jaxframes.base.trees import PyTree, for_summing, zero_where, zeros_like
+from jaxframes.base.trees import PyTree, for_summing, leaf_name, path_name, zero_where, zeros_like
 from jaxframes.core.env import Env
 from jaxframes.core.specs import Box
 from jaxframes.core.statistics import is_learning
 from jaxframes.core.timestep import TimeStep
-from jaxframes.export.exportable import exportable, most_substeps, one_reward, with_base_params
+from jaxframes.export.exportable import (
+    exportable,
+    most_substeps,
+    one_reward,
+    unstaggered,
+    with_base_params,
+)
 from jaxframes.pipe.base_layer import start_shapes
 from jaxframes.pipe.pipe import Pipe, with_transforms
 from jaxframes.transforms.added_reset import before_reset, with_reset
@@ -29,9 +36,10 @@ from jaxframes.transforms.substeps import SubstepLoop
 def to_brax(env: Env) -> "BraxExport":
     """A pipe with brax's interface. Give a trainer its `wrap_env_fn` too.
 
-    Observations are flattened, each entry of a dict apart, and `metrics` are summed over a skip.
-    It has `dt`, `sys` and `render` where its env does. brax's own wrappers cause a warning: each
-    episode would replay the first start, and the pipe's truncations would count as terminations.
+    Observations are flattened, each entry of a dict apart. Entries named "pixels/..." stay images,
+    for brax's vision networks. `metrics` are summed over a skip. It has `dt`, `sys` and `render`
+    where its env does. brax's and Playground's own wrappers are refused: each episode would replay
+    the first start, and the pipe's truncations would count as terminations.
 
     Args:
         env: A single env or pipe, which the trainer batches.
@@ -53,7 +61,18 @@ def to_brax(env: Env) -> "BraxExport":
     spec = pipe.action_spec
     if not isinstance(spec, Box) or not jnp.issubdtype(spec.dtype, jnp.floating):
         raise ValueError(f"env takes {spec}, but brax's actions are one array of floats.")
+    for path, image in jax.tree.leaves_with_path(pipe.observation_spec):
+        if _is_image(path) and len(image.shape) != 3:
+            raise ValueError(
+                f"{leaf_name('observation', path)} has shape {image.shape}, but brax convolves "
+                "[height, width, channels]. Stack with FrameStack(n, axis=-1, concatenate=True)."
+            )
     return BraxExport(_summing_metrics(pipe))
+
+
+def _is_image(path: KeyPath) -> bool:
+    """brax's vision networks convolve these entries, and its normalizer leaves them out."""
+    return len(path) == 1 and path_name(path).startswith("pixels/")
 
 
 def _summing_metrics(pipe: Pipe) -> Pipe:
@@ -69,6 +88,12 @@ def _summing_metrics(pipe: Pipe) -> Pipe:
 
 def _repeating(pipe: Pipe, limit: TimeLimit, action_repeat: int) -> Pipe:
     """Repeats the whole pipe, as brax's own wrapper would, so its reset moves to the outside."""
+    if (own := getattr(pipe.env, "action_repeat", 1)) > 1:
+        raise ValueError(
+            f"action_repeat={action_repeat}, but the env already repeats each action {own} times, "
+            "as its config says. Make it with from_playground(name, action_repeat=1), or give the "
+            f"trainer action_repeat=1 and episode_length={limit.num_steps // own}."
+        )
     if is_learning(pipe):
         raise ValueError(
             f"action_repeat={action_repeat} would repeat the pipe's running statistics. Freeze "
@@ -104,7 +129,8 @@ class BraxExport:
 
     @property
     def observation_size(self) -> Any:
-        return jax.tree.map(lambda spec: spec.low.size, self._pipe.observation_spec)
+        specs = self._pipe.observation_spec
+        return jax.tree.map_with_path(lambda at, x: x.shape if _is_image(at) else x.low.size, specs)
 
     @property
     def sys(self) -> Any:
@@ -137,10 +163,11 @@ class BraxExport:
 
     def reset(self, rng: jax.Array) -> Any:
         key, rng = jax.random.split(checks.key(rng))
-        return self._as_state(*self._pipe.init(key), rng, {}, {})
+        state, timestep = self._pipe.init(key)
+        return self._as_state(unstaggered(state), timestep, rng, {}, {})
 
     def step(self, state: Any, action: jax.Array) -> Any:
-        if "first_obs" in state.info or "AutoResetWrapper_first_obs" in state.info:
+        if "first_obs" in state.info:
             raise ValueError(
                 "This export is inside brax's own wrappers, which replay one start and take the "
                 "pipe's truncations for terminations. Pass wrap_env_fn=env.wrap_env_fn."
@@ -159,7 +186,9 @@ class BraxExport:
         own = {"truncation": truncation, "time_out": jnp.maximum(truncation, time_out)}
         return self._state_class(
             pipeline_state=state,
-            obs=jax.tree.map(jnp.ravel, timestep.observation),
+            obs=jax.tree.map_with_path(
+                lambda at, x: x if _is_image(at) else x.ravel(), timestep.observation
+            ),
             reward=one_reward(timestep),
             done=timestep.done.astype(jnp.float32),
             metrics=metrics | timestep.info.get("metrics", {}),
@@ -175,8 +204,11 @@ class BraxExport:
     ) -> "BraxBatch":
         """Stands in for `brax.envs.training.wrap`: fresh starts, and the pipe's own truncations.
 
-        `action_repeat` repeats the whole pipe, so a stack in it holds consecutive steps.
+        `action_repeat` repeats the whole pipe, so a stack in it holds consecutive steps. No episode
+        is staggered, since the trainers wrap the env that they score in the same way.
         """
+        if not isinstance(env, BraxExport):
+            raise TypeError(f"env={env!r} is no export. Pass eval_env=jf.to_brax(...) too.")
         pipe, limit = env.source, TimeLimit(episode_length)
         if action_repeat == 1:
             pipe = with_reset(before_reset(pipe, limit))

@@ -3,12 +3,13 @@
 import math
 
 from jaxframes.adapters.foreign import NO_LIMIT
-from jaxframes.base.trees import PyTree
+from jaxframes.base.trees import PyTree, Tree, map_nodes, zeros_like
 from jaxframes.core.env import Env, as_pipe
 from jaxframes.core.statistics import is_learning
 from jaxframes.core.timestep import PLAYER, TimeStep, num_players
 from jaxframes.pipe.base_layer import start_shapes
 from jaxframes.pipe.pipe import Pipe
+from jaxframes.transforms.auto_reset import AutoResetState
 
 
 def require_one_agent(env: Pipe) -> None:
@@ -42,6 +43,15 @@ def exportable(env: Env) -> Pipe:
             "jf.freeze, use the trainer's normalisation, or give to_gymnax a vectorised pipe."
         )
     return pipe
+
+
+def unstaggered(state: Tree) -> Tree:
+    """One env's first state, whose episode will run whole: a trainer scores just that episode."""
+
+    def whole(own: AutoResetState) -> AutoResetState:
+        return own._replace(steps_left=zeros_like(own.steps_left))
+
+    return map_nodes(whole, state, AutoResetState)
 
 
 def most_substeps(pipe: Pipe) -> int:

@@ -14,7 +14,13 @@ from jaxframes.base.trees import PyTree, is_key
 from jaxframes.core.env import Env, batch_shape, env_label
 from jaxframes.core.specs import Discrete, Spec, numpy_for
 from jaxframes.export.episode_log import EpisodeLog, counted_ending, finished_episode
-from jaxframes.export.exportable import exportable, most_substeps, one_reward, with_base_params
+from jaxframes.export.exportable import (
+    exportable,
+    most_substeps,
+    one_reward,
+    unstaggered,
+    with_base_params,
+)
 from jaxframes.pipe.base_layer import start_shapes
 from jaxframes.pipe.pipe import Pipe, with_transforms
 from jaxframes.pipe.state import PipeState
@@ -35,7 +41,8 @@ def to_gymnax(
 
     Args:
         env: `AutoReset()` is added if it has none. A vectorized one stands in for purejaxrl's
-            `VecEnv`: it takes a batch of keys or one key, and pools its running statistics.
+            `VecEnv`: it takes a batch of keys or one key, and pools its running statistics. A
+            single env is never staggered, since trainers also score policies on it.
         step_values: 6 for gymnax 1.x, where `step` returns `terminated` and `truncated`. 5 for
             rejax, purejaxrl and gymnax 0.0.9, where it returns `done`.
         final_observation: False leaves it out of `info`, for a trainer that keeps every `info`.
@@ -114,7 +121,7 @@ class GymnaxExport:
 
     def reset(self, key: jax.Array, params: ExportParams | None = None) -> tuple[PyTree, PipeState]:
         state, timestep = self._env(params).init(self._one_key(key))
-        return timestep.observation, state
+        return timestep.observation, state if self._pipe.num_envs else unstaggered(state)
 
     def first_action_mask(self, key: jax.Array, params: ExportParams | None = None) -> PyTree:
         """The mask for the observation of `reset(key, params)`, which has no `info` to hold it."""

@@ -72,11 +72,12 @@ class Dataflow:
         flows: By place, the flow of each result, and of each opaque call's inputs under its name.
         calls: How often each opaque call runs. It is infinite where that is not fixed.
         outermost: The opaque calls that stand outside every loop, branch and `jit`.
+        shapes: Those of the results.
     """
 
     def __init__(self, fn: Callable[[Any], Any], given: Any) -> None:
-        self._jaxpr, results = jax.make_jaxpr(fn, return_shape=True)(given)
-        self._inputs, self._results = list(by_path(given, "given")), list(by_path(results))
+        self._jaxpr, self.shapes = jax.make_jaxpr(fn, return_shape=True)(given)
+        self._inputs, self._results = list(by_path(given, "given")), list(by_path(self.shapes))
         self.outermost = {x.params.get("kind") for x in self._jaxpr.eqns}
         self.analyze(())
 
@@ -173,7 +174,7 @@ class KeyData(Dataflow):
     """A dataflow in which a result reads `RAW_KEY` if it holds the bits of a legacy key."""
 
     def _equation(self, equation: Equation, inputs: list[Flow]) -> tuple[list[Flow], Counter[str]]:
-        flow = {"random_unwrap": _source(RAW_KEY), "random_wrap": Flow()}.get(
-            equation.primitive.name
-        )
-        return ([flow], Counter()) if flow else super()._equation(equation, inputs)
+        if (name := equation.primitive.name) not in ("random_wrap", "random_unwrap"):
+            return super()._equation(equation, inputs)
+        reads = inputs[0].reads - {RAW_KEY}
+        return [Flow(reads=reads if name == "random_wrap" else reads | {RAW_KEY})], Counter()

@@ -62,9 +62,6 @@ class AgentIndicator(EachTimestep):
                 highs.setdefault(path, []).append(_comparable(leaf.high.ravel()))
         return {path: numpy_for(parts).concatenate(parts) for path, parts in highs.items()}
 
-    def check(self, env: Env) -> None:
-        agents_of(env, self)
-
     def _marked(self, env: Env, observation: PyTree) -> PyTree:
         """Works alike on values and on specs."""
         (indices, count), highs = self._indices(env), self._upper_bounds(env)

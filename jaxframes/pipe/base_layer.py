@@ -8,10 +8,10 @@ from typing import Any, Self
 import jax
 
 from jaxframes.base.keys import MOVE_SALT
-from jaxframes.base.trees import PyTree, as_arrays
+from jaxframes.base.trees import PyTree, as_arrays, new_containers
 from jaxframes.core.capabilities import Seated
 from jaxframes.core.env import Env
-from jaxframes.core.timestep import TimeStep, canonical
+from jaxframes.core.timestep import TimeStep, as_start
 from jaxframes.core.transform import Pair, Transform
 from jaxframes.pipe.layer import AnyTransform, Brief, Layer, layers_in
 
@@ -33,7 +33,8 @@ class Base(Layer):
         return jax.eval_shape(lambda: self.init(jax.random.key(0)))
 
     def backend_params(self, state: Pair) -> PyTree:
-        return self.brief.setup.resolved(self.bare, lambda _: state[0]).backend_params(state[0])
+        bare = self.brief.setup.resolved(self.bare, lambda _: state[0])
+        return new_containers(bare.backend_params(state[0]))
 
     def init(self, key: jax.Array) -> tuple[Pair, TimeStep]:
         setup, report, level = self.brief.setup, self.brief.report, self.brief.setup.level
@@ -49,16 +50,16 @@ class Base(Layer):
             state, timestep = level.move(bare, start_key, state, timestep)
         for i, move in enumerate(setup.moves):
             state, timestep = move(bare, jax.random.fold_in(key, MOVE_SALT - i), state, timestep)
-        return (jax.tree.map(as_arrays, state), report), canonical(timestep)
+        return (jax.tree.map(as_arrays, state), report), as_start(timestep)
 
     def step(self, key: jax.Array, state: Pair, action: PyTree) -> tuple[Pair, TimeStep]:
         if repeated := self.brief.relay.get(self.depth):
-            return repeated
+            return new_containers(repeated)
         (old, report), setup = state, self.brief.setup
         bare = setup.resolved(self.bare, lambda _: old)
         if setup.viewer is not None and isinstance(bare, Seated):
             bare = bare.seen_by(setup.viewer)
-        new, timestep = bare.step(key, old, action)
+        new, timestep = bare.step(key, *new_containers((old, action)))
         if report and report.env_state:
             report = report._replace(env_state=(new,))
         return self._completed((new, report), timestep)

@@ -16,6 +16,7 @@ from jaxframes.base.trees import (
     by_path,
     get_entry,
     new_buffers,
+    new_containers,
     set_entry,
 )
 from jaxframes.core.stream import Part, StreamTransform, require_key
@@ -96,7 +97,7 @@ class Chain(Container):
         parts = list(map(on_pytrees, self.transforms))
         states = [None] * len(parts) if state is None else list(state)
         for i, (part, part_key) in enumerate(zip(parts, self._keys(parts, key), strict=True)):
-            states[i], *outputs = run(part, part_key, states[i], *values)
+            states[i], *outputs = run(part, part_key, *new_containers((states[i], *values)))
             values = tuple(outputs)
         return tuple(states), *values
 

@@ -1,6 +1,7 @@
 """Refuses a layer that would give wrong values where it stands, when the pipe is built."""
 
-from typing import NoReturn
+import itertools
+from collections.abc import Iterator
 
 import jax
 
@@ -10,12 +11,25 @@ from jaxframes.base.trees import Path, by_path
 from jaxframes.core.capabilities import OnImages
 from jaxframes.core.specs import describe, shapes_of
 from jaxframes.core.stream import Part
-from jaxframes.core.timestep import FLAGS
+from jaxframes.core.timestep import FLAGS, RAW
 from jaxframes.internals.paths import within
-from jaxframes.pipe.effects import DECISION, Effects
+from jaxframes.pipe.effects import BOUNDARIES, DECISION, Effects
 from jaxframes.pipe.layer import AnyTransform, Layer, layers_in
 
 BEFORE_RESET = "or put it before AutoReset"
+KEEP_THE_REST = "Return timestep._replace(...), which keeps the other fields"
+RESTART = (
+    f"To forget at each episode, restart it with jnp.where(timestep.first, ...), {BEFORE_RESET}. "
+    "To last across episodes, subclass jf.Lasting and put it before AutoReset, or for running "
+    "statistics subclass jf.Normalizer or jf.Pooled"
+)
+# What a same-step reset replaces.
+REPLACED: dict[Path, str] = {
+    ("step", "observation"): "timestep.observation",
+    ("step", "action_mask"): "timestep.action_mask",
+    ("step", "info", RAW): f"info[{RAW!r}]",
+    ("step", "state"): "the env's new state",
+}
 
 
 class MissedDuty(ValueError, AssertionError):
@@ -25,40 +39,57 @@ class MissedDuty(ValueError, AssertionError):
 def require_duties_done(entry: AnyTransform, layer: Layer) -> None:
     if all(package_of(type(x)) == "jaxframes" for x in modules_in(entry)):
         return  # Our own are known to do them, and tracing takes time.
-
-    def refuse(fault: str, fix: str) -> NoReturn:
+    for fault, fix in itertools.chain(_faults(layer), _faults_after_reset(entry, layer)):
         raise MissedDuty(f"{entry!r} {fault}. {fix}.")
 
+
+def _faults(layer: Layer) -> Iterator[tuple[str, str]]:
+    """Each way in which a layer's starts and steps disagree, with its fix."""
     effects, declared = layer.effects, shapes_of(layer.observation_spec)
     shown, given = (shapes_of(x[1].observation) for x in (layer.start_shapes, layer.inner_shapes))
     if shown != declared and given == shapes_of(layer.inner.observation_spec):
         fault = f"starts with the observation {describe(shown)}, but declares {describe(declared)}"
-        refuse(fault, "Return its spec from observation_spec(env), or a stream's output_spec")
+        yield fault, "Return its spec from observation_spec(env), or a stream's output_spec"
     if _maps_only_steps(effects):
-        refuse("changes the observation of each step, but not the first", "Change it in start too")
+        yield "changes the observation of each step, but not the first", "Change it in start too"
     first, later = ({at[0] for at in run.at("info")} for run in (effects.init, effects.step))
     if entries := sorted(later - first, key=str):
-        refuse(f"adds {entries} to info in steps alone", "Add zeros of the same shape in start")
-    if not layer.inner.reset_mode:
+        yield f"adds {entries} to info in steps alone", "Add zeros of the same shape in start"
+    if entries := sorted(first - later, key=str):
+        yield f"drops {entries} from info in steps alone", KEEP_THE_REST
+    if effects.init.at("action_mask").keys() != effects.step.at("action_mask").keys():
+        yield "gives other action masks at a start than in a step", KEEP_THE_REST
+
+
+def _faults_after_reset(entry: AnyTransform, layer: Layer) -> Iterator[tuple[str, str]]:
+    if not (mode := layer.inner.reset_mode):
         return
+    effects, reads = layer.effects, layer.effects.step.reads
+    for flag in ("first", "valid") if mode == "next_step" else ("first",):
+        if ("step", flag) not in reads(flag):
+            yield f"loses the {flag} flag that AutoReset set", f"{KEEP_THE_REST}, {BEFORE_RESET}"
+    finals = [("final_observation", *at) for at in effects.step.at("final_observation")]
+    # Statistics that take in both observations may reach a final one that is still its own.
+    finals = [at for at in finals if all(x[1] != "final_observation" for x in reads(*at))]
+    for at in [("reward",), ("terminated",), ("truncated",), *finals] * (mode == "same_step"):
+        for name in (REPLACED[x] for x in REPLACED if any(within(y, x) for y in reads(*at))):
+            fault = f"computes {at[0]} from {name}, which at an ending is the next episode's"
+            yield fault, f"Read timestep.final_observation instead, {BEFORE_RESET}"
     if _decides_timing(effects):
-        refuse("steps, restarts or ends its env after the reset", "Put it before AutoReset")
-    if layer.reset_mode == "same_step" and effects.forgets_final_observation:
-        refuse("changes observation but not final_observation", f"Change both, {BEFORE_RESET}")
-    has_final_mask = "final_action_mask" in layer.inner_shapes[1].info
-    if has_final_mask and effects.passes("info", "final_action_mask") > effects.passes(
-        "action_mask"
-    ):
+        yield "steps, restarts or ends its env after the reset", "Put it before AutoReset"
+    if mode == "same_step" and effects.forgets_final_observation:
+        yield "changes observation but not final_observation", f"Change both, {BEFORE_RESET}"
+    keeps_final_mask = "final_action_mask" in layer.inner_shapes[1].info
+    keeps_final_mask &= effects.passes("info", "final_action_mask")
+    if keeps_final_mask and not effects.passes("action_mask"):
         fault = "changes action_mask but not info['final_action_mask']"
-        refuse(fault, f"Change both, {BEFORE_RESET}")
+        yield fault, f"Change both, {BEFORE_RESET}"
     leaks = effects.memory and effects.leaks_into([*DECISION, ("reward",)])
+    # A count for `info` may go on, but a sum of rewards that never restarts is no episode's return.
+    kept = effects.needed_fields(effects.memory)
+    leaks = leaks or ("reward" in kept and not kept & BOUNDARIES)
     if entry.stage != "statistics" and (leaks or effects.starts_apart):
-        refuse(
-            "stands after AutoReset, where only its first episode would start properly",
-            "To forget at each episode, restart it with jnp.where(timestep.first, ...), "
-            f"{BEFORE_RESET}. To last across episodes, subclass jf.Lasting and put it before "
-            "AutoReset, or for running statistics subclass jf.Normalizer or jf.Pooled",
-        )
+        yield "stands after AutoReset, where only its first episode would start properly", RESTART
 
 
 def require_restart_fits(layer: Layer) -> None:
@@ -118,9 +149,7 @@ def _keeps_time_axis(part: Part, stack: Part) -> bool:
         return shapes[0] == shapes[1]
     for at, leaf in by_path(part.spec).items():
         rank = len(leaf.shape)
-        if within(part.path + at, stack.path) and axis % rank in [
-            x % rank for x in stream.image_axes
-        ]:
+        if within(part.path + at, stack.path) and axis % rank in [x % rank for x in stream.axes]:
             raise ValueError(
                 f"{stream!r} would act along time, which {stack.stream!r} has put on axis {axis} "
                 f"of {leaf.shape}. Put it before the stack, or pass it the image's axes."

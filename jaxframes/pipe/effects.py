@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING
 
 import jax
 
-from jaxframes.base.trees import Path, PyTree, as_arrays, by_path
+from jaxframes.base.trees import Path, PyTree, as_arrays, by_path, new_containers
 from jaxframes.core.lasting import Lasting
 from jaxframes.core.specs import shapes_of
 from jaxframes.core.statistics import take_shared
-from jaxframes.core.timestep import TimeStep, canonical
+from jaxframes.core.timestep import TimeStep, as_start
 from jaxframes.core.transform import StepTransform, Transform
 from jaxframes.internals.dataflow import UNKNOWN, Dataflow, Flow, opaque
 from jaxframes.internals.paths import within
@@ -29,6 +29,7 @@ SENT: Path = ("step", "action")  # The action that the env beneath is given.
 DECISION: list[Path] = [("observation",), ("action_mask",), SENT]
 FIRST = frozenset([("step", "first")])
 DONE = frozenset([("step", "terminated"), ("step", "truncated")])
+BOUNDARIES = {"first", "terminated", "truncated"}
 
 
 class Effects:
@@ -44,9 +45,9 @@ class Effects:
         inputs: dict[str, PyTree] = {"init": (), "restart": (given.get("own"),)}
         inputs["step"] = ((given.get("state"), None), given.get("own")), given.get("action")
         method, env = getattr(self.layer.transform, hook), self.layer.stand_in(self._answer)
-        ((state, _), own), timestep = method(env, given["key"], *inputs[hook])
+        ((state, _), own), timestep = method(env, given["key"], *new_containers(inputs[hook]))
         if hook != "step":
-            (state, own), timestep = jax.tree.map(as_arrays, (state, own)), canonical(timestep)
+            (state, own), timestep = jax.tree.map(as_arrays, (state, own)), as_start(timestep)
         if self.layer.reset_mode != "same_step":  # As the layer completes it.
             timestep = timestep._replace(final_observation=timestep.observation)
         return timestep._asdict() | {"state": state, "own": own}
@@ -58,7 +59,7 @@ class Effects:
             return state, start
         fields = opaque(name, inputs, start._asdict() | {"state": state}, kind)
         fields["final_observation"] = fields[self._final if name == "step" else "observation"]
-        return fields.pop("state"), TimeStep(**fields)
+        return fields.pop("state"), new_containers(TimeStep(**fields))
 
     @property
     def given(self) -> dict[str, PyTree]:
@@ -212,7 +213,7 @@ class Effects:
     @property
     def starts_apart(self) -> bool:
         """Whether `init` makes its observation otherwise than `step`, which looks for no start."""
-        if self.needed_fields(DECISION) & {"first", "terminated", "truncated"}:
+        if self.needed_fields(DECISION) & BOUNDARIES:
             return False
 
         def making(flow: Flow) -> tuple[bool, set[Path]]:

@@ -33,8 +33,9 @@ def freeze(env: Freezable, statistics: PyTree) -> Freezable:
     Args:
         env: A pipe or a transform.
         statistics: What `get_statistics` gave. For a lone normalizer, its entry will do. A
-            built-in one also takes `(mean, variance)`, or a dict or object with a `mean` and a
-            `variance`, `var` or `std`, such as brax's.
+            built-in one also takes `(mean, variance)`, or a dict of those two. Another library's
+            dict or object, with a `mean` and a `var` or a `std`, gives that library's values. The
+            normalizer must then state its `clip`.
 
     Returns:
         A frozen copy of `env`.

@@ -1,5 +1,6 @@
 """An env seen through one transform. A pipe is a nest of these."""
 
+import copy
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, Self
@@ -13,7 +14,7 @@ from jaxframes.core.env import Env
 from jaxframes.core.lasting import Lasting
 from jaxframes.core.statistics import Pooled, with_sample_axes
 from jaxframes.core.stream import StreamTransform
-from jaxframes.core.timestep import TimeStep, canonical
+from jaxframes.core.timestep import TimeStep, as_start, canonical
 from jaxframes.core.transform import Pair, Transform
 from jaxframes.internals.partial_runs import exit_with
 from jaxframes.pipe.effects import Effects
@@ -100,7 +101,8 @@ class Layer(Env[Pair]):
         # A traced bound must not outlive its trace.
         if not checks.is_traced([getattr(x, "__dict__", x) for x in jax.tree.leaves(spec)]):
             specs[name] = spec
-        return new_containers(spec)
+        # Not `new_containers`, which sorts a dict's entries.
+        return copy.deepcopy(spec, {id(leaf): leaf for leaf in jax.tree.leaves(spec)})
 
     @functools.cached_property
     def start_shapes(self) -> tuple[Pair, TimeStep]:
@@ -127,7 +129,7 @@ class Layer(Env[Pair]):
 
     @property
     def params(self) -> PyTree:
-        return self.inner.params
+        return new_containers(self.inner.params)
 
     def backend_state(self, state: Pair) -> PyTree:
         return self.inner.backend_state(state[0])
@@ -171,22 +173,23 @@ class Layer(Env[Pair]):
     def init(self, key: jax.Array) -> tuple[Pair, TimeStep]:
         previous, report = self.brief.previous_states, self.brief.report
         if isinstance(self.transform, Lasting) and self.depth in previous:
-            state, timestep = self.transform.restart(self.inner, key, previous[self.depth])
+            own = new_containers(previous[self.depth])
+            state, timestep = self.transform.restart(self.inner, key, own)
         else:
             state, timestep = self.transform.init(self.inner, key)
-        state, timestep = jax.tree.map(as_arrays, state), canonical(timestep)
+        state = jax.tree.map(as_arrays, state)
         if report and report.env_state:  # A start's own steps do not replace it.
             report = report_in(state, self.depth)._replace(env_state=report.env_state)
             state = with_report(state, self.depth, report)
-        return state, timestep._replace(final_observation=timestep.observation)
+        return state, as_start(timestep)
 
     def step(self, key: jax.Array, state: Pair, action: PyTree) -> tuple[Pair, TimeStep]:
         if repeated := self.brief.relay.get(self.depth):
-            return repeated
+            return new_containers(repeated)
         if (report_in(state, self.depth) or self.inner.lasts) and needs_relay(self):
             state, timestep = step_with_relay(self, key, state, action)
         else:
-            state, timestep = self.transform.step(self.inner, key, state, action)
+            state, timestep = self.transform.step(self.inner, key, *new_containers((state, action)))
         if self.reset_mode != "same_step":
             timestep = timestep._replace(final_observation=timestep.observation)
         return self._completed(state, timestep)

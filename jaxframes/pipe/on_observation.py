@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 
-from jaxframes.base.trees import PyTree
+from jaxframes.base.trees import PyTree, new_containers
 from jaxframes.core.env import Env
 from jaxframes.core.statistics import Pooled
 from jaxframes.core.stream import StreamTransform
@@ -42,15 +42,15 @@ class OnObservation(StepTransform):
         return {"grouped_entries": on_agents(self.transform, grouped_entries(env))[1]}
 
     def start(self, env: Env, timestep: TimeStep, key: Key) -> tuple[PyTree, TimeStep]:
-        state, y = self.stream(env).init(timestep.observation, key=key)
+        state, y = self.stream(env).init(new_containers(timestep.observation), key=key)
         return state, self._showing(timestep, y, y)
 
     def on_timestep(
         self, env: Env, state: PyTree, timestep: TimeStep, action: PyTree, key: Key
     ) -> tuple[PyTree, TimeStep]:
-        stream, x, first = self.stream(env), timestep.observation, timestep.first
+        stream, first = self.stream(env), timestep.first
+        x, final_x = new_containers((timestep.observation, timestep.final_observation))
         if env.reset_mode == "same_step":
-            final_x = timestep.final_observation
             state, y, final_y = stream.step_with_final(state, x, final_x, first, key)
         else:
             state, y = stream.step(state, x, first, key=key)

@@ -10,6 +10,7 @@ from jax.sharding import Mesh, NamedSharding
 
 from jaxframes.base import checks
 from jaxframes.base.compiled import compiled
+from jaxframes.base.configs import plain
 from jaxframes.base.module import Programs
 from jaxframes.base.tracing import jit_is_off
 from jaxframes.base.trees import PyTree, as_arrays, leaf_name, nodes
@@ -93,8 +94,8 @@ class Pipe(Env[PipeState]):
         return self.env.params
 
     def pipe(self, *transforms: AnyTransform) -> "Pipe":
-        if len(transforms) == 1 and isinstance(transforms[0], list | tuple):
-            transforms = tuple(transforms[0])
+        if len(transforms) == 1 and isinstance(listed := plain(transforms[0]), list | tuple):
+            transforms = tuple(listed)
         joined = self.transforms + transforms
         return with_transforms(self, joined, _programs=Programs()) if transforms else self
 
@@ -118,7 +119,7 @@ class Pipe(Env[PipeState]):
         checks.fits_memory("num_envs", size, self.observation_spec)
         env, per_env = self.env, list[jax.Array | None]()
         if params is not None:
-            shared, per_env = split_params(env.params, params, size)
+            shared, per_env = split_params(env.params, plain(params), size)
             env = env._replace(params=shared)
         batch = Batch(size, per_env, sharding, axis_name)
         return _with_one_source(
@@ -163,7 +164,7 @@ class Pipe(Env[PipeState]):
                 f"with_params fixes all parameters, but {entry!r} chooses them. Change its table, "
                 "or call with_params before you add it."
             )
-        shared, batch = self.batch.with_params(self.params, params, keep=False)
+        shared, batch = self.batch.with_params(self.params, plain(params), keep=False)
         return self._replace(env=self.env.with_params(shared), _batch=batch)
 
     def __repr__(self) -> str:

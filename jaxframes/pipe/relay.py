@@ -40,7 +40,7 @@ def step_with_relay(
 ) -> tuple[Pair, TimeStep]:
     def run(last: Pair, result: tuple[Pair, TimeStep] | None) -> tuple[Pair, TimeStep]:
         env = layer.inner.following(last)
-        env = env.with_brief(relay={env.depth: new_containers(result)})
+        env = env.with_brief(relay={env.depth: result})
         # Both runs must draw alike, which a clone tells JAX's check of key reuse.
         return layer.transform.step(env, jax.random.clone(key), *new_containers((state, action)))
 

@@ -10,6 +10,7 @@ from jaxframes.base.module import Module
 from jaxframes.base.static import Static
 from jaxframes.base.trees import Numbers, PyTree
 from jaxframes.core.env import Env, as_pipe
+from jaxframes.core.specs import conform
 from jaxframes.core.timestep import TimeStep
 from jaxframes.data.trajectory import Trajectory
 from jaxframes.replay import (
@@ -28,7 +29,7 @@ from jaxframes.replay.intake import Intake, require_fit
 from jaxframes.replay.observations import Observations
 from jaxframes.replay.resizing import resized
 from jaxframes.replay.sequences import Sequences
-from jaxframes.replay.store import MAX_CAPACITY, ReplayState, View, num_frames
+from jaxframes.replay.store import MAX_CAPACITY, MAX_INDEX, NUM_LINKS, ReplayState, View, num_frames
 from jaxframes.replay.transitions import Transitions
 
 
@@ -108,6 +109,11 @@ class Replay(Module):
         checks.fits_memory("capacity", self.capacity, each)
         self._length = -(-self.capacity // num_envs)
         self._require_room("one transition", self.n_step)
+        if (NUM_LINKS + 1) * self._num_frames > MAX_INDEX:  # One more, for writes that are dropped.
+            raise ValueError(
+                f"capacity={self.capacity} gives each env {self._num_frames:,} frames, too many "
+                "for 32-bit indices. Pass a smaller capacity, or use more envs."
+            )
         if not self.allow_stale:
             intake.raw.require_none_stale()
 
@@ -135,7 +141,10 @@ class Replay(Module):
         Raises:
             ValueError: If an argument has another form than the pipe's, or than the example.
         """
-        return self._add(state, *self._intake.checked(timestep, action, extras))
+        intake, timestep = self._intake, self._intake.checked_timestep(timestep)
+        action = conform("action", action, intake.action, intake.batch)
+        extras = intake.columns.checked_extras(extras, intake.batch)
+        return self._add(state, timestep, action, extras)
 
     def extend(
         self,

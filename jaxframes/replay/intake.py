@@ -42,16 +42,6 @@ class Intake(Module):
         newest = functools.partial(newest_frames, self.leaves)
         return jax.eval_shape(lambda x: indexed(newest(repeated(x, 1)), 0), self.observation)
 
-    def checked(
-        self, timestep: TimeStep, action: PyTree, extras: PyTree
-    ) -> tuple[TimeStep, PyTree, PyTree]:
-        """The three with only what is stored, and in its dtypes."""
-        return (
-            self.checked_timestep(timestep),
-            conform("action", action, self.action, self.batch),
-            self.columns.checked_extras(extras, self.batch),
-        )
-
     def checked_timestep(self, timestep: TimeStep) -> TimeStep:
         if not isinstance(timestep, TimeStep):
             raise TypeError(f"timestep is a {type(timestep).__name__}. Pass the env's TimeStep.")
@@ -81,7 +71,7 @@ class Intake(Module):
     ) -> tuple[tuple[TimeStep, PyTree, PyTree], TimeStep | None]:
         """`one_step` for each step of a time-major record, and the timestep that it began on.
 
-        A record has raw observations only from after its steps, so that is then None.
+        That is None if the buffer stores raw observations, and the record has none of its start.
         """
         lead, (last,) = steps.first.shape, self.one_step(timestep)
         action = conform("trajectory.action", steps.action, self.action, lead)
@@ -103,6 +93,8 @@ class Intake(Module):
         if self.raw.stream:
             seen = then(frames(f"info[{RAW!r}]", entry(RAW)), earlier, last.observation)
             final = frames(f"info[{RAW_FINAL!r}]", entry(RAW_FINAL))
+            if steps.raw_observation is not None:
+                before = frames("raw_observation", steps.raw_observation)
         else:
             before = frames("observation", steps.observation)
             seen = then(before, later, last.observation)

@@ -17,7 +17,8 @@ def time_major(trajectory: Trajectory, needed: list[str], batch: tuple[int, ...]
     require_axes(trajectory, "extend", "action", "reward", *FLAGS, *needed)
     if isinstance(trajectory.observation, CompactObservations) and "observation" in needed:
         trajectory = trajectory._replace(observation=trajectory.observation[:])
-    fields = {name: getattr(trajectory, name) for name in ("action", "reward", *FLAGS, *needed)}
+    names = "action", "reward", "raw_observation", *FLAGS, *needed
+    fields = {name: getattr(trajectory, name) for name in names}
     if trajectory.time_axis:
         fields = jax.tree.map(lambda x: jnp.swapaxes(x, 0, 1), fields)
     if (shape := jnp.shape(fields["first"]))[1:] != batch or not shape[0]:
@@ -48,11 +49,12 @@ def joined(view: View, first: jax.Array, start: Steps | None) -> ReplayState:
     `start` is what the rollout began on, or None if its record lacks what the buffer stores.
     """
     head = view.head
+    if start is None:  # Then nothing shows that a start is the one which the buffer saw.
+        return closed(view.state, first | head.first)
     is_apart = (first != head.first) | (head.is_last & first)
-    if start is None:
-        return closed(view.state, is_apart)
-    latest = jax.tree.map(lambda x: jax.vmap(lambda x, i: x[i])(x, head.frame), view.state.frames)
-    for kept, given in zip(*map(jax.tree.leaves, (latest, start.frame)), strict=True):
+    rings = view.state.frames, view.state.masks
+    latest = jax.tree.map(lambda x: jax.vmap(lambda x, i: x[i])(x, head.frame), rings)
+    for kept, given in zip(*map(jax.tree.leaves, (latest, (start.frame, start.mask))), strict=True):
         is_apart |= ~_is_close(kept, given[0], first)
     return reopened(view.state, start, is_apart, view.reach)
 

@@ -25,6 +25,7 @@ ENDS = 1  # By episode: twice the rank after its last step, and 1 if that has no
 RANKS = 2  # By frame: the rank of the first step that was taken from it or from a later one.
 NUM_LINKS, NUM_WORDS, NUM_FLAGS = 3, 4, 7
 MAX_CAPACITY = 2**29  # An index must tell a step from the one that overwrites it.
+MAX_INDEX = 2**31 - 1  # JAX gathers by int32.
 MAX_AGE = 2 ** (31 - NUM_FLAGS) - 1
 
 
@@ -167,6 +168,8 @@ def at(rings: Tree, env: jax.Array, place: jax.Array) -> Tree:
         return ring.at[env, place].get(**CLIPPED)
 
     def by_row(ring: jax.Array) -> jax.Array:
+        if ring.shape[0] * ring.shape[1] > MAX_INDEX:
+            return by_pair(ring)
         row = env.astype(jnp.uint32) * jnp.uint32(ring.shape[1]) + place.astype(jnp.uint32)
         # Or a CPU works it out again for each element that it reads.
         row = jax.lax.optimization_barrier(row) if ring.ndim > 2 else row

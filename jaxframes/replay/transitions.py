@@ -16,8 +16,9 @@ from jaxframes.replay.store import SLOTS, Row, at, in_slots
 
 
 class Transitions(NamedTuple):
-    """A minibatch from a replay buffer. A target is `reward + discount * value(next_observation)`.
+    """A minibatch from a replay buffer.
 
+    A value target is `reward + discount * jnp.where(terminated, 0, value(next_observation))`.
     A field that no option asked for is None.
 
     Attributes:

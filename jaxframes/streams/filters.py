@@ -16,7 +16,7 @@ from jaxframes.core.transform import Key
 from jaxframes.streams.stateless import broadcast_like
 
 
-class _FromPrevious(StreamTransform):
+class FromPrevious(StreamTransform):
     """A stream whose state is its last output."""
 
     takes_pytrees = True
@@ -30,7 +30,7 @@ class _FromPrevious(StreamTransform):
         return select(checks.flags("first", first, ()), origin, state)
 
 
-class Sticky(_FromPrevious):
+class Sticky(FromPrevious):
     """Sticky actions: repeats its last output with some probability (Machado et al., 2018).
 
     Nothing sticks across a reset.
@@ -64,7 +64,7 @@ class Sticky(_FromPrevious):
         return widened_all(spec, "default", self.default)
 
 
-class Smooth(_FromPrevious):
+class Smooth(FromPrevious):
     """A low-pass filter and a rate limit: `y += clip(weight * (x - y), ±max_change)`.
 
     Args:
@@ -115,7 +115,7 @@ class Smooth(_FromPrevious):
         return widened_all(spec, "initial", self.initial)
 
 
-class LastFinite(_FromPrevious):
+class LastFinite(FromPrevious):
     """Replaces each element that is NaN or infinite by its last finite value in this episode.
 
     Integers pass as they are. So does a finite value of any size: `Clip` limits those.

@@ -20,12 +20,12 @@ from jaxframes.base.trees import (
     leaf_name,
     new_buffers,
     repeated,
-    select,
     set_entry,
 )
 from jaxframes.core.specs import Box, Spec, stacked_specs, widened_all
-from jaxframes.core.stream import StreamTransform, same_form
+from jaxframes.core.stream import same_form
 from jaxframes.core.transform import Key
+from jaxframes.streams.filters import FromPrevious
 
 Curve = Literal["linear", "minimum_jerk"] | Callable[[jax.Array], Any]
 CURVES: dict[str, Callable[[Any], Any]] = {
@@ -91,7 +91,7 @@ def interpolate(start: PyTree, end: PyTree, num_steps: int, include_start: bool 
     return jax.tree.map(ramp, as_arrays(start), as_arrays(end))
 
 
-class Interpolate(StreamTransform):
+class Interpolate(FromPrevious):
     """Turns each action into a ramp from the one before, on a new leading axis.
 
     `FrameSkip` runs this ramp, so a robot can run the same one. The last value is exactly the
@@ -109,7 +109,6 @@ class Interpolate(StreamTransform):
     [2.0, 3.0, 4.0, 5.0]
     """
 
-    takes_pytrees = True
     leaf_fields = ("initial_action",)
 
     def __init__(
@@ -141,13 +140,8 @@ class Interpolate(StreamTransform):
                 )
         return moving
 
-    def _origin(self, x: PyTree) -> PyTree:
-        if self.initial_action is None:
-            return x
-        return checks.fill_like("initial_action", self.initial_action, x)
-
     def ramp_toward(
-        self, previous: PyTree, x: PyTree, first: jax.Array, length: int | jax.Array
+        self, previous: PyTree, x: PyTree, first: ArrayLike, length: int | jax.Array
     ) -> PyTree:
         # It reaches `x` after `length` of its `num_steps` steps, as a skip of random length needs.
         steps = np.arange(1, self.num_steps + 1)
@@ -157,19 +151,14 @@ class Interpolate(StreamTransform):
                 return repeated(end, self.num_steps)
             return _ramp(start, end, steps, length, self.kind)
 
-        return jax.tree.map(ramp_leaf, self._moving(x), select(first, self._origin(x), previous), x)
-
-    def init(self, x: PyTree, *, key: Key = None) -> tuple[PyTree, PyTree]:
-        x = as_arrays(x)
-        return self.step(x, x, True)
+        start = self._previous(previous, x, first, "initial_action", self.initial_action)
+        return jax.tree.map(ramp_leaf, self._moving(x), start, x)
 
     def step(
         self, state: PyTree, x: PyTree, first: ArrayLike = False, *, key: Key = None
     ) -> tuple[PyTree, PyTree]:
         x = same_form(x, state)
-        return new_buffers(x), self.ramp_toward(
-            state, x, checks.flags("first", first, ()), self.num_steps
-        )
+        return new_buffers(x), self.ramp_toward(state, x, first, self.num_steps)
 
     def output_spec(self, spec: PyTree) -> PyTree:
         def ramp_spec(moves: bool, leaf: Spec) -> Spec:

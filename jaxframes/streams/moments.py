@@ -1,7 +1,7 @@
 """A running mean and variance that stay accurate in float32."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple, Self
+import math
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -9,46 +9,41 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxframes.base import checks
+from jaxframes.base.ownership import package_of
 from jaxframes.base.precision import compensated_add, float_parts, is_wide_integer
-from jaxframes.base.trees import PyTree, as_arrays, is_number_list, nodes
+from jaxframes.base.trees import PyTree
 from jaxframes.core.statistics import Pool, Pooled
+from jaxframes.streams.blow_ups import judged
 from jaxframes.streams.stateless import float_dtype
+from jaxframes.streams.statistics import Statistics, as_statistics, completed, foreign_parts
 
 
-class Statistics(NamedTuple):
-    """The running statistics of one array.
+class Unstated(float):
+    """A default, as against the same number from a user."""
 
-    Attributes:
-        mean: Over all samples so far, with the shape of one.
-        variance: Likewise.
-        count: The number of samples, as a float. Statistics need one to go on learning.
-        rounding: What rounding has dropped from the mean, the variance, the count and the counts.
-            Without it a float32 mean stops moving after about 2**24 samples.
-        counts: Each element's own count, which lacks the samples in which it was not finite.
-    """
 
-    mean: jax.Array
-    variance: jax.Array
-    count: Any = None
-    rounding: Any = None
-    counts: Any = None
+USUAL_CLIP = Unstated(10.0)
+HEADROOM = 2.0**16  # So that a sum of large squares does not overflow.
 
 
 class ByMoments(Pooled):
     """What `Normalize` and `NormalizeReward` share."""
 
+    _passes_integers = False  # As brax does, with its statistics.
+
     def __init__(
         self,
         *,
         epsilon: float = 1e-8,
-        clip: float | None = 10.0,
-        max_magnitude: float = 1e9,
+        clip: float | None = USUAL_CLIP,
+        max_magnitude: float = math.inf,
         keep_raw: bool = False,
     ) -> None:
         self.keep_raw = checks.flag("keep_raw", keep_raw)
         self.epsilon = checks.number("epsilon", epsilon, 0)
         self.clip = None if clip is None else checks.number("clip", clip, 0)
-        self.max_magnitude = checks.number("max_magnitude", max_magnitude, 0, 1e15)
+        self.max_magnitude = checks.number("max_magnitude", max_magnitude, 0)
+        self._is_clip_stated = not isinstance(clip, Unstated)
 
     def _limits(self) -> dict[str, ArrayLike]:
         limits = {name: getattr(self, name) for name in ("epsilon", "clip", "max_magnitude")}
@@ -58,7 +53,7 @@ class ByMoments(Pooled):
         for name, value in self._limits().items():
             checks.broadcasts(name, value, shape)
         dtype = np.float64 if dtype == np.float64 else np.float32
-        return _completed(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype), count=0)
+        return completed(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype), count=0)
 
     def update(self, statistics: Statistics, samples: jax.Array, pool: Pool) -> Statistics:
         # The parallel update of Chan et al. (1979). A bad element is left out by itself.
@@ -66,21 +61,20 @@ class ByMoments(Pooled):
         if is_wide_integer(samples.dtype):
             samples, rest = float_parts(samples)
         samples = samples.astype(old.mean.dtype)
-        in_range = jnp.abs(samples) <= self.max_magnitude
+        num_samples = pool.sum(jnp.ones(len(samples), samples.dtype))
+        old, limit, added, shift = judged(old, samples, pool, num_samples, self.max_magnitude)
 
         def total(values: jax.Array) -> jax.Array:
-            return pool.sum(jnp.where(in_range, values, 0))
+            return pool.sum(jnp.where(jnp.abs(samples) <= limit[None], values, 0))
 
-        added = total(jnp.ones_like(samples))
-        offsets = samples - old.mean[None] - old.rounding[0][None]
-        shift = total(offsets) / jnp.maximum(added, 1)
-        # A second pass takes out the first one's rounding, which a large mean makes large.
-        residuals = offsets - shift[None]
+        # This pass takes out the rounding of `shift`, which a large mean makes large.
+        residuals = samples - old.mean[None] - old.rounding[0][None] - shift[None]
         residuals = residuals if rest is None else residuals + rest.astype(residuals.dtype)
-        bias, spread = (total(x) / jnp.maximum(added, 1) for x in (residuals, residuals**2))
+        bias = total(residuals) / jnp.maximum(added, 1)
+        spread = total((residuals / HEADROOM) ** 2) / jnp.maximum(added, 1) * HEADROOM**2
         rough, shift, spread = shift, shift + bias, jnp.maximum(spread - bias**2, 0)
 
-        count, count_rounding = compensated_add(old.count, old.rounding[2], added.max(initial=0))
+        count, count_rounding = compensated_add(old.count, old.rounding[2], num_samples)
         counts, counts_rounding = compensated_add(old.counts, old.rounding[3], added)
         new_share, old_share = (n / jnp.maximum(counts, 1) for n in (added, old.counts))
         mean, mean_rounding = compensated_add(old.mean, old.rounding[0], new_share * shift)
@@ -108,81 +102,28 @@ class ByMoments(Pooled):
         return jax.tree.map(fitted, given, empty, is_leaf=lambda x: isinstance(x, Statistics))
 
     def frozen(self, statistics: PyTree) -> Self:
-        return super().frozen(as_statistics(statistics))
+        if not (foreign := foreign_parts(statistics)):
+            return super().frozen(as_statistics(statistics))
+        if not self._is_clip_stated:
+            raise ValueError(
+                f"statistics with a 'std' or a 'var' are another library's, but {self!r} does not "
+                "say how that clips. Pass clip=None for brax, Gymnasium or LeRobot, and "
+                "Stable-Baselines3's own limit, which by default is clip=10."
+            )
+        # Each variance becomes the square of its owner's divisor, to which nothing is added.
+        theirs = self._replace(statistics=as_statistics(statistics, epsilon=self.epsilon))
+        is_braxs = any(package_of(type(part)) == "brax" for part in foreign)
+        return theirs._replace(epsilon=0.0, _passes_integers=is_braxs)
 
     def _going_on_from(self, statistics: PyTree) -> Self:
         return self._replace(_saved=as_statistics(statistics, counted=True))
 
-    def _scaled(
-        self, x: jax.Array, centred: jax.Array, variance: jax.Array, usable: jax.Array
-    ) -> jax.Array:
-        scale = jnp.where(usable, jax.lax.rsqrt(variance + self.epsilon), 1)
+    def _scaled(self, x: jax.Array, centred: jax.Array, statistics: Statistics) -> jax.Array:
+        mean, variance = (jnp.broadcast_to(one, x.shape) for one in statistics[:2])
+        # Rounding leaves a constant a little variance.
+        is_constant = variance <= jnp.minimum((2e-6 * mean) ** 2, self.epsilon)
+        scale = jax.lax.rsqrt(jnp.where(is_constant, 1, variance + self.epsilon))
         y = centred.astype(scale.dtype) * scale
         if self.clip is not None:
             y = jnp.clip(y, -self.clip, self.clip)
         return y.astype(float_dtype(x.dtype))
-
-
-def _completed(mean: jax.Array, variance: jax.Array, count: Any) -> Statistics:
-    count = jnp.asarray(count, mean.dtype)
-    counts = jnp.broadcast_to(count, mean.shape)
-    rounding = tuple(map(jnp.zeros_like, (mean, variance, count, counts)))
-    return Statistics(mean, variance, count, rounding, counts)
-
-
-def as_statistics(given: Any, counted: bool = False) -> PyTree:
-    """A pytree of `Statistics`, also from means and variances as other libraries keep them.
-
-    If `counted`, they must say how many samples they are of.
-    """
-    if isinstance(given, Statistics):
-        if given.counts is not None:
-            return given
-        is_counted = counted or given.count is not None
-        return _from_moments(*given[:2], _count(given._asdict()) if is_counted else 1)
-    is_array = hasattr(given, "shape") or (is_number_list(given) and len(given) != 2)
-    if not is_array and not nodes(given, Statistics):
-        fields = given if isinstance(given, Mapping) else _attributes(given)
-        name = next((name for name in ("variance", "var", "std") if name in fields), None)
-        if name and "mean" in fields:
-            spread = jax.tree.map(lambda x: checks.number(name, x, 0), as_arrays(fields[name]))
-            variance = jax.tree.map(lambda x: x**2, spread) if name == "std" else spread
-            return _from_moments(fields["mean"], variance, _count(fields) if counted else 1)
-        # A pair of tuples could be two means and two variances, or two pairs of one of each.
-        if type(given) in (tuple, list) and len(given) == 2 and type(given[0]) is not tuple:
-            return _from_moments(given[0], given[1], _count({}) if counted else 1)
-        is_array = not isinstance(given, Mapping)
-    if is_array:
-        raise ValueError(
-            f"statistics={given!r} are not understood. Pass what get_statistics gave, or "
-            "{'mean': ..., 'variance': ...}, each shaped like the observation."
-        )
-    return jax.tree.map(
-        lambda x: as_statistics(x, counted), given, is_leaf=lambda node: node is not given
-    )
-
-
-def _count(fields: Mapping[str, Any]) -> Any:
-    if not isinstance(
-        count := fields.get("count"), int | float | np.number | np.ndarray | jax.Array
-    ):
-        raise ValueError(
-            f"statistics have count={count!r}, so the first new samples would replace them. Pass "
-            "what get_statistics gave, or jf.Statistics(mean, variance, count)."
-        )
-    return count
-
-
-def _attributes(record: object) -> dict[str, Any]:
-    names = "mean", "variance", "var", "std", "count"
-    return {name: getattr(record, name) for name in names if hasattr(record, name)}
-
-
-def _from_moments(means: PyTree, variances: PyTree, count: Any = 1) -> PyTree:
-    def one(mean: Any, variance: Any) -> Statistics:
-        mean = jnp.asarray(checks.number("mean", mean), float)
-        variance = jnp.asarray(checks.number("variance", variance, 0), float)
-        checks.broadcasts("variance", variance, mean.shape)
-        return _completed(mean, jnp.broadcast_to(variance, mean.shape), count)
-
-    return checks.map_with(one, as_arrays(means), "variance", variances)

@@ -13,8 +13,9 @@ from jaxframes.core.specs import Box, Spec
 from jaxframes.core.statistics import Pooled, Shared, with_sample_axes
 from jaxframes.core.stream import Part, StreamTransform
 from jaxframes.core.transform import Key
-from jaxframes.streams.moments import ByMoments, Statistics
+from jaxframes.streams.moments import ByMoments
 from jaxframes.streams.stateless import float_dtype
+from jaxframes.streams.statistics import Statistics
 
 
 class Normalizer(Pooled, StreamTransform[Shared]):
@@ -70,12 +71,13 @@ class Normalize(ByMoments, Normalizer):
 
     The statistics pool all envs and a group's members, and no reset clears them. Each
     observation counts once, an episode's first and last included. Integers become float32. An
-    element that has never varied is centred, and not scaled.
+    element that has never varied is centered, and not scaled. A reading that is NaN, or a million
+    times its element's usual size, is left out of that element's statistics.
 
     Args:
         epsilon: Added to the variance.
         clip: Limit the output to `±clip`. None sets no limit.
-        max_magnitude: An element beyond this, or NaN, is left out of its own statistics.
+        max_magnitude: Also leave out each reading beyond this.
         keep_raw: Also put the unscaled observations into `info`. `Replay` then stores those, and
             scales each draw by the statistics that `sample` is given.
 
@@ -87,18 +89,17 @@ class Normalize(ByMoments, Normalizer):
     """
 
     def apply(self, statistics: Statistics, x: jax.Array) -> jax.Array:
-        mean, variance, rounding, counts = (
-            jnp.broadcast_to(one, x.shape)
-            for one in (*statistics[:2], statistics.rounding[0], statistics.counts)
+        if self._passes_integers and not jnp.issubdtype(x.dtype, jnp.inexact):
+            return x.astype(float_dtype(x.dtype))
+        mean, rounding = (
+            jnp.broadcast_to(a, x.shape) for a in (statistics.mean, statistics.rounding[0])
         )
         if is_wide_integer(x.dtype):  # Such as a clock, whose changes float32 would round away.
             bulk, rest = (part.astype(mean.dtype) for part in float_parts(x))
             centred = bulk - mean + (rest - rounding)
         else:
             centred = x.astype(mean.dtype) - mean
-        # Rounding leaves a constant a little variance, and brax raises a deviation of 0 to 1e-6.
-        noise = jnp.minimum((2e-6 * jnp.maximum(abs(mean), 1)) ** 2, self.epsilon)
-        return self._scaled(x, centred, variance, (counts > 0) & ~(variance <= noise))
+        return self._scaled(x, centred, statistics)
 
     def output_spec(self, spec: PyTree) -> PyTree:
         def standardized(leaf: Spec) -> Spec:

@@ -22,7 +22,7 @@ def _pair(name: str, value: Any) -> tuple[int, int]:
     return checks.integer(name, value[0]), checks.integer(name, value[1])
 
 
-def _image_axes(axes: tuple[int, int], shape: tuple[int, ...]) -> tuple[int, int]:
+def _image_axes(axes: tuple[int, ...], shape: tuple[int, ...]) -> tuple[int, int]:
     rows, columns = (checks.axis("axes", axis, len(shape), shape) for axis in axes)
     if rows == columns:
         raise ValueError(f"axes={axes} names one axis twice. Pass those of height and width.")
@@ -86,7 +86,7 @@ class Grayscale(_Blend):
             raise ValueError(f"weights={weights!r} is not a mean. Pass three that sum to 1.")
 
     @property
-    def image_axes(self) -> tuple[int, ...]:
+    def axes(self) -> tuple[int, ...]:  # type: ignore[override]
         return (self.axis,)
 
     def _apply(self, x: jax.Array) -> jax.Array:
@@ -135,10 +135,6 @@ class Resize(_Blend):
         self.size = tuple(checks.count("size", side) for side in sides)
         self.method = checks.choice("method", method, ("linear", "nearest", "area"))
         self.axes = _pair("axes", axes)
-
-    @property
-    def image_axes(self) -> tuple[int, ...]:
-        return self.axes
 
     def _apply(self, x: jax.Array) -> jax.Array:
         sizes = dict(zip(_image_axes(self.axes, x.shape), self.size, strict=True))
@@ -191,10 +187,6 @@ class Crop(Stateless, OnImages):
         self.top, self.left = checks.count("top", top, low=0), checks.count("left", left, low=0)
         self.height, self.width = checks.count("height", height), checks.count("width", width)
         self.axes = _pair("axes", axes)
-
-    @property
-    def image_axes(self) -> tuple[int, ...]:
-        return self.axes
 
     def _apply(self, x: Any) -> Any:
         rows, columns = _image_axes(self.axes, x.shape)

@@ -11,7 +11,15 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxframes.base import checks
 from jaxframes.base.precision import as_float, float_parts, is_wide_integer
-from jaxframes.base.trees import Entries, Numbers, PyTree, as_arrays, as_paths, get_entry
+from jaxframes.base.trees import (
+    Entries,
+    Numbers,
+    PyTree,
+    as_arrays,
+    as_paths,
+    get_entry,
+    new_containers,
+)
 from jaxframes.core.specs import (
     Box,
     Spec,
@@ -86,7 +94,7 @@ class Map(Stateless):
         self.spec = spec
 
     def _apply(self, x: Any) -> Any:
-        return self.fn(x)
+        return self.fn(new_containers(x))
 
     def _spec(self, spec: Any) -> Any:
         return declared_or_inferred("spec", self.spec, super()._spec(spec))

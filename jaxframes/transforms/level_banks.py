@@ -51,10 +51,8 @@ class StoredStart(StartFrom):
 
     _origin = "a row of states"
 
-    def __init__(self, states: PyTree, row: Any, observe: Any, keep_keys: bool) -> None:
-        super().__init__(
-            jax.tree_util.Partial(_row_of, states, row), observe=observe, keep_keys=keep_keys
-        )
+    def __init__(self, states: PyTree, row: Any, observe: Any) -> None:
+        super().__init__(jax.tree_util.Partial(_row_of, states, row), observe=observe)
 
     def __repr__(self) -> str:
         return "Levels(states=...)"

@@ -48,7 +48,6 @@ class Levels(Lasting, Transform, ChoosesLevels):
             `jax.random.key(seeds[i])`.
         states: A bank of the backend's states with a leading axis, started as by `StartFrom`.
         observe: For `states`, as `StartFrom` takes it.
-        keep_keys: Likewise.
         weights: Each level's relative chance. By default they are even. With `advance`, they draw
             each env's first level.
         advance: `fn(key, level, timestep) -> level`, in place of a draw. Each env starts on level
@@ -79,7 +78,6 @@ class Levels(Lasting, Transform, ChoosesLevels):
         seeds: int | Numbers | None = None,
         states: PyTree = None,
         observe: Callable[..., PyTree] | None = None,
-        keep_keys: bool = False,
         weights: Numbers | None = None,
         advance: Callable[[jax.Array, jax.Array, TimeStep], Any] | None = None,
     ) -> None:
@@ -88,7 +86,7 @@ class Levels(Lasting, Transform, ChoosesLevels):
             raise ValueError(f"Levels was given {given}. Pass exactly one of {list(kinds)}.")
         if observe is not None and states is None:
             raise ValueError(f"observe={observe!r} is for states=, which is None. Leave it out.")
-        self.table, self.keep_keys = table, checks.flag("keep_keys", keep_keys)
+        self.table = table
         self.seeds: Any = None if seeds is None else checked_seeds(seeds)
         self.states = None if states is None else checked_states(states)
         self.observe = None if observe is None else checks.function("observe", observe)
@@ -103,7 +101,7 @@ class Levels(Lasting, Transform, ChoosesLevels):
         if any(isinstance(layer.transform, Levels) for layer in layers_in(env)):
             raise ValueError("The pipe has Levels twice. Keep one, with a level for each pair.")
         if self.states is not None:
-            StoredStart(self.states, 0, self.observe, self.keep_keys).check(env)
+            StoredStart(self.states, 0, self.observe).check(env)
         if self.advance is not None:
             level, key = jnp.zeros((), jnp.int32), jax.random.key(0)
             jax.eval_shape(lambda last: self._advanced(key, level, last), start_shapes(env)[1])
@@ -138,7 +136,7 @@ class Levels(Lasting, Transform, ChoosesLevels):
         if self.seeds is not None:
             return Level(seed=picked(self.seeds) if jnp.ndim(self.seeds) else row)
         if self.states is not None:
-            return Level(move=StoredStart(self.states, row, self.observe, self.keep_keys))
+            return Level(move=StoredStart(self.states, row, self.observe))
         pairs = zip(self._varies, table_leaves(self.table), strict=True)
         values = (picked(x) if varies else x for varies, x in pairs)
         return Level(list(zip(self.sets_params, values, strict=True)))

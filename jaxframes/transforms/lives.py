@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxframes.base import checks
-from jaxframes.base.trees import PyTree, as_array, select, zero_where
+from jaxframes.base.trees import PyTree, as_array, new_containers, select, zero_where
 from jaxframes.core.env import Env
 from jaxframes.core.specs import neutral
 from jaxframes.core.timestep import TimeStep, blanked, with_info
@@ -48,7 +48,7 @@ class EpisodicLife(StepTransform[LivesState]):
             )
 
     def _count(self, timestep: TimeStep) -> jax.Array:
-        count = as_array(self.lives(timestep))
+        count = as_array(self.lives(new_containers(timestep)))
         if count.shape != ():
             raise ValueError(
                 f"lives={self.lives!r} returned the shape {count.shape}. Return one env's count."

@@ -13,7 +13,7 @@ from jaxframes.base.trees import Entries, PyTree, select
 from jaxframes.base.unroll import scan_unrolled_on_gpu
 from jaxframes.core.env import Env
 from jaxframes.core.specs import neutral
-from jaxframes.core.timestep import TimeStep, map_observations
+from jaxframes.core.timestep import TimeStep
 from jaxframes.core.transform import Pair, Transform
 from jaxframes.pipe.turns import decision_of, with_decision
 from jaxframes.transforms.masks import is_allowed
@@ -100,6 +100,4 @@ class NoopReset(Transform):
         observations = [fields["observation"] for fields in frames]
         pool = jax.tree.map(lambda *xs: functools.reduce(jnp.maximum, xs), *observations)
         observation = with_pool(self.pool_entries, observations[0], pool)
-        return (state, None), map_observations(
-            lambda _: observation, with_decision(start, frames[0])
-        )
+        return (state, None), with_decision(start, frames[0] | {"observation": observation})

@@ -156,8 +156,7 @@ class OnReward(_OnTransitions):
         self, env: Env, timestep: TimeStep, key: Key
     ) -> tuple[TransitionStreamState, TimeStep]:
         streams, reward = self._paying(env, timestep).init(timestep.reward, key=key)
-        timestep = timestep._replace(reward=zero_where(~timestep.valid, reward))
-        return TransitionStreamState(streams, jnp.asarray(True)), timestep
+        return TransitionStreamState(streams, jnp.asarray(True)), timestep._replace(reward=reward)
 
     def on_timestep(
         self, env: Env, state: TransitionStreamState, timestep: TimeStep, action: PyTree, key: Key

@@ -112,7 +112,7 @@ class Opponent(Transform):
             if isinstance(spec := env.action_spec, Discrete):  # Without splitting the key again.
                 return spec.sample(key, timestep.action_mask), memory
             return sample_action(spec, key, timestep.action_mask), memory
-        output = self.policy(key, timestep, new_containers(memory))
+        output = self.policy(key, *new_containers((timestep, memory)))
         action, _, new = output if isinstance(output, PolicyOutput) else PolicyOutput(output)
         if new is not None:
             if memory is None:
@@ -190,12 +190,7 @@ class Opponent(Transform):
         brought = shown.reward, shown.terminated, shown.truncated, turn.endings or None
         own = OpponentState(self._view(shown), *brought, turn.policy_state)
         start = with_info(self._own_returns(start), player=shown.info[PLAYER])
-        return (turn.state, own), start._replace(
-            observation=shown.observation,
-            final_observation=shown.observation,
-            action_mask=shown.action_mask,
-            reward=jnp.zeros_like(shown.reward),
-        )
+        return (turn.state, own), shown._replace(info=start.info)
 
     def step(self, env: Env, key: jax.Array, state: Pair, action: PyTree) -> tuple[Pair, TimeStep]:
         (before, own), depth = state, as_layer(env).depth

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxframes.base import checks
-from jaxframes.base.trees import PyTree, select
+from jaxframes.base.trees import PyTree, new_containers, select
 from jaxframes.core.env import Env
 from jaxframes.core.specs import conform
 from jaxframes.core.timestep import TimeStep
@@ -48,8 +48,7 @@ class Perturb(Transform):
         return jax.random.randint(key, (), self.every[0], self.every[1] + 1, jnp.int32)
 
     def _disturbed(self, key: jax.Array, state: PyTree) -> PyTree:
-        # Flattening copies the containers, which a user's function may well write into.
-        new = self.fn(key, jax.tree.map(lambda leaf: leaf, state))
+        new = self.fn(key, new_containers(state))
         return conform("the state that fn returns", new, state)
 
     def init(self, env: Env, key: jax.Array) -> tuple[Pair, TimeStep]:

@@ -5,10 +5,10 @@ from collections.abc import Callable
 import jax
 
 from jaxframes.base import checks
-from jaxframes.base.trees import PyTree, as_arrays, new_containers
+from jaxframes.base.trees import PyTree, as_arrays, new_containers, zeros_like
 from jaxframes.core.env import Env
 from jaxframes.core.specs import declared_or_inferred, neutral, unbounded_like
-from jaxframes.core.timestep import PLAYER, TimeStep, with_info
+from jaxframes.core.timestep import PLAYER, TimeStep, canonical, num_players
 from jaxframes.core.transform import Pair, Transform
 from jaxframes.pipe.base_layer import start_shapes
 from jaxframes.pipe.turns import has_turns
@@ -38,17 +38,14 @@ class Rewrite(Transform):
         self.fn, self.spec = checks.function("fn", fn), spec
 
     def _rewritten(self, env: Env, state: PyTree, timestep: TimeStep, action: PyTree) -> TimeStep:
-        # New containers, since a user's function may well write into the dicts that it is given.
-        env_state = jax.tree.map(lambda leaf: leaf, env.backend_state(state))
-        given = timestep._replace(final_observation=new_containers(timestep.final_observation))
-        new = self.fn(new_containers(given), env_state, new_containers(action))
+        new = self.fn(*new_containers((timestep, env.backend_state(state), action)))
         if not isinstance(new, TimeStep):
             raise TypeError(
                 f"fn={self.fn!r} returned a {type(new).__name__}. Return timestep._replace(...)."
             )
         # The reward takes the type that it has at a start, or no loop could carry the timestep.
         reward = jax.tree.map(lambda leaf: leaf.astype(float), as_arrays(new.reward))
-        return new._replace(reward=reward, final_observation=new.observation)
+        return new._replace(reward=reward)
 
     def observation_spec(self, env: Env) -> PyTree:
         specs, inferred = dict(jax.tree.leaves_with_path(env.observation_spec)), []
@@ -65,12 +62,10 @@ class Rewrite(Transform):
     def init(self, env: Env, key: jax.Array) -> tuple[Pair, TimeStep]:
         inner, timestep = env.init(key)
         new = self._rewritten(env, inner, timestep, neutral(env.action_spec))
-        start = TimeStep.start(
-            new.observation, reward=new.reward, action_mask=new.action_mask, info=new.info
-        )
-        if PLAYER in new.info and has_turns(env):  # Also if the reward is no longer by player.
-            start = with_info(start, player=as_arrays(new.info[PLAYER]))
-        return (inner, None), start
+        new = canonical(new)
+        names_player = num_players(new) or (PLAYER in new.info and has_turns(env))
+        kept = {PLAYER: new.info[PLAYER]} if names_player else {}
+        return (inner, None), new._replace(info=zeros_like(new.info) | kept)
 
     def step(self, env: Env, key: jax.Array, state: Pair, action: PyTree) -> tuple[Pair, TimeStep]:
         inner, timestep = env.step(key, state[0], action)

@@ -5,19 +5,17 @@ from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
-from jax.tree_util import KeyPath
 
 from jaxframes.base import checks
 from jaxframes.base.calls import call_with
 from jaxframes.base.compiled import compiled
 from jaxframes.base.keys import MOVE_SALT
-from jaxframes.base.trees import PyTree, as_array, entry_path, is_key
+from jaxframes.base.trees import PyTree, as_array, new_containers
 from jaxframes.core.capabilities import Observing
 from jaxframes.core.env import Env, env_label
 from jaxframes.core.specs import conform, describe
 from jaxframes.core.timestep import PLAYER, TimeStep, num_players, with_info
 from jaxframes.core.transform import Pair, Transform
-from jaxframes.internals.dataflow import RAW_KEY, KeyData
 from jaxframes.internals.tracers import eval_context
 from jaxframes.pipe.base_layer import base_of, start_shapes
 from jaxframes.pipe.layer import as_layer, with_setup
@@ -27,8 +25,8 @@ class StartFrom(Transform):
     """Starts each episode from the state that a function gives.
 
     It moves the bare env before any layer sees the start, so a stack beneath it holds no stale
-    frame. A clock in a stored state goes on from where it was stored. Its random keys are replaced
-    by the fresh state's, so that episodes from one state meet different chance events.
+    frame. A clock in a stored state goes on from where it was stored. Each step draws from its
+    own key, so episodes from one state meet different chance events.
 
     Args:
         fn: `fn(key, backend_state) -> backend_state`, given a fresh start. As a
@@ -36,7 +34,6 @@ class StartFrom(Transform):
         observe: `fn(backend_state)` gives the bare env's observation, or `(observation, mask)` if
             it has action masks. If it has an argument named `params`, that is given the episode's.
             Most adapters need no `observe`.
-        keep_keys: Keep the returned state's random keys, to replay its chance events.
 
     Raises:
         ValueError: When the pipe is built, if `fn` changes the state's structure or shapes, or if
@@ -57,9 +54,7 @@ class StartFrom(Transform):
         fn: Callable[[jax.Array, PyTree], PyTree],
         *,
         observe: Callable[..., PyTree] | None = None,
-        keep_keys: bool = False,
     ) -> None:
-        self.keep_keys = checks.flag("keep_keys", keep_keys)
         self.fn = checks.function_on_device("fn", fn)
         self.observe = None if observe is None else checks.function("observe", observe)
 
@@ -81,21 +76,16 @@ class StartFrom(Transform):
         """Moves one start of the bare env."""
         fresh = jax.tree.map(as_array, bare.backend_state(state))
         view_key = jax.random.fold_in(key, MOVE_SALT)
-        # New containers, since a user's function may well write into those that it is given.
-        chosen = self.fn(key, jax.tree.map(lambda leaf: leaf, fresh))
+        chosen = self.fn(key, new_containers(fresh))
         if type(chosen) is type(state) is not type(fresh):  # As recorded, with what was drawn.
             state = conform(self._origin, chosen, jax.tree.map(as_array, state))
         else:
             state = bare.with_backend_state(state, conform(self._origin, chosen, fresh))
-        if not self.keep_keys:
-            moved = _with_new_keys(bare, bare.backend_state(state), fresh)
-            state = bare.with_backend_state(state, moved)
         like = jax.tree.map(as_array, (start.observation, start.action_mask))
         if self.observe is None:
             state, (observation, mask) = self._by_library(bare, view_key, state, like)
         else:
             observation, mask = self._by_observe(bare, view_key, state, like)
-        fields = {"observation": observation, "final_observation": observation, "action_mask": mask}
         if num_players(start):
             if not hasattr(bare, "player_to_move"):
                 raise ValueError(
@@ -104,7 +94,7 @@ class StartFrom(Transform):
                 )
             player = bare.player_to_move(bare.backend_state(state))
             start = with_info(start, player=as_array(player, start.info[PLAYER].dtype))
-        return state, start._replace(**fields)
+        return state, start._replace(observation=observation, action_mask=mask)
 
     def _by_library(self, bare: Env, key: jax.Array, state: PyTree, like: Pair) -> Pair:
         if not isinstance(bare, Observing):
@@ -117,8 +107,8 @@ class StartFrom(Transform):
 
     def _by_observe(self, bare: Env, key: jax.Array, state: PyTree, like: Pair) -> Pair:
         assert self.observe is not None
-        own = jax.tree.map(lambda leaf: leaf, bare.backend_state(state))
-        view = call_with(self.observe, own, params=bare.backend_params(state))
+        own = new_containers(bare.backend_state(state))
+        view = call_with(self.observe, own, params=new_containers(bare.backend_params(state)))
         name = "the bare env's observation that observe returns"
         if like[1] is None:
             return conform(name, view, like[0]), None
@@ -144,19 +134,6 @@ class StartFrom(Transform):
             f"Pass observe=fn(backend_state), which returns {wanted}: "
             f"{describe(like[0] if like[1] is None else like)}."
         ) from cause
-
-
-def _with_new_keys(bare: Env, stored: PyTree, fresh: PyTree) -> PyTree:
-    """A legacy key is known by how `init` makes it, since any array may have its name or shape."""
-    flow = None
-    if any(x.dtype == jnp.uint32 for x in jax.tree.leaves(fresh)):
-        flow = KeyData(lambda key: bare.backend_state(bare.init(key)[0]), jax.random.key(0))
-
-    def chosen(path: KeyPath, old: jax.Array, new: jax.Array) -> jax.Array:
-        is_raw = flow and new.dtype == jnp.uint32 and RAW_KEY in flow.reads(*entry_path(path))
-        return new if is_raw or is_key(new) else old
-
-    return jax.tree.map_with_path(chosen, stored, fresh)
 
 
 def _conformed(name: str, view: PyTree, like: Pair) -> Pair:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jaxframes.base import checks
 from jaxframes.base.precision import compensated_add
-from jaxframes.base.trees import PyTree, for_summing, new_containers, repeated, select, zeros_like
+from jaxframes.base.trees import PyTree, for_summing, repeated, select, zeros_like
 from jaxframes.core.capabilities import DrawsTask
 from jaxframes.core.env import Env
 from jaxframes.core.timestep import TimeStep, with_info
@@ -78,8 +78,7 @@ class Trial(Transform):
 
     def step(self, env: Env, key: jax.Array, state: Pair, action: PyTree) -> tuple[Pair, TimeStep]:
         step_key = jax.random.fold_in(key, 0)
-        # New containers, since an env may write into those that it is given.
-        once = jax.jit(lambda: env.step(step_key, *new_containers((state[0], action))), inline=True)
+        once = jax.jit(lambda: env.step(step_key, state[0], action), inline=True)
         inner, timestep = once()
         num_ended, returns, rounding = state[1]
         if self._num_returns:
@@ -97,11 +96,8 @@ class Trial(Transform):
         current = inner, decision_of(env, timestep)
         inner, decision = with_fresh_starts(start, again, current, self.strategy, once)
         timestep = _reported(with_decision(timestep, decision), returns)
-        return (inner, TrialState(num_ended, returns, rounding)), timestep._replace(
-            final_observation=timestep.observation,
-            terminated=timestep.terminated & ~again,
-            truncated=timestep.truncated & ~again,
-        )
+        ends = {name: getattr(timestep, name) & ~again for name in ("terminated", "truncated")}
+        return (inner, TrialState(num_ended, returns, rounding)), timestep._replace(**ends)
 
 
 def _reported(timestep: TimeStep, returns: PyTree) -> TimeStep:

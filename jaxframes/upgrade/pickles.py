@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from jaxframes.adapters.held_keys import HeldKeys
 from jaxframes.base.module import Module, assembled
 from jaxframes.data.compact import CompactObservations
 from jaxframes.pipe.batch import Batch
@@ -18,8 +19,8 @@ from jaxframes.replay.intake import Intake
 from jaxframes.replay.raw_values import RawValues
 from jaxframes.replay.store import ReplayState
 from jaxframes.replay.transitions import Transitions
-from jaxframes.streams.moments import Statistics
 from jaxframes.streams.ring import Ring
+from jaxframes.streams.statistics import Statistics
 from jaxframes.transforms.auto_reset import AutoResetState
 from jaxframes.transforms.opponent import OpponentState
 from jaxframes.transforms.trial import Trial
@@ -54,8 +55,10 @@ NO_RAW_VALUES: dict[str, Any] = {"depth": 0, "reach": 0, "stream": None, "reward
 NO_RAW_VALUES |= {"stale": (), "num_normalizers": 0, "places": ()}
 # The attributes that a pickle of each class may lack, with the values that it then ran on.
 GAINED: dict[str, dict[str, Any]] = {
+    "Adapter": {"_held_keys": HeldKeys()},
     "AutoReset": {"stagger": False, "final_mask": False, "_limit": None},
     "Batch": {"user_axes": ()},
+    "ByMoments": {"_is_clip_stated": False},
     "Delay": {"resample": "episode", "capacity": None},
     "Discrete": {"chunk_axes": ()},
     "EpisodeStats": {"sum_info": (), "prefix": "episode"},
@@ -64,7 +67,7 @@ GAINED: dict[str, dict[str, Any]] = {
     "GymnaxEnv": {"terminated": None},
     "GymnaxExport": {"_keeps_final": True, "_logs": False},
     "JaxMarlEnv": {"terminated": None},
-    "Levels": {"seeds": None, "states": None, "observe": None, "keep_keys": False},
+    "Levels": {"seeds": None, "states": None, "observe": None},
     "NavixEnv": {"_has_categories": False},
     "Noise": {"resample": "step", "_num_parts": None},
     "NoopReset": {"max_pool": 1, "pool_entries": None},
@@ -81,9 +84,8 @@ GAINED: dict[str, dict[str, Any]] = {
         "_resets_in_next_step": False,
     },
     "StackedLeaf": {"undo": None},
-    "StartFrom": {"keep_keys": False},
     "SubstepLoop": {"pool_entries": None},
-    "Trajectory": {"partial": ()},
+    "Trajectory": {"partial": (), "raw_observation": None},
     "VectorDriver": {"_game_starts": None, "_masks_are_entries": False, "_not_of_starts": set()},
 }
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxframes.base.trees import align, zeros_like
 from jaxframes.pipe.state import PipeState
-from jaxframes.streams.moments import Statistics
+from jaxframes.streams.statistics import Statistics
 from jaxframes.transforms.episode import EpisodeSums, EpisodeTotals
 
 

@@ -66,7 +66,10 @@ def physics_by_hand(raw):
         return state, state.obs
 
     def step(key, state, action):
-        state = raw.step(jax.tree.map(lambda x: x, state), action)
+        state = jax.tree.map(lambda x: x, state)
+        if "rng" in state.info:
+            state.info["rng"] = legacy(key)
+        state = raw.step(state, action)
         return state, state.obs, state.reward, state.done > 0
 
     return ByHand(reset, step)
@@ -179,7 +182,9 @@ def jumanji_limited(name, limit):
     def step(key, state, action):
         if action.shape != raw.action_spec.shape:
             action = jnp.stack(jnp.unravel_index(action, raw.action_spec.num_values))
-        state, timestep = raw.step(jax.tree.map(lambda x: x, state), action)
+        state, timestep = raw.step(
+            jax.tree.map(lambda x: x, state).replace(key=legacy(key)), action
+        )
         return state, seen(timestep), timestep.reward, timestep.last()
 
     return env, ByHand(reset, step)
@@ -197,7 +202,7 @@ def navix_limited(name, limit):
     raw = navix.make(name).replace(max_steps=limit)
 
     def step(key, state, action):
-        state = raw.step(state, action)
+        state = raw.step(state.replace(state=state.state.replace(key=legacy(key))), action)
         return state, state.observation, state.reward, state.is_done()
 
     return jf.from_navix(raw), ByHand(

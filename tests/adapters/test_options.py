@@ -31,7 +31,9 @@ def test_navix(name, view):
     require_inside(env)
     state, start = env.pipe(jf.OneHot()).init(KEY)
     raw, shown = np.asarray(state.env.observation), np.asarray(start.observation)
-    assert (shown.sum(-1) == 1).all() and (is_odd := (raw < 0) | (raw > 10)).any()
+    assert (shown.sum(-1) == 1).all()
+    is_odd = (raw < 0) | (raw > 10)
+    assert is_odd.any() or not navix.__version__.startswith("0.")  # Later ones mend some.
     assert (shown.argmax(-1) == np.where(is_odd, navix.entities.EntityIds.WALL, raw)).all()
 
 

@@ -1,4 +1,4 @@
-"""gymnax subclasses that keep their time limits as octax and POPGym Arcade do."""
+"""gymnax subclasses that keep their time limits in other places than gymnax's own."""
 
 import jax.numpy as jnp
 import pytest
@@ -74,6 +74,17 @@ class HiddenWithFlags(Hidden):
         return {"terminated": state.fallen, "truncated": state.time >= LIMIT}
 
 
+class Wrapped(Pole):
+    """As Octax's wrapper is, which ignores the limit in its parameters."""
+
+    def __init__(self):
+        self.game = type("Game", (), {})()
+        self.game.max_num_steps_per_episodes = LIMIT
+
+    def limit(self, params):
+        return self.game.max_num_steps_per_episodes
+
+
 def endings(env):
     """The flags after a fall, at the limit, and after a fall at the limit."""
     runs = (play(env, actions) for actions in ([1], [0, 0, 0], [0, 0, 1]))
@@ -83,7 +94,7 @@ def endings(env):
 RIGHT = [(True, False), (False, True), (True, True)]
 
 
-@pytest.mark.parametrize("kind", [Pole, LimitOnTheEnv, LooseFlags, HiddenWithFlags])
+@pytest.mark.parametrize("kind", [Pole, Wrapped, LimitOnTheEnv, LooseFlags, HiddenWithFlags])
 def test_the_limit_is_found_where_it_can_be(kind):
     env = jf.from_gymnax(kind())
     assert env.time_limit == LIMIT and endings(env) == RIGHT
@@ -93,6 +104,21 @@ def test_a_hidden_limit_is_refused_and_the_answer_can_be_given():
     with pytest.raises(ValueError, match="pass terminated="):
         jf.from_gymnax(Hidden())
     assert endings(jf.from_gymnax(Hidden(), terminated=lambda state, _: state.fallen)) == RIGHT
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("outer", [3, 5])
+def test_octax_whose_limit_is_on_the_env_inside_its_wrapper(outer):
+    from octax.environments import create_environment
+    from octax.wrappers import OctaxGymnaxWrapper
+
+    game = create_environment("brix")[0]
+    game.max_num_steps_per_episodes = 3
+    wrapper = OctaxGymnaxWrapper(game)
+    env = jf.from_gymnax(wrapper, wrapper.default_params.replace(max_steps_in_episode=outer))
+    steps = play(env, [0, 1, 0])
+    assert env.time_limit == 3 and not steps.terminated.any()
+    assert steps.truncated.tolist() == [False, False, True]
 
 
 def test_a_start_of_whole_numbers_does_not_round_later_observations():

@@ -294,7 +294,7 @@ def test_the_header_has_fixed_keys():
     env = Clock().pipe(Own("sum"), jf.OnAction(jf.Delay((0, 2), padding=0)))
     header = json.loads(jf.to_checkpoint(env, {"n": 3})["header"].tobytes())
     assert header.pop("checksum") and header == {
-        "format": 2,
+        "format": 3,
         "version": jf.__version__,
         "pipe": {
             "env": "Clock",
@@ -311,8 +311,8 @@ def test_the_header_has_fixed_keys():
 
 
 def test_a_later_format_is_refused_by_its_number():
-    later = {"header": np.frombuffer(b'{"format": 3, "version": "0.9.0"}', np.uint8)}
-    with pytest.raises(ValueError, match=r"format 3, .* Upgrade jaxframes to 0\.9\.0\.$"):
+    later = {"header": np.frombuffer(b'{"format": 4, "version": "0.9.0"}', np.uint8)}
+    with pytest.raises(ValueError, match=r"format 4, .* Upgrade jaxframes to 0\.9\.0\.$"):
         jf.from_checkpoint(Clock(), later)
 
 
@@ -431,3 +431,24 @@ def test_donating_a_restored_state_leaves_the_checkpoint_whole():
     jax.jit(env.step, donate_argnums=1)(KEY, state, 0.0)
     numbers += 1
     same(jf.from_checkpoint(env, saved, like=like), (env.init(KEY)[0], [0, 1, 2]))
+
+
+def test_a_checkpoint_of_the_other_float_width_names_the_mode():
+    env = jf.from_gymnax("Pendulum-v1").pipe(jf.EpisodeStats())
+    narrow = jf.to_checkpoint(env, env.init(KEY)[0])
+    with jax.enable_x64(), jax.numpy_dtype_promotion("standard"):
+        wide_env = jf.from_gymnax("Pendulum-v1").pipe(jf.EpisodeStats())
+        wide = jax.device_get(jf.to_checkpoint(wide_env, wide_env.init(KEY)[0]))
+        with pytest.raises(ValueError, match="saved with jax_enable_x64=False"):
+            jf.from_checkpoint(wide_env, narrow)
+    with pytest.raises(ValueError, match="saved with jax_enable_x64=True"):
+        jf.from_checkpoint(env, wide)
+
+
+@pytest.mark.parametrize("impl", ["threefry2x32", "rbg"])
+def test_shapes_alone_give_the_target_of_a_run_with_a_key(impl):
+    env = Clock().pipe(jf.AutoReset())
+    run = {"state": env.init(KEY)[0], "key": jax.random.key(0, impl=impl)}
+    real, abstract = (jf.to_checkpoint(env, x) for x in (run, jax.eval_shape(lambda: run)))
+    forms = (jax.tree.map(lambda x: (x.shape, x.dtype), x) for x in (real, abstract))
+    assert next(forms) == next(forms)

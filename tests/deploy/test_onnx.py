@@ -20,6 +20,7 @@ from jaxframes.deploy.onnx.model import to_model
 from jaxframes.deploy.onnx.rewrites import REWRITES
 from tests.deploy.robots import Plant, in_onnxruntime, mixing
 from tests.envs import KEY, Clock, same
+from tests.test_docs import ROOT, blocks
 
 pytestmark = pytest.mark.third_party
 
@@ -357,3 +358,20 @@ def test_an_error_of_the_runtime_is_explained(tmp_path, monkeypatch):
     monkeypatch.setitem(operations.RULES, "sin", reads_outside)
     with pytest.raises(ValueError, match=r"onnxruntime cannot run the graph.*Map\(sin\): "):
         exported(jnp.sum, tmp_path, jf.Map(jnp.sin))
+
+
+@pytest.mark.integration
+def test_a_policy_that_brax_trained_gives_its_own_commands(tmp_path, monkeypatch):
+    """The manual's lines, and then its file on readings up to 30 deviations out."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(vars(jax), "device_put_replicated", None)
+    (lines,) = (x for x in blocks(ROOT / "docs/robot.md") if "brax.onnx" in x)
+    exec(lines, run := {"jax": jax, "jnp": jnp, "np": np, "jf": jf, "key": KEY})
+    mean, std = run["params"][0].mean[:3], run["params"][0].std[:3]
+    readings = np.float32(mean + std * np.float32([[0], [1], [30], [-30], [-2]]))
+    stacks = np.hstack([readings[[0, 0, 1, 2, 3]], readings])
+    theirs = 2 * run["make_policy"](run["params"], deterministic=True)(stacks, KEY)[0]
+    first = np.arange(5) == 0
+    same(run["trained"].offline(readings, first), theirs, 1e-5)
+    tick = in_onnxruntime("brax.onnx", theirs)
+    same(np.stack([*map(tick, readings, first)]), theirs, 1e-5)

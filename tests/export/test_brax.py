@@ -59,6 +59,29 @@ def test_action_repeat_repeats_the_whole_pipe(reset):
     same(stepped(export.wrap_env_fn(export, action_repeat=4), 3)[-1].obs[0], [10, 11, 12])
 
 
+def test_playgrounds_configs_repeat_an_action_once():
+    """Its manipulation configs give the trainer their env's own `action_repeat`."""
+    options = {"episode_length": 1000, "action_repeat": 2}
+    twice = jf.to_brax(jf.from_playground("PendulumSwingup", action_repeat=2))
+    with pytest.raises(ValueError, match=r"already repeats each action 2 times.*length=500"):
+        twice.wrap_env_fn(twice, **options)
+    once = jf.to_brax(jf.from_playground("PendulumSwingup", action_repeat=1))
+    batch = once.wrap_env_fn(once, **options)
+    state = jax.jit(lambda: stepped(batch, 1)[0])()
+    same(state.pipeline_state.env.data.time, [2 * once.dt] * 2, 1e-6)
+
+
+def test_the_episodes_that_brax_scores_are_whole():
+    from brax.training.acting import Evaluator
+
+    export = jf.to_brax(Clock().pipe(jf.TimeLimit(9), jf.AutoReset(stagger=True)))
+    batch = export.wrap_env_fn(export, episode_length=9)
+    scoring = Evaluator(batch, lambda _: lambda *_: (jnp.zeros((8, 1)), {}), 8, 9, 1, LEGACY_KEY)
+    assert scoring.run_evaluation(None, {})["eval/episode_reward"] == 9
+    with pytest.raises(TypeError, match="Pass eval_env="):
+        export.wrap_env_fn(jf.from_brax("fast").backend)
+
+
 def test_writing_steps_staggers_the_episodes():
     export = jf.to_brax(Clock())
     env = export.wrap_env_fn(export, episode_length=3)
@@ -170,3 +193,30 @@ def test_brax_ppo_trains_on_an_export(old_jax_function):
         progress_fn=lambda _, metrics: scores.append(metrics["eval/episode_reward"]),
     )
     assert scores[-1] > 1.3 * scores[0]
+
+
+def test_playgrounds_vision_networks_train_on_images(old_jax_function):
+    from brax.training.agents.ppo import networks_vision, train
+
+    def view(t):
+        return {"pixels/view_0": jnp.full((36, 36, 3), t / 8), "state": jnp.full((2, 2), t / 8)}
+
+    env = Clock(view=view, action_spec=jf.Box(-1, 1, (1,)))
+    with pytest.raises(ValueError, match=r"has shape \(2, 36, 36, 3\).*concatenate=True"):
+        jf.to_brax(env.pipe(jf.FrameStack(2)))
+    export = jf.to_brax(env.pipe(jf.FrameStack(2, axis=-1, concatenate=True)))
+    assert export.observation_size == {"pixels/view_0": (36, 36, 6), "state": 8}
+    networks = functools.partial(networks_vision.make_ppo_networks_vision, policy_obs_key="state")
+    options = {"vision": True, "augment_pixels": True, "normalize_observations": True}
+    options |= TRAINERS["ppo"] | {"num_eval_envs": 2, "max_devices_per_host": 1}
+    _, (statistics, policy, _), metrics = train.train(
+        export,
+        wrap_env_fn=export.wrap_env_fn,
+        episode_length=8,
+        network_factory=networks,
+        num_resets_per_eval=1,
+        log_training_metrics=True,
+        **options,
+    )
+    assert list(statistics.mean) == ["state"] and metrics["eval/episode_reward"] == 8
+    assert (8, 8, 6, 32) in [x.shape for x in jax.tree.leaves(policy)]

@@ -165,3 +165,11 @@ def test_the_log_holds_whole_episodes_of_what_it_counts(transforms, logged):
         _, state, *_, info = step(KEY, state, jnp.zeros(1))
         lengths += info["returned_episode_lengths"][info["returned_episode"]].tolist()
     assert lengths == logged
+
+
+def test_a_single_env_is_not_staggered_since_trainers_score_it():
+    pipe = Clock().pipe(jf.TimeLimit(9), jf.AutoReset(stagger=True))
+    keys = jax.random.split(KEY, 8)
+    single = jax.vmap(jf.to_gymnax(pipe).reset)(keys)[1]
+    batch = jf.to_gymnax(pipe.vectorize(8), log_episodes=False).reset(keys)[1]
+    assert not single.transforms[-1].steps_left.any() and batch.transforms[-1].steps_left.all()

@@ -1,5 +1,7 @@
 """Whole rollouts, resets by hand, writing back and resizing."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -267,3 +269,58 @@ ERRORS = {
 def test_errors(message, short):
     with pytest.raises((ValueError, TypeError), match=message):
         ERRORS[message](*short)
+
+
+class Climb(jf.Env):
+    """Starts below 100, and rises by 1. Only the action of its height's parity is legal."""
+
+    observation_spec, action_spec = jf.Box(shape=()), jf.Discrete(2)
+
+    def __init__(self, hidden=False):
+        self.hidden = hidden
+
+    def shown(self, height):
+        mask = jnp.arange(2) == height.astype(int) % 2
+        return {"observation": 0.0 if self.hidden else height, "action_mask": mask}
+
+    def init(self, key):
+        height = jax.random.randint(key, (), 0, 100).astype(float)
+        return height, jf.TimeStep.start(**self.shown(height))
+
+    def step(self, key, height, action):
+        return height + 1, jf.TimeStep.transition(reward=0.0, **self.shown(height + 1))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("num_steps", [4, 6], ids=["at a start", "within an episode"])
+@pytest.mark.parametrize("kind", ["raw", "old raw record", "hidden"])
+def test_fresh_envs_are_told_apart_by_their_raw_values_and_their_masks(kind, num_steps):
+    reset, raw = jf.AutoReset(final_mask=True), [jf.Normalize(keep_raw=True, clip=None)]
+    env = Climb(kind == "hidden").pipe(jf.TimeLimit(4), reset, *raw * ("raw" in kind)).vectorize(8)
+    replay = jf.Replay(env, 400, action_masks=True, min_episode_length=1)
+    buffer = replay.init(env.init(KEY)[1])
+    for key in jax.random.split(KEY):
+        carry, steps = jf.rollout(env, None, key, num_steps)
+        steps = steps._replace(raw_observation=None) if "old" in kind else steps
+        buffer = replay.extend(buffer, steps, carry.timestep)
+    statistics = {"statistics": (0.0, 1.0)} if "raw" in kind else {}
+    batch = all_draws(replay, buffer, **statistics)
+    assert len(batch.index) == 2 * 8 * (num_steps - ("old" in kind))
+    assert batch.action_mask[np.arange(len(batch.action)), batch.action].all()
+    same(batch.next_observation, batch.observation + ("raw" in kind), 1e-6)
+
+
+@pytest.mark.parametrize(("num_envs", "capacity"), [(1024, 2**29), (1, 2**28 - 4)])
+def test_no_gather_of_the_largest_buffers_needs_more_than_32_bits(num_envs, capacity):
+    env = Climb().pipe(jf.AutoReset()).vectorize(num_envs)
+    replay = jf.Replay(env, capacity, min_episode_length=1)
+    buffer = jax.eval_shape(replay.init, jax.eval_shape(env.init, KEY)[1])
+    text = jax.jit(lambda buffer: replay.sample(buffer, KEY, 4)).lower(buffer).as_text()
+    shapes = re.findall(r"gather.*: \(tensor<([\dx]+)x\w+>,", text)
+    assert max(int(size) for shape in shapes for size in shape.split("x")) * num_envs > 2**29
+    assert max(int(size) for shape in shapes for size in shape.split("x")) < 2**31
+
+
+def test_a_ring_beyond_32_bits_is_refused():
+    with pytest.raises(ValueError, match="too many for 32-bit indices"):
+        jf.Replay(Climb().pipe(jf.AutoReset()), 2**29)

@@ -1,5 +1,3 @@
-import types
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -101,7 +99,7 @@ def test_a_small_variance_around_a_large_mean():
     same(jf.get_statistics(state)[0].variance, np.var(np.arange(8) / 8), 1e-3)
 
 
-@pytest.mark.parametrize("bad", [np.nan, np.inf, 1e20])
+@pytest.mark.parametrize("bad", [np.nan, np.inf, 1e12, 1e20])
 def test_one_bad_env_poisons_nothing(bad):
     pipe = Constant().pipe(jf.Normalize(), jf.NormalizeReward(0.9))
     actions = np.float32([[1, 2, bad], [3, 5, bad]])
@@ -138,8 +136,7 @@ def test_the_wrong_statistics_are_refused():
     [
         ([1, 2], [4, 16]),
         (np.float64([1, 2]), np.float64([4, 16])),
-        {"mean": [1, 2], "var": [4, 16]},
-        types.SimpleNamespace(mean=np.float32([1, 2]), std=np.float32([2, 4])),
+        {"mean": [1, 2], "variance": [4, 16]},
         jf.Statistics(jnp.array([1.0, 2.0]), jnp.array([4.0, 16.0])),
     ],
 )
@@ -172,7 +169,7 @@ def test_statistics_that_are_bad_or_ambiguous_are_refused(statistics, message):
         jf.freeze(jf.Normalize(), statistics)
 
 
-@pytest.mark.parametrize("bad", [np.inf, np.nan, 1.7e9])
+@pytest.mark.parametrize("bad", [np.inf, np.nan, 1e30])
 def test_a_bad_element_is_left_out_by_itself(bad):
     xs = np.float32([[1, bad, 10], [3, bad, bad], [5, bad, 20]])
     statistics = jf.fit_statistics(jf.Normalize(), xs)

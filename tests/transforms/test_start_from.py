@@ -6,6 +6,7 @@ import pytest
 from jax.tree_util import Partial
 
 import jaxframes as jf
+from tests.adapters.test_held_keys import Keeper
 from tests.envs import KEY, DrawnSlope, Slope, roll, same, standing, windy
 
 
@@ -153,17 +154,10 @@ def test_errors(transforms, message):
         Slope().pipe(transforms)
 
 
-@pytest.mark.parametrize("keep_keys", [False, True])
-def test_a_stored_state_meets_new_chance_events(keep_keys):
-    class Keyed(Slope):
-        def init(self, key):
-            state, start = super().init(key)
-            door = {"key": jax.random.bits(key, (2,))}  # Only named and shaped as a key is.
-            return state | door | {"luck": jax.random.key_data(key), "chance": key}, start
-
-    stored = Keyed().init(KEY)[0]
-    start = jf.StartFrom(lambda *_: stored, observe=Slope().observe, keep_keys=keep_keys)
-    state = Keyed().pipe(start).vectorize(3).init(KEY)[0].env
-    for keys in state["luck"], jax.random.key_data(state["chance"]):
-        assert len(np.unique(keys, axis=0)) == (1 if keep_keys else 3)
-    same((state["x"], state["key"]), ([stored["x"]] * 3, [stored["key"]] * 3))
+def test_a_stored_state_is_used_as_it_is_and_meets_new_chance_events():
+    env = Keeper(jax.random.key_data)
+    stored = env.init(KEY)[0]
+    start = jf.StartFrom(lambda *_: stored, observe=lambda _: jnp.zeros(5))
+    seen = roll(env.pipe(start).vectorize(3), 1)[1].next_observation[0]
+    assert len(np.unique(seen[:, :4])) == 12
+    same(seen[:, 4], [jax.random.uniform(stored["level"])] * 3)

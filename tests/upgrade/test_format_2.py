@@ -50,3 +50,13 @@ def test_the_main_job_resumes(name, transforms):
     assert (run["steps"], run["best"], run["epoch"]) == (2**33 + 1, 21.3, 4)
     steps = saved_starts.results(lambda carry: saved_starts.going_on(env, carry)[1], run["carry"])
     same_results(steps, forms["results"][:-2])
+
+
+@pytest.mark.slow
+def test_a_default_record_comes_back_without_the_fields_that_it_lacked():
+    (env, like, use), forms = saved_format_2.default_record(), saved("default_record")
+    opened = jf.from_checkpoint(env, forms["checkpoint"], like=blank(like))
+    assert opened[1].action_mask is opened[1].raw_observation is None
+    same_results(saved_starts.results(use, opened), forms["results"])
+    with pytest.raises(ValueError, match=r"differ in the leaves \['1.action_mask'"):
+        jf.from_checkpoint(env, jf.to_checkpoint(env, opened), like=like)
