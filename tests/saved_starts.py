@@ -53,7 +53,9 @@ def table(env):
 
 
 def going_on(env, carry, seed=1):
-    return jf.rollout(env, None, jax.random.key(seed), 7, start=carry)
+    """Without the fields that the default record has gained since the results were saved."""
+    carry, steps = jf.rollout(env, None, jax.random.key(seed), 7, start=carry)
+    return carry, steps._replace(action_mask=None, raw_observation=None)
 
 
 def running(env, *transforms):

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxframes.base.platforms import by_platform
+from jaxframes.base.tracing import steady_carry
 from jaxframes.base.trees import zero_where
 from jaxframes.core.statistics import Pool
 from jaxframes.streams.statistics import Statistics
@@ -60,7 +61,7 @@ def judged(
         return close._replace(shift=pool.sum(offsets) / jnp.maximum(close.counts, 1))
 
     def only_if_needed() -> Verdict:
-        usual = verdict(history)
+        usual = steady_carry(lambda _: closely(), verdict(history))  # Both have one type.
         is_settled = ((usual.counts == num_samples) & (history.counts > num_samples)).all()
         return jax.lax.cond(is_settled, lambda: usual, closely)
 

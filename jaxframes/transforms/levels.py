@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from jaxframes.base import checks
 from jaxframes.base.keys import LEVEL_SALT
+from jaxframes.base.static import Static
 from jaxframes.base.trees import Numbers, PyTree, new_containers
 from jaxframes.core.env import Env
 from jaxframes.core.lasting import Lasting
@@ -148,8 +149,11 @@ class Levels(Lasting, Transform, ChoosesLevels):
         return with_setup(env, level=self.level(LevelState(level, None)))
 
     def attributes(self, env: Env) -> dict[str, Any]:
-        # A limit that the table varies is an array, and so unknown.
-        return {"time_limit": _rebuilt(self._on(env, 0)).time_limit, "draws_each_episode": True}
+        def limit(level: jax.Array) -> Static:  # One that the table varies is traced, so unknown.
+            steps = _rebuilt(self._on(env, level)).time_limit
+            return Static(None if checks.is_traced(steps) else steps)
+
+        return {"time_limit": jax.eval_shape(limit, 0).value, "draws_each_episode": True}
 
     def observation_spec(self, env: Env) -> PyTree:
         return self._widest(env, "observation_spec")

@@ -17,6 +17,7 @@ from jaxframes.replay.buffer import Replay
 from jaxframes.replay.columns import Columns
 from jaxframes.replay.intake import Intake
 from jaxframes.replay.raw_values import RawValues
+from jaxframes.replay.sequences import Sequences
 from jaxframes.replay.store import ReplayState
 from jaxframes.replay.transitions import Transitions
 from jaxframes.streams.ring import Ring
@@ -172,5 +173,8 @@ def _complete(item: object) -> None:
         batch = item.batch
         if type(batch) is Batch:
             changes["_batch"] = HostBatch(batch.size, [], None)
-    if changes:
+    if isinstance(item, Sequences):  # What it has gained must not come last among its leaves.
+        fields = {x: getattr(item, x, None) for x in item.leaf_fields if x != "info"}
+        vars(item).update(vars(Sequences(**fields)))
+    elif changes:
         vars(item).update(vars(item._replace(**changes)) if isinstance(item, Module) else changes)

@@ -167,7 +167,7 @@ def test_freezing_with_braxs_own_statistics():
     batch = {"state": jax.random.normal(KEY, (50, 3)) * 3 + 1}
     one = {"state": batch["state"][0]}
     theirs = running_statistics.update(running_statistics.init_state(one), batch)
-    ours = jf.freeze(jf.Normalize(), theirs)
+    ours = jf.freeze(jf.Normalize(clip=None), theirs)
     same(ours.init(one)[1], running_statistics.normalize(one, theirs), 1e-5)
 
 

@@ -144,15 +144,17 @@ def test_tools_see_what_only_restart_does():
 
 @pytest.mark.slow
 def test_check_transform_allows_what_lasts_and_tries_restart():
-    class NoStart(Episodes):
+    class BadStart(Episodes):
         def restart(self, env, key, own):
             state, start = super().restart(env, key, own)
-            return state, start._replace(first=jnp.asarray(own) == 0)
+            return state, start._replace(
+                observation=jnp.where(own == 0, start.observation, jnp.nan)
+            )
 
     jf.testing.check_transform(odd.Seniority(), Slope())
     jf.testing.check_transform(jf.PreviousAction(), Slope().pipe(odd.Seniority()))
-    with pytest.raises(AssertionError, match="first is false from restart"):
-        jf.testing.check_transform(NoStart(), Slope())
+    with pytest.raises(AssertionError, match=r"observation from restart is \[nan"):
+        jf.testing.check_transform(BadStart(), Slope())
 
 
 def test_misuse_is_refused_when_the_pipe_is_built():
