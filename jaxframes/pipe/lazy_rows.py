@@ -118,14 +118,15 @@ def _shared_results(batch: Batched, operands: Arrays) -> dict[int, jax.Array]:
 
 
 def _queue(flags: jax.Array, length: int) -> tuple[jax.Array, jax.Array]:
-    """The flagged rows' indices, padded with one that is out of range, and how many they are."""
+    """The flagged rows' indices, padded with distinct ones out of range, and their count."""
     size, lanes = len(flags), jnp.arange(WORD, dtype=jnp.uint32)[None]
     bits = jnp.pad(flags, (0, -size % WORD)).reshape(-1, WORD)
     # Counting bits spares a cumulative sum over all rows, at which a CPU is slow.
     words = (bits.astype(jnp.uint32) << lanes).sum(1, keepdims=True, dtype=jnp.uint32)
     ends = jax.lax.cumsum(jax.lax.population_count(words))
-    places = jnp.where(bits, ends - jax.lax.population_count(words >> lanes), length)
-    queue, rows = jnp.full(length, size, jnp.int32), jnp.arange(bits.size, dtype=jnp.int32)
+    queue, rows = size + jnp.arange(length, dtype=jnp.int32), jnp.arange(bits.size, dtype=jnp.int32)
+    dropped = length + rows.astype(jnp.uint32).reshape(bits.shape)
+    places = jnp.where(bits, ends - jax.lax.population_count(words >> lanes), dropped)
     return _with_rows(queue, places.ravel(), rows), ends[-1, 0].astype(jnp.int32)
 
 
@@ -139,4 +140,5 @@ def _rows_of(x: Any, places: Sequence[jax.Array], has: tuple[bool, ...]) -> jax.
 
 
 def _with_rows(x: jax.Array, rows: jax.Array, new: jax.Array) -> jax.Array:
-    return x.at[rows].set(new, mode="drop", wrap_negative_indices=False)
+    """No two `rows` are equal, or a GPU's deterministic mode would have to sort the elements."""
+    return x.at[rows].set(new, mode="drop", unique_indices=True, wrap_negative_indices=False)

@@ -54,26 +54,33 @@ class Priorities(NamedTuple):
             sums = jnp.cumsum(jnp.concatenate([values, self.nodes[:, (path[:-1] ^ 1) - 1]], 1), 1)
             return self._replace(nodes=self.nodes.at[:, path - 1].set(sums, unique_indices=True))
         nodes = self.nodes.at[:, leaves - 1].set(values, unique_indices=True)
-        ends = jnp.append(leaves[-1], 2**self.depth + jnp.array([0, length - 1], jnp.int32))
         for level in range(1, self.depth + 1):
             # These reach every node above the run, also where it wraps around.
-            parents = jnp.concatenate([leaves[:: 2**level], ends]) >> level
-            nodes = nodes.at[:, parents - 1].set(nodes[:, 2 * parents - 1] + nodes[:, 2 * parents])
+            width = ((length - 1) >> level) + 1
+            run = jnp.arange(min(width, (len(slots) >> level) + 3), dtype=jnp.int32)
+            parents = (2**self.depth >> level) + ((slots[0] >> level) + run) % width
+            sums = nodes[:, 2 * parents - 1] + nodes[:, 2 * parents]
+            nodes = nodes.at[:, parents - 1].set(sums, unique_indices=True)
         return self._replace(nodes=nodes)
 
     def updated(
         self, env: jax.Array, slot: jax.Array, values: jax.Array, kept: jax.Array
     ) -> "Priorities":
         """With the `kept` values in their slots. Of several for one slot, the largest counts."""
-        row, leaf = jnp.where(kept, env, len(self.nodes)), 2**self.depth + slot
+        keys = jnp.where(kept, env, len(self.nodes)), 2**self.depth + slot, values
+        row, leaf, in_order = jax.lax.sort(keys, num_keys=3)
+        dropped = len(self.nodes) + 1 + jnp.arange(len(row), dtype=jnp.int32)
+
+        def written(nodes: jax.Array, node: jax.Array, new: jax.Array) -> jax.Array:
+            is_last = jnp.append(jnp.diff(row) | jnp.diff(node), 1) != 0
+            at = nodes.at[jnp.where(is_last, row, dropped), node - 1]
+            return at.set(new, mode="drop", unique_indices=True)
 
         def add_up(nodes: jax.Array, level: jax.Array) -> tuple[jax.Array, None]:
             node = leaf >> level
-            total = nodes[env, 2 * node - 1] + nodes[env, 2 * node]
-            return nodes.at[row, node - 1].set(total, mode="drop"), None
+            return written(nodes, node, nodes[row, 2 * node - 1] + nodes[row, 2 * node]), None
 
-        nodes = self.nodes.at[row, leaf - 1].set(0, mode="drop")
-        nodes = nodes.at[row, leaf - 1].max(values, mode="drop")
+        nodes = written(self.nodes, leaf, in_order)
         levels = jnp.arange(1, self.depth + 1, dtype=jnp.int32)
         nodes, _ = scan_unrolled_on_gpu(add_up, nodes, levels, most=self.depth)
         return Priorities(nodes, jnp.maximum(self.highest, jnp.where(kept, values, 0).max()))

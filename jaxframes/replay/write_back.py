@@ -79,12 +79,12 @@ def with_extras(view: View, index: jax.Array, extras: PyTree) -> ReplayState:
     # A scatter may mix the values that meet in one place.
     order = jnp.argsort(rows, stable=True)
     is_last = jnp.append(jnp.diff(rows[order]) != 0, True)
-    rows = rows.at[order].set(jnp.where(is_last, rows[order], view.num_envs * view.length))
+    counts = kept.ravel() & is_last.at[order].set(is_last, unique_indices=True)
+    beyond = view.length + jnp.arange(len(rows), dtype=jnp.int32)
+    at = jnp.where(counts, rows // view.num_envs, beyond), rows % view.num_envs
 
     def write(ring: jax.Array, values: jax.Array) -> jax.Array:
-        return ring.at[jnp.divmod(rows, view.num_envs)].set(
-            jax.lax.collapse(values, 0, 2), mode="drop"
-        )
+        return ring.at[at].set(jax.lax.collapse(values, 0, 2), mode="drop", unique_indices=True)
 
     written = jax.tree.map(write, view.state.columns["extras"], extras)
     return view.state._replace(columns=view.state.columns | {"extras": written})

@@ -131,8 +131,9 @@ def _with_frames(view: View, steps: Steps) -> tuple[ReplayState, jax.Array]:
         pairs = scan_unrolled_on_gpu(advance, state.head, steps.flags, most=8)[1]
     rows, heads = jnp.split(pairs.swapaxes(1, 2), 2, axis=-1)
     row, after = Row.unpacked(rows), Row.unpacked(heads)
-    opens, beyond = after.episode != row.episode, NUM_LINKS * size
-    final = jnp.where(opens & row.has_successor, view.wrapped(row.frame + 1), beyond)
+    opens = after.episode != row.episode
+    beyond = NUM_LINKS * size + 2 * jnp.arange(len(rows), dtype=jnp.int32)[:, None]  # All differ.
+    final = jnp.where(opens & row.has_successor, view.wrapped(row.frame + 1), beyond + 1)
     newest = jnp.where(opens | row.has_successor, after.frame, beyond)
     slots = jnp.broadcast_to(_slots(view, len(rows))[:, None], opens.shape)
     lacks_final = (row.listed & ~row.has_successor).astype(jnp.int32)
@@ -183,10 +184,10 @@ def _advance(view: View, words: jax.Array, flags: Flags) -> tuple[jax.Array, Any
 def _scattered(rings: Tree, *writes: tuple[jax.Array, Tree]) -> Tree:
     """The rings with each write's values `[time, envs]` at its places, or at none beyond them."""
 
-    def scatter(ring: jax.Array, places: jax.Array, values: jax.Array) -> jax.Array:
+    def scatter(ring: jax.Array, at: jax.Array, values: jax.Array) -> jax.Array:
         # The envs are a batch axis, so each device writes its own. `vmap` would transpose for that.
         axes = jax.lax.ScatterDimensionNumbers(tuple(range(2, ring.ndim)), (1,), (1,), (0,), (1,))
-        return jax.lax.scatter(ring, places[..., None], values, axes, mode="drop")
+        return jax.lax.scatter(ring, at[..., None], values, axes, mode="drop", unique_indices=True)
 
     def write(ring: jax.Array, *values: jax.Array) -> jax.Array:
         parts: Any = [(places, x) for (places, _), x in zip(writes, values, strict=True)]
