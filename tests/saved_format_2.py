@@ -67,6 +67,11 @@ def default_record():
     return env, jf.rollout(env, None, KEY, 5), lambda run: (run[1].observation, run[1].info)
 
 
+def kuhn_poker():
+    """Its opponent then ran in a loop, and kept the player's last view. It needs pgx."""
+    return saved_starts.running(jf.from_pgx("kuhn_poker"), jf.Opponent(None), jf.AutoReset())
+
+
 def opponent_with_memory():
     opponent = jf.Opponent(_counting, player=1, policy_state=0)
     return saved_starts.running(Race(goal=14), jf.Trial(2), opponent, jf.AutoReset())
@@ -78,7 +83,7 @@ KINDS |= {name: functools.partial(_addition, name) for name in saved_additions.K
 KINDS |= {f"replay_{name}": functools.partial(_replay, name) for name in saved_replays.KINDS}
 KINDS |= saved_starts.KINDS
 KINDS |= {x.__name__: x for x in (main_job, seeded_levels, narrow_floats, opponent_with_memory)}
-KINDS |= {"default_record": default_record}
+KINDS |= {"default_record": default_record, "kuhn_poker": kuhn_poker}
 BY_ORBAX = ["main_job", "replay_idle", "statistics"]
 
 

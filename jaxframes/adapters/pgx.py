@@ -15,7 +15,7 @@ from jaxframes.core.env import Env
 from jaxframes.core.specs import Discrete
 from jaxframes.core.timestep import PLAYER, TimeStep
 
-ALTERNATING = {"TicTacToe", "ConnectFour", "Hex", "Othello", "Go"}
+ALTERNATING = {"TicTacToe", "ConnectFour", "Hex", "Othello", "Go", "KuhnPoker"}
 ALTERNATING |= {"Chess", "GardnerChess", "Shogi", "AnimalShogi"}
 
 
@@ -28,12 +28,6 @@ def from_pgx(name_or_env: Any) -> Env:
 
     Args:
         name_or_env: A registered name, or an env, such as `pgx.go.Go(size=5)`.
-
-    Returns:
-        A single env.
-
-    Raises:
-        ValueError: For an unknown name.
 
     >>> _, timestep = jf.from_pgx("connect_four").init(key)
     >>> timestep.observation.shape, timestep.reward.shape, timestep.info["player"].shape

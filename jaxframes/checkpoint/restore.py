@@ -60,9 +60,10 @@ def from_checkpoint(env: Env, checkpoint: PyTree, like: PyTree = None) -> PyTree
     else:
         header, leaves = read_bare_state(saved, pipe, expected)
     if header.get("format", 2) < 3 and leaves.keys() != expected.keys():
-        from jaxframes.upgrade.format_2 import as_recorded
+        from jaxframes.upgrade.format_2 import as_recorded, without_views
 
         expected = by_name("like", target := as_recorded(target, leaves))
+        leaves = without_views(leaves, expected)
     if different := sorted(leaves.keys() ^ expected.keys()):
         raise ValueError(
             f"checkpoint is of another pipe, or of another tree than like: they differ in the "

@@ -1,4 +1,4 @@
-"""Opens format 2, whose rollouts recorded less and whose stored starts had another setting."""
+"""Opens format 2, in which rollouts recorded less, and stored starts and Kuhn poker kept more."""
 
 from collections.abc import Collection
 from typing import Any
@@ -26,3 +26,9 @@ def as_recorded(like: PyTree, saved: Collection[str]) -> PyTree:
         return node
 
     return jax.tree.map_with_path(recorded, like, is_leaf=lambda x: isinstance(x, Trajectory))
+
+
+def without_views(leaves: dict[str, Any], expected: Collection[str]) -> dict[str, Any]:
+    """An `Opponent` in a game that alternates needs no copy of its player's last view."""
+    opponents = {x.removesuffix("terminated") + "view" for x in expected if "terminated" in x}
+    return {name: x for name, x in leaves.items() if name in expected or name not in opponents}

@@ -267,6 +267,7 @@ def test_a_discount_with_a_sign():
     "name",
     sweep(
         [
+            "kuhn_poker",
             "tic_tac_toe",
             "hex",
             "othello",
