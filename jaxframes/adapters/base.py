@@ -20,6 +20,7 @@ from jaxframes.core.env import Env
 from jaxframes.core.specs import Box, Discrete, Spec, conform, neutral, shapes_of
 from jaxframes.core.timestep import PLAYER, TimeStep, num_players, with_info
 from jaxframes.internals.dataflow import KeyData
+from jaxframes.pipe.warp import call_with_blanks, checked_step, without_contacts
 
 Randomize = Callable[[jax.Array, PyTree], PyTree]
 
@@ -112,7 +113,8 @@ class Adapter(Env, Observing):
         return state.state if self.randomize else state
 
     def with_backend_state(self, state: PyTree, backend_state: PyTree) -> PyTree:
-        return state._replace(state=backend_state) if self.randomize else backend_state
+        own = without_contacts(backend_state)
+        return state._replace(state=own) if self.randomize else own
 
     def backend_params(self, state: PyTree) -> PyTree:
         return self._with_drawn(state.drawn if self.randomize and self._uses_drawn else {})
@@ -121,8 +123,8 @@ class Adapter(Env, Observing):
         return self._replace(params=params, _uses_drawn=False)
 
     def observed_anew(self, key: jax.Array, state: PyTree) -> tuple[PyTree, tuple[PyTree, PyTree]]:
-        own = new_containers(self.backend_state(state))
-        own, observation, mask = self._observe_backend(key, own, self.backend_params(state))
+        observe = functools.partial(self._observe_backend, key, params=self.backend_params(state))
+        own, observation, mask = call_with_blanks(self._name, observe, self.backend_state(state))
         return self.with_backend_state(state, self._steady(own)), (observation, mask)
 
     def _observe_backend(
@@ -137,9 +139,9 @@ class Adapter(Env, Observing):
     def _probe(self, keys: dict[str, jax.Array]) -> dict[str, Any]:
         """The shapes after a step. Declared spaces can be untrue, and resets weakly typed."""
         params = self._with_drawn(self._draw(keys["draw"])) if self.randomize else self.params
-        state, observation, _ = self.reset_backend(keys["start"], params)
-        action = neutral(self.action_spec)
-        state, timestep = self.step_backend(keys["step"], marked(state), action, params)
+        state, observation, _ = without_contacts(self.reset_backend(keys["start"], params))
+        inputs = keys["step"], marked(state), neutral(self.action_spec), params
+        state, timestep = checked_step(self._name, self.step_backend, *inputs)
         return {
             "state": tuple(jax.tree.leaves(state)),
             "observation": jax.tree.map(_widened, observation, timestep.observation),
@@ -181,7 +183,7 @@ class Adapter(Env, Observing):
         if not self._uses_drawn:  # The state keeps its form, and tells the truth.
             fixed = {path_name(path): x for path, x in jax.tree.leaves_with_path(params)}
             drawn = {name: jnp.full_like(x, fixed[name]) for name, x in drawn.items()}
-        state, observation, mask = self.reset_backend(key, params)
+        state, observation, mask = without_contacts(self.reset_backend(key, params))
         observation = jax.tree.map(_cast, observation, self._shapes["observation"])
         blank = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), self._shapes)
         timestep = TimeStep.start(
@@ -196,8 +198,8 @@ class Adapter(Env, Observing):
     @compiled
     def _step(self, key: jax.Array, state: PyTree, action: PyTree) -> tuple[PyTree, TimeStep]:
         own = self._held_keys.replaced(self.backend_state(state), key)
-        new, timestep = self.step_backend(key, own, action, self.backend_params(state))
-        shapes = self._shapes
+        params, shapes = self.backend_params(state), self._shapes
+        new, timestep = checked_step(self._name, self.step_backend, key, own, action, params)
         observation = jax.tree.map(_cast, timestep.observation, shapes["observation"])
         timestep = timestep._replace(
             observation=observation,

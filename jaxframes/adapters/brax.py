@@ -36,12 +36,6 @@ def from_brax(name_or_env: Any, *, randomize: Randomize | None = None, **kwargs:
             trainers, `fn(sys, keys) -> (batched sys, in_axes)`, works too.
         **kwargs: For `brax.envs.get_environment`, such as `backend="spring"`.
 
-    Returns:
-        A single env.
-
-    Raises:
-        ValueError: For an unknown name, or a wrapper that would be bypassed.
-
     >>> jf.from_brax("fast").pipe(jf.TimeLimit(1000)).action_spec
     Box(-1.0, 1.0, (1,), float32)
     """
@@ -65,13 +59,11 @@ def from_playground(name_or_env: Any, *, randomize: Randomize | None = None, **k
         name_or_env: A registered name, or an unbatched env.
         randomize: `fn(key, model) -> model`, called at each episode's start. One of Playground's
             own, `fn(model, keys) -> (batched model, in_axes)`, works too.
-        **kwargs: Overrides of its config, such as `episode_length=500`. `impl` is "jax".
+        **kwargs: Overrides of its config, such as `episode_length=500`. `impl` is "jax",
+            or "warp" for MuJoCo Warp.
 
     Returns:
         A single env, as a pipe that ends in `TimeLimit`.
-
-    Raises:
-        ValueError: For an unknown name, or a wrapper that would be bypassed.
 
     >>> jf.from_playground("CartpoleBalance").time_limit
     1000

@@ -16,6 +16,7 @@ WEIGHTS |= dict.fromkeys(("gather", "dynamic_slice", "cumsum", "cummax", "div", 
 WEIGHTS |= dict.fromkeys(("exp", "log", "log1p", "pow", "sin", "cos", "tanh", "erf_inv"), 10)
 WEIGHTS |= dict.fromkeys(("random_bits", "random_fold_in", "random_split", "threefry2x32"), 50)
 WEIGHTS |= {"sort": 100}
+FOREIGN_CALL = 200_000  # About a step of MuJoCo Warp, whose kernels cannot be seen.
 GUESSED_PASSES = 16  # Of a loop whose length depends on the data.
 
 
@@ -35,6 +36,8 @@ def work_in(jaxpr: Jaxpr, is_batched: Sequence[bool] | None = None) -> float:
 
 def _work_in_equation(equation: Equation, reads: list[bool]) -> float:
     name, jaxprs = equation.primitive.name, inner_jaxprs(equation)
+    if name == "ffi_call":
+        return FOREIGN_CALL
     if name in CALLS:
         return work_in(jaxprs[0], reads)
     if jaxprs and not name.startswith(("scatter", "reduce")):

@@ -76,15 +76,15 @@ class Dataflow:
     """
 
     def __init__(self, fn: Callable[[Any], Any], given: Any) -> None:
-        self._jaxpr, self.shapes = jax.make_jaxpr(fn, return_shape=True)(given)
+        self.jaxpr, self.shapes = jax.make_jaxpr(fn, return_shape=True)(given)
         self._inputs, self._results = list(by_path(given, "given")), list(by_path(self.shapes))
-        self.outermost = {x.params.get("kind") for x in self._jaxpr.eqns}
+        self.outermost = {x.params.get("kind") for x in self.jaxpr.eqns}
         self.analyze(())
 
     def analyze(self, controls: Sequence[frozenset[Path]]) -> None:
         self.sources, self._controls = set(self._inputs), controls
         self.flows: dict[Path, Flow] = {}
-        outputs, self.calls = self._follow(self._jaxpr, list(map(_source, self._inputs)))
+        outputs, self.calls = self._follow(self.jaxpr, list(map(_source, self._inputs)))
         self.flows |= zip(self._results, outputs, strict=True)
 
     def cut_by(self, controls: Sequence[frozenset[Path]]) -> Self:
@@ -178,3 +178,12 @@ class KeyData(Dataflow):
             return super()._equation(equation, inputs)
         reads = inputs[0].reads - {RAW_KEY}
         return [Flow(reads=reads if name == "random_wrap" else reads | {RAW_KEY})], Counter()
+
+
+class BlankBuffers(Dataflow):
+    """A dataflow in which foreign kernels overwrite the arguments that they are handed."""
+
+    def _equation(self, equation: Equation, inputs: list[Flow]) -> tuple[list[Flow], Counter[str]]:
+        if equation.primitive.name in ("ffi_call", "while"):  # A `while` is not followed.
+            inputs = [Flow(reads=x.reads - x.copies) for x in inputs]
+        return super()._equation(equation, inputs)

@@ -14,6 +14,7 @@ from jaxframes.core.env import Env
 from jaxframes.core.timestep import TimeStep, as_start
 from jaxframes.core.transform import Pair, Transform
 from jaxframes.pipe.layer import AnyTransform, Brief, Layer, layers_in
+from jaxframes.pipe.warp import without_contacts
 
 
 class Base(Layer):
@@ -43,7 +44,7 @@ class Base(Layer):
         bare = setup.resolved(self.bare, lambda env: env.init(jax.random.clone(start_key))[0])
         if report:
             report, bare = report.before_start(bare)
-        state, timestep = bare.init(start_key)
+        state, timestep = without_contacts(bare.init(start_key))
         if setup.task and level.seed is None:
             state = bare.with_backend_state(state, bare.backend_state(state).replace(**setup.task))
         if level.move:

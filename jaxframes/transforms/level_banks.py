@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxframes.base import checks
 from jaxframes.base.trees import PyTree, as_arrays, indexed, is_key, leaf_name
+from jaxframes.pipe.warp import without_contacts
 from jaxframes.transforms.start_from import StartFrom
 
 
@@ -34,7 +35,7 @@ def checked_seeds(seeds: Any) -> int | jax.Array:
 
 def checked_states(states: PyTree) -> PyTree:
     with jax.ensure_compile_time_eval():
-        states = as_arrays(states)
+        states = as_arrays(without_contacts(states))
     sizes = {leaf_name("states", at): x.shape[:1] for at, x in jax.tree.leaves_with_path(states)}
     if len(set(sizes.values())) != 1 or {(), (0,)} & set(sizes.values()):
         examples = {size: name for name, size in reversed(sizes.items())}

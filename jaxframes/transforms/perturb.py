@@ -6,12 +6,13 @@ import jax
 import jax.numpy as jnp
 
 from jaxframes.base import checks
-from jaxframes.base.trees import PyTree, new_containers, select
+from jaxframes.base.trees import PyTree, select
 from jaxframes.core.env import Env
 from jaxframes.core.specs import conform
 from jaxframes.core.timestep import TimeStep
 from jaxframes.core.transform import Pair, Transform
 from jaxframes.pipe.base_layer import start_shapes
+from jaxframes.pipe.warp import call_with_blanks
 
 
 class Perturb(Transform):
@@ -48,7 +49,7 @@ class Perturb(Transform):
         return jax.random.randint(key, (), self.every[0], self.every[1] + 1, jnp.int32)
 
     def _disturbed(self, key: jax.Array, state: PyTree) -> PyTree:
-        new = self.fn(key, new_containers(state))
+        new = call_with_blanks("Perturb's fn", lambda state: self.fn(key, state), state)
         return conform("the state that fn returns", new, state)
 
     def init(self, env: Env, key: jax.Array) -> tuple[Pair, TimeStep]:

@@ -5,13 +5,14 @@ from collections.abc import Callable
 import jax
 
 from jaxframes.base import checks
-from jaxframes.base.trees import PyTree, as_arrays, new_containers, zeros_like
+from jaxframes.base.trees import PyTree, as_arrays, zeros_like
 from jaxframes.core.env import Env
 from jaxframes.core.specs import declared_or_inferred, neutral, unbounded_like
 from jaxframes.core.timestep import PLAYER, TimeStep, canonical, num_players
 from jaxframes.core.transform import Pair, Transform
 from jaxframes.pipe.base_layer import start_shapes
 from jaxframes.pipe.turns import has_turns
+from jaxframes.pipe.warp import call_with_blanks
 
 
 class Rewrite(Transform):
@@ -38,7 +39,8 @@ class Rewrite(Transform):
         self.fn, self.spec = checks.function("fn", fn), spec
 
     def _rewritten(self, env: Env, state: PyTree, timestep: TimeStep, action: PyTree) -> TimeStep:
-        new = self.fn(*new_containers((timestep, env.backend_state(state), action)))
+        given = timestep, env.backend_state(state), action
+        new = call_with_blanks("Rewrite's fn", lambda given: self.fn(*given), given)
         if not isinstance(new, TimeStep):
             raise TypeError(
                 f"fn={self.fn!r} returned a {type(new).__name__}. Return timestep._replace(...)."

@@ -10,7 +10,7 @@ from jaxframes.base import checks
 from jaxframes.base.calls import call_with
 from jaxframes.base.compiled import compiled
 from jaxframes.base.keys import MOVE_SALT
-from jaxframes.base.trees import PyTree, as_array, new_containers
+from jaxframes.base.trees import PyTree, as_array
 from jaxframes.core.capabilities import Observing
 from jaxframes.core.env import Env, env_label
 from jaxframes.core.specs import conform, describe
@@ -19,6 +19,7 @@ from jaxframes.core.transform import Pair, Transform
 from jaxframes.internals.tracers import eval_context
 from jaxframes.pipe.base_layer import base_of, start_shapes
 from jaxframes.pipe.layer import as_layer, with_setup
+from jaxframes.pipe.warp import call_with_blanks
 
 
 class StartFrom(Transform):
@@ -76,7 +77,7 @@ class StartFrom(Transform):
         """Moves one start of the bare env."""
         fresh = jax.tree.map(as_array, bare.backend_state(state))
         view_key = jax.random.fold_in(key, MOVE_SALT)
-        chosen = self.fn(key, new_containers(fresh))
+        chosen = call_with_blanks("StartFrom's fn", lambda fresh: self.fn(key, fresh), fresh)
         if type(chosen) is type(state) is not type(fresh):  # As recorded, with what was drawn.
             state = conform(self._origin, chosen, jax.tree.map(as_array, state))
         else:
@@ -107,8 +108,8 @@ class StartFrom(Transform):
 
     def _by_observe(self, bare: Env, key: jax.Array, state: PyTree, like: Pair) -> Pair:
         assert self.observe is not None
-        own = new_containers(bare.backend_state(state))
-        view = call_with(self.observe, own, params=new_containers(bare.backend_params(state)))
+        given, fn = (bare.backend_state(state), bare.backend_params(state)), self.observe
+        view = call_with_blanks("observe", lambda x: call_with(fn, x[0], params=x[1]), given)
         name = "the bare env's observation that observe returns"
         if like[1] is None:
             return conform(name, view, like[0]), None

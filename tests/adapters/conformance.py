@@ -27,7 +27,7 @@ COINCIDE = (
 
 
 def reason_to_leave_out(library, name):
-    if library == "Playground" and name in playground_downloads():
+    if library.startswith("Playground") and name in playground_downloads():
         return DOWNLOADS
     reasons = LIBRARIES[library].left_out.items()
     return next((reason for prefix, reason in reasons if name.startswith(prefix)), None)

@@ -94,10 +94,10 @@ def playground_names():
     return list(registry.ALL_ENVS)
 
 
-def playground_limited(name, limit):
+def playground_limited(name, limit, **options):
     from brax.envs.wrappers.training import EpisodeWrapper
 
-    env = jf.from_playground(name, episode_length=limit)
+    env = jf.from_playground(name, episode_length=limit, **options)
     return env, physics_by_hand(EpisodeWrapper(env.backend, limit, 1))
 
 
@@ -274,6 +274,13 @@ LIBRARIES = {
         jf.from_playground,
         playground_limited,
         {"PendulumSwingup": 3},
+        {"Reacher": "fails in Playground itself with this MuJoCo"},
+    ),
+    "Playground on Warp": Library(
+        playground_names,
+        functools.partial(jf.from_playground, impl="warp"),
+        functools.partial(playground_limited, impl="warp"),
+        {"HopperHop": 3, "CartpoleBalance": 3, "WalkerWalk": 3},
         {"Reacher": "fails in Playground itself with this MuJoCo"},
     ),
     "JaxMARL": Library(

@@ -5,8 +5,9 @@ from tests.adapters.libraries import LIBRARIES
 from tests.sweeps import EXHAUSTIVE
 
 pytestmark = pytest.mark.integration
-# Craftax compiles for too long, and has a test of its own.
-FAMILIES = [(x, name) for x in LIBRARIES if x != "Craftax" for name in [*LIBRARIES[x].families][:2]]
+# These compile for too long, and have tests of their own.
+QUICK = [x for x in LIBRARIES if x not in ("Craftax", "Playground on Warp")]
+FAMILIES = [(x, name) for x in QUICK for name in [*LIBRARIES[x].families][:2]]
 
 
 @pytest.mark.parametrize(("library", "name"), FAMILIES)
