@@ -25,6 +25,7 @@ import jax  # noqa: E402
 from jax.experimental.topologies import get_topology_desc  # noqa: E402
 
 from benchmarks import harness, hlo, main_job, overhead, parts, starts, tasks, unrolled  # noqa: E402
+from benchmarks.gpu_settings import settings  # noqa: E402
 from benchmarks.report import show  # noqa: E402
 
 H100_CONFIG = """
@@ -45,7 +46,7 @@ gpu_device_info {
 """
 CHIPS = {"tpu": hlo.TPU_V5E, "gpu": hlo.H100}
 CASES = main_job.CASES | parts.CASES | unrolled.ESTIMABLE
-CASES["ten-transforms"] = overhead.ten_transforms
+CASES |= {"ten-transforms": overhead.ten_transforms, "gpu-settings": settings}
 # Traced weights are checked by a call to the host, which compiles only for a device that is there.
 CASES |= {name: starts.CASES[name] for name in ("levels", "start-bank")}
 
@@ -100,7 +101,7 @@ def main() -> None:
     print(title)
     folder, results = args.out / args.platform, {}
     folder.mkdir(parents=True, exist_ok=True)
-    for name in args.cases:
+    for name in (x for x in args.cases if args.platform == "gpu" or x != "gpu-settings"):
         case = CASES[name]()
         result = results[name] = estimate(case, CHIPS[args.platform])
         if args.platform == "tpu" and name in main_job.CASES:

@@ -12,6 +12,6 @@ for platform in ${PLATFORMS:-tpu gpu}; do
     environment=build/compilers/$platform
     "${PYTHON:-python3.13}" -m venv "$environment"
     "$environment/bin/pip" install -q uv
-    "$environment/bin/uv" pip install -q --python "$environment" -e ".[learn]" "${compiler[@]}"
+    "$environment/bin/uv" pip install -q --python "$environment" -e ".[learn,pgx]" "${compiler[@]}"
     PATH="$PWD/$environment/bin:$PATH" python -m benchmarks.estimate "$platform" "$@"
 done

@@ -18,6 +18,7 @@ Targets = dict[tuple[str, str], float | None]
 
 # Set by `benchmarks.estimate`: devices that compile, but are not there to run anything.
 absent_devices: list[jax.Device] = []
+shrink = 1  # Set by `benchmarks.gpu_table --small`, to divide each batch.
 
 
 def devices() -> list[jax.Device]:
@@ -30,7 +31,8 @@ def for_platform(*, cpu: Any, gpu: Any, tpu: Any) -> Any:
 
 def batch_size(on_cpu: int) -> int:
     """An accelerator needs more envs to be busy."""
-    return for_platform(cpu=on_cpu, **dict.fromkeys(("gpu", "tpu"), max(4 * on_cpu, 4096)))
+    larger = max(4 * on_cpu, 4096)
+    return for_platform(cpu=on_cpu, gpu=larger, tpu=larger) // shrink
 
 
 @dataclasses.dataclass

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 import jaxframes as jf
 from benchmarks import by_hand
+from jaxframes.adapters.foreign import copied
 from jaxframes.base.trees import PyTree
 
 
@@ -105,13 +106,17 @@ def brax(name: str, size: int) -> Sides:
     return env.pipe(jf.TimeLimit(1000)), {"cached": _like_brax(training.wrap(env.backend), size)}
 
 
-def playground(name: str, size: int) -> Sides:
+def playground(name: str, size: int, episode_length: int = 1000, **options: Any) -> Sides:
     from mujoco_playground import wrapper
 
-    env = jf.from_playground(name)
+    env = jf.from_playground(name, episode_length=episode_length, **options)
+    if options.get("impl") == "warp":  # Or it prints at each step that its solver was cut short.
+        quiet = env.params.tree_replace({"opt._impl.warn_overflow": 0})
+        env = jf.from_playground(copied(env.backend, _mjx_model=quiet))
     ways = {"own": True, "cached": False}
     wrapped = {
-        k: wrapper.wrap_for_brax_training(env.backend, full_reset=x) for k, x in ways.items()
+        k: wrapper.wrap_for_brax_training(env.backend, episode_length=episode_length, full_reset=x)
+        for k, x in ways.items()
     }
     return env, {way: _like_brax(batched, size) for way, batched in wrapped.items()}
 

@@ -17,6 +17,7 @@ from benchmarks.tasks import KEY
 from jaxframes.base.trees import PyTree, align, select
 
 NUM_STEPS = 32
+ON_WARP = functools.partial(suite_loops.playground, impl="warp")
 
 
 class Row(NamedTuple):
@@ -34,6 +35,8 @@ ROWS = {
     "brax-pendulum": Row(suite_loops.brax, "inverted_pendulum", 256, 50),
     "brax-hopper": Row(suite_loops.brax, "hopper", 256, 100),
     "playground-cartpole": Row(suite_loops.playground, "CartpoleBalance", 256, 1000),
+    "warp-cartpole": Row(ON_WARP, "CartpoleBalance", 256, 1000, 1),
+    "warp-hopper": Row(functools.partial(ON_WARP, episode_length=100), "HopperHop", 64, 100, 1),
     "craftax-classic": Row(suite_loops.craftax, "Craftax-Classic-Symbolic-v1", 256, 200, 0.95, 4),
     "jaxmarl-spread": Row(suite_loops.jaxmarl, "MPE_simple_spread_v3", 1024, 26),
     "jaxmarl-hanabi": Row(suite_loops.jaxmarl, "hanabi", 256, 40),
@@ -87,6 +90,13 @@ def _steady(seen: Seen, like: Seen) -> Seen:
     )
 
 
+def _held(goes_on: jax.Array, new: Seen, old: Seen) -> Seen:
+    """Playground's own state on Warp also has the whole batch's contacts, which are left as new."""
+    return jax.tree.map(
+        lambda a, b: select(goes_on, a, b) if a.shape[:1] == goes_on.shape else a, new, old
+    )
+
+
 def _same_game(ours: PyTree, theirs: PyTree) -> None:
     """The two draw their own random numbers, so only their means agree."""
     for a, b, slack in zip(ours[:2], theirs[:2], (0, 5), strict=True):
@@ -99,7 +109,7 @@ def _side(loop: Loop, env: jf.Env, row: Row, size: int) -> Side:
     seen, choose = jax.jit(loop.init)(KEY), jax.jit(functools.partial(_choices, env, size))
     whole, choices = np.array([0, NUM_STEPS]), choose(KEY)
     compiled = jitted(functools.partial(_run, loop), seen, KEY, choices, whole, probed=False)
-    run, hold = compiled.program, jax.jit(select)
+    run, hold = compiled.program, jax.jit(_held)
     lengths = row.longest + np.random.default_rng(0).integers(row.longest, size=size)
     for i in range(2 * row.longest):
         if (t := i % NUM_STEPS) == 0:
@@ -110,13 +120,13 @@ def _side(loop: Loop, env: jf.Env, row: Row, size: int) -> Side:
     return compiled
 
 
-def against_suite(row: Row) -> Case:
+def against_suite(row: Row, strategies: tuple[str, ...] = ("masked", "lazy")) -> Case:
     env, loops = row.suite(row.name, size := batch_size(row.num_envs))
-    strategies = {name: suite_loops.ours(env, size, strategy=name) for name in ("masked", "lazy")}
-    every = {"ours": suite_loops.ours(env, size)} | loops | strategies
+    forced = {name: suite_loops.ours(env, size, strategy=name) for name in strategies}
+    every = {"ours": suite_loops.ours(env, size)} | loops | forced
     sides = {name: _side(loop, env, row, size) for name, loop in every.items()}
     targets: Any = {("ours", name): row.target if name == "own" else 0.95 for name in loops}
-    targets |= {("ours", "masked"): row.over_masked, ("ours", "lazy"): 0.9}
+    targets |= {("ours", name): row.over_masked if name == "masked" else 0.9 for name in forced}
     ended = float(sides["ours"].run()[1].mean()) / NUM_STEPS
     return Case(sides, targets, facts={"share of the envs that end in a step": ended})
 
