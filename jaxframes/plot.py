@@ -92,9 +92,6 @@ def film_strip(
         stack_axis: The stack's axis, within one env's observation.
         num_steps: How many steps to show.
         axes: The matplotlib axes to draw on. By default, a new figure's.
-
-    Returns:
-        The figure.
     """
     steps = _one_env(trajectory, env_index, "first", "observation")
     stacks, first = _array(steps.observation, entry), np.asarray(steps.first)
@@ -139,9 +136,6 @@ def actions(
         element: The index into the flattened action.
         axes: The matplotlib axes to draw on. By default, a new figure's.
 
-    Returns:
-        The figure.
-
     Raises:
         ValueError: If the skip lacks `substeps=True`.
     """
@@ -175,9 +169,6 @@ def episodes(trajectory: Trajectory, *, max_envs: int = 32, axes: Any = None) ->
         trajectory: A rollout's record.
         max_envs: The most envs to show.
         axes: The matplotlib axes to draw on. By default, a new figure's.
-
-    Returns:
-        The figure.
     """
     require_axes(trajectory, "This picture", "valid", "terminated", "truncated")
     steps = trajectory.batch_major()

@@ -29,12 +29,6 @@ def from_navix(name_or_env: Any, **kwargs: object) -> Env:
         name_or_env: A registered name, or an env.
         **kwargs: For `navix.make`.
 
-    Returns:
-        A single env.
-
-    Raises:
-        ValueError: For an unknown name.
-
     >>> jf.from_navix("Navix-Empty-5x5-v0").observation_spec.shape
     (5, 5, 3)
     """
@@ -107,12 +101,6 @@ def from_xminigrid(
             each env its own.
         randomize: `fn(key, params) -> params`, called at each episode's start.
         **kwargs: For `xminigrid.make`.
-
-    Returns:
-        A single env.
-
-    Raises:
-        ValueError: For an unknown name, or a wrapper that would be bypassed.
 
     >>> jf.from_xminigrid("MiniGrid-Empty-5x5").pipe(jf.OneHot()).observation_spec.shape
     (7, 7, 2, 13)

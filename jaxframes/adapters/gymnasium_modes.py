@@ -47,11 +47,6 @@ def require_mode(mode: ResetMode, info: Mapping[str, Any], done: np.ndarray) -> 
         )
 
 
-def game_starts(info: Mapping[str, Any]) -> np.ndarray:
-    """The frame at which each of ALE's games began."""
-    return info["frame_number"] - info["episode_frame_number"]
-
-
 def require_new_games(before: np.ndarray, after: np.ndarray, ended: np.ndarray) -> None:
     """ALE does not tell its options, so this one shows only at the first lost life."""
     if (ended & (before == after)).any():

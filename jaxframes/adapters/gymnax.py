@@ -72,12 +72,6 @@ def from_gymnax(
             Kinetix's does. An env that overrides `step` or `reset` is otherwise refused.
         **kwargs: For `gymnax.make`.
 
-    Returns:
-        A single env.
-
-    Raises:
-        ValueError: For an unknown name, or a wrapper that would be bypassed.
-
     >>> def heavier(key, params):
     ...     return params.replace(m=jax.random.uniform(key, minval=1.0, maxval=2.0))
     >>> state, _ = jf.from_gymnax("Pendulum-v1", randomize=heavier).init(key)

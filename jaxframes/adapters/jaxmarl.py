@@ -40,12 +40,6 @@ def from_jaxmarl(
             ending is a truncation. A third party's env with a limit but no `max_steps` needs it.
         **kwargs: For `jaxmarl.make`.
 
-    Returns:
-        A single env of several agents.
-
-    Raises:
-        ValueError: For an unknown name, or a wrapper that would be bypassed.
-
     >>> jf.from_jaxmarl("MPE_simple_spread_v3").agents
     ('agent_0', 'agent_1', 'agent_2')
     """

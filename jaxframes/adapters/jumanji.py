@@ -33,12 +33,6 @@ def from_jumanji(name_or_env: Any, **kwargs: object) -> Env:
         name_or_env: A registered name, or an env that is not batched and does not reset itself.
         **kwargs: For `jumanji.make`.
 
-    Returns:
-        A single env.
-
-    Raises:
-        ValueError: For an unknown name, or a wrapper that would be bypassed.
-
     >>> env = jf.from_jumanji("Snake-v1")
     >>> sorted(env.observation_spec), env.action_spec
     (['grid', 'step_count'], Discrete(4))

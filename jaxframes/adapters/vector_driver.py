@@ -124,8 +124,9 @@ class VectorDriver:
 
     def _follow_games(self, info: Any, restarts: np.ndarray) -> None:
         if modes.is_from(self.env.unwrapped, "ale_py"):
-            before, self._game_starts = self._game_starts, modes.game_starts(info)
-            modes.require_new_games(before, self._game_starts, restarts)
+            starts = info["frame_number"] - info["episode_frame_number"]
+            modes.require_new_games(self._game_starts, starts, restarts)
+            self._game_starts = starts
 
     def _leaves(self, observation: Any) -> list[Any]:
         """Its arrays in the order of the spec, whatever mappings and sequences hold them."""

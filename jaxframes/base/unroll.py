@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxframes.base import tracing
 from jaxframes.base.platforms import by_platform
@@ -19,7 +18,6 @@ MAX_OPERATIONS = 3000
 # A skip of up to this many passes goes altogether. A longer one is unrolled by less, so that it
 # compiles in about the time of the usual skip of 4.
 MAX_WHOLE, MAX_PARTIAL = 7, 3
-NUM_CUTS = 16
 
 
 def num_copies(length: int, num_operations: int, most: int | None = None) -> int:
@@ -62,24 +60,7 @@ def scan_unrolled_on_gpu(
 
 def search_sorted(bounds: jax.Array, values: jax.Array) -> jax.Array:
     """For each value the first bound that is no smaller, or else the last."""
-
-    def search(num_cuts: int, unroll: bool) -> jax.Array:
-        size, place = -(-len(bounds) // num_cuts), jnp.zeros(values.shape, jnp.uint32)
-        for start in range(size, len(bounds), size):
-            place = jnp.where(bounds[start - 1] < values, min(start, len(bounds) - size), place)
-        halves = []
-        while size > 1:
-            halves.append(size // 2)
-            size -= size // 2
-
-        def halve(place: jax.Array, half: jax.Array) -> tuple[jax.Array, None]:
-            is_beyond = bounds.at[place + half - 1].get(mode="promise_in_bounds") < values
-            return jnp.where(is_beyond, place + half, place), None
-
-        if halves:
-            place, _ = tracing.scan(halve, place, np.array(halves, np.uint32), unroll=unroll)
-        return place.astype(jnp.int32)
-
-    # Unrolled, a CPU would search again for each reader. A GPU's first cuts then need no gather.
-    looped = functools.partial(search, 1, False)
-    return by_platform(cpu=looped, gpu=functools.partial(search, NUM_CUTS, True), tpu=looped)
+    # Unrolled, a CPU would search again for each reader. A GPU compares with a few in one kernel.
+    ways = "scan", "compare_all" if len(bounds) <= 128 else "scan_unrolled"
+    looped, on_gpu = (functools.partial(jnp.searchsorted, method=way) for way in ways)
+    return by_platform(bounds[:-1], values, cpu=looped, gpu=on_gpu, tpu=looped)

@@ -90,26 +90,16 @@ class Env(Module, Generic[State]):
 
     @abc.abstractmethod
     def init(self, key: jax.Array) -> tuple[State, TimeStep]:
-        """Starts an episode.
-
-        Args:
-            key: A random key.
-
-        Returns:
-            The state and the first timestep.
-        """
+        """Starts an episode, and returns the state and the first timestep."""
 
     @abc.abstractmethod
     def step(self, key: jax.Array, state: State, action: PyTree) -> tuple[State, TimeStep]:
-        """Takes one step. Without `AutoReset`, do not call it again once `done` is true.
+        """Returns the next state and timestep. Without `AutoReset`, stop once `done` is true.
 
         Args:
             key: A new random key for each step.
             state: What `init` or the last `step` returned.
             action: A value of `action_spec`, with a leading env axis if vectorized.
-
-        Returns:
-            The new state and timestep.
         """
 
     def pipe(self, *transforms: "Transform | StreamTransform") -> "Pipe":
@@ -119,9 +109,6 @@ class Env(Module, Generic[State]):
 
         Args:
             *transforms: Stream transforms, and transforms of an env.
-
-        Returns:
-            A new `Pipe`.
 
         Raises:
             ValueError: If they are in the wrong order, or one does not suit the env.

@@ -44,9 +44,6 @@ def to_brax(env: Env) -> "BraxExport":
     Args:
         env: A single env or pipe, which the trainer batches.
 
-    Returns:
-        A brax env.
-
     >>> env = jf.to_brax(jf.from_brax("fast").pipe(jf.FrameStack(3)))
     >>> batch = env.wrap_env_fn(env, episode_length=100)
     >>> batch.reset(jax.random.split(jax.random.PRNGKey(0), 4)).obs.shape

@@ -20,9 +20,6 @@ def to_gymnasium(env: Env) -> "PipeVectorEnv":
     Args:
         env: A vectorized pipe.
 
-    Returns:
-        A Gymnasium vector env.
-
     >>> env = jf.to_gymnasium(jf.from_gymnax("CartPole-v1").pipe(jf.FrameStack(2)).vectorize(4))
     >>> observation, info = env.reset(seed=0)
     >>> env.step(env.action_space.sample())[0].shape

@@ -14,7 +14,6 @@ from jaxframes.core.specs import Discrete, describe, unstacked_specs
 from jaxframes.core.timestep import TimeStep
 from jaxframes.core.transform import EachTimestep, Key
 from jaxframes.multiagent.members import agents_of, stack, unstack
-from jaxframes.transforms.substeps import has_substep_axis
 
 Groups = dict[str, tuple[str, ...]]
 
@@ -119,8 +118,9 @@ class GroupAgents(EachTimestep):
             return tree
         agents = agents_of(env, self)
         if not all(agent in tree for agent in agents):
+            is_skips = "num_substeps" in tree  # Or "substep_actions" would be the env's own entry.
             return {
-                name: self._grouped(env, entry, axis + has_substep_axis(tree, name))
+                name: self._grouped(env, entry, axis + (is_skips and name == "substep_actions"))
                 for name, entry in tree.items()
             }
         rest = {name: entry for name, entry in tree.items() if name not in agents}

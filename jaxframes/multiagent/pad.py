@@ -26,10 +26,6 @@ def _mask_shape(spec: Spec) -> tuple[int, ...]:
     return (*spec.shape, spec.max_n) if isinstance(spec, Discrete) else spec.shape
 
 
-def _unmasked(spec: Spec) -> jax.Array:
-    return jnp.ones(_mask_shape(spec), bool)
-
-
 def _common(name: str, specs: dict[str, PyTree]) -> PyTree:
     """For each leaf, a spec of the largest shape and number of choices among the agents."""
 
@@ -111,9 +107,8 @@ class PadAgents(EachTimestep):
     def _padded_mask(self, env: Env, action_mask: PyTree) -> PyTree:
         specs = by_agent(env, env.action_spec)
         common = _common("actions", specs)
-        masks = (
-            jax.tree.map(_unmasked, specs) if action_mask is None else by_agent(env, action_mask)
-        )
+        every = jax.tree.map(lambda spec: jnp.ones(_mask_shape(spec), bool), specs)
+        masks = every if action_mask is None else by_agent(env, action_mask)
 
         def pad_mask(spec: Spec, own: Spec, mask: jax.Array) -> jax.Array:
             if isinstance(own, Discrete) and np.ndim(own.n):

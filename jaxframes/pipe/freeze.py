@@ -37,9 +37,6 @@ def freeze(env: Freezable, statistics: PyTree) -> Freezable:
             dict or object, with a `mean` and a `var` or a `std`, gives that library's values. The
             normalizer must then state its `clip`.
 
-    Returns:
-        A frozen copy of `env`.
-
     Raises:
         ValueError: If the statistics do not fit its normalizers.
 

@@ -107,14 +107,8 @@ def _refuse(what: str, fix: str) -> NoReturn:
 
 
 def _require_pure_actions(primitives: set[str]) -> None:
-    reason = "the actions for an env on the host are found in a pass of their own"
-    if "io_callback" in primitives:
+    if primitives & {"io_callback", "get", "swap", "freeze"}:
         raise ValueError(
-            f"A transform takes an action from an io_callback, but {reason}, so it would be called "
-            "twice. Call it in the policy."
-        )
-    if primitives & {"get", "swap", "freeze"}:
-        raise ValueError(
-            f"A transform passes an action through a jax.Ref, but {reason}, which drops writes. "
-            "Write it with x.at[...].set, or do it in the policy."
+            "A transform takes an action from an io_callback or through a jax.Ref, but the actions "
+            "for an env on the host are found in a pass of their own. Do that in the policy."
         )

@@ -37,9 +37,6 @@ def reset_where(
         timestep: Its latest timestep.
         mask: A flag for each env.
 
-    Returns:
-        The new state and timestep.
-
     >>> env = jf.from_gymnax("CartPole-v1").pipe(jf.FrameStack(2)).vectorize(2)
     >>> state, timestep = env.init(key)
     >>> state, timestep = env.step(key, state, [0, 1])
@@ -67,9 +64,6 @@ def step_where(
         timestep: Its latest timestep.
         action: An action for each env. An idle env's is ignored.
         mask: A flag for each env.
-
-    Returns:
-        The new state and timestep.
 
     >>> env = jf.from_gymnax("CartPole-v1").vectorize(2)
     >>> state, timestep = env.init(key)

@@ -133,9 +133,6 @@ class Pipe(Env[PipeState]):
             key: A random key.
             statistics: What `get_statistics` gave, in a batch of any size. The normalizers apply
                 them from the first observation on, and go on learning.
-
-        Returns:
-            The state and the first timestep.
         """
         pipe = self if statistics is None else with_statistics(self, statistics, learning=True)
         return start_each(pipe, checks.key(key), None, {})

@@ -135,9 +135,6 @@ class Replay(Module):
             timestep: What the env's `step` returned, or `reset_where` if you called it since.
             extras: For all envs, what to store with the action.
 
-        Returns:
-            The new state.
-
         Raises:
             ValueError: If an argument has another form than the pipe's, or than the example.
         """
@@ -162,9 +159,6 @@ class Replay(Module):
             timestep: The one that the rollout ended on: `carry.timestep`.
             extras: With leaves `[time, envs, ...]`. By default the policy's, if any are stored.
 
-        Returns:
-            The new state.
-
         Raises:
             ValueError: If the record lacks a field that the buffer stores, or is another pipe's.
         """
@@ -187,9 +181,6 @@ class Replay(Module):
                 vectorized, the episodes are shared among its envs, as by `play_back`. With no
                 `AutoReset`, it resets in that pipe's mode.
             key: For transforms that are random. By default, a fixed one.
-
-        Returns:
-            The buffer's state.
 
         Raises:
             ValueError: If the buffer cannot hold every step, if the two pipes' transforms differ,
@@ -240,9 +231,6 @@ class Replay(Module):
                 to `discount ** k`. An episode that has not ended counts as far as it goes.
             n_step: A horizon of up to the constructor's. It may be traced, for a schedule.
             discount: In place of the constructor's. It may be traced too.
-
-        Returns:
-            The `Transitions`.
 
         Raises:
             ValueError: If there is nothing to draw. Under `jit` such draws are not `valid`. Also
@@ -303,9 +291,6 @@ class Replay(Module):
             index: A batch's `index`.
             priorities: A number for each. A step whose priority is 0 is never drawn again.
 
-        Returns:
-            The new state.
-
         Raises:
             ValueError: For a priority outside 0 to `1e38 / capacity`.
         """
@@ -322,9 +307,6 @@ class Replay(Module):
             index: A batch's `index`.
             extras: One for each transition, or with leaves `[batch, length, ...]` for sequences.
                 Where draws overlap, the last one counts.
-
-        Returns:
-            The new state.
 
         Raises:
             ValueError: If `extras` has another form than the example.

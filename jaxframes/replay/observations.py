@@ -1,7 +1,7 @@
 """Which frame of each observation replay stores, and how it rebuilds the observation."""
 
 import warnings
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -57,21 +57,17 @@ def newest_frames(leaves: tuple[StackedLeaf, ...], observation: PyTree) -> PyTre
     return observation
 
 
-class Observations:
+class Observations(NamedTuple):
     """Rebuilds the observations of samples from a store.
 
     `leaves` give back what was added. If that was raw, `stream` then makes the observation of it,
     looking `reach` steps back.
     """
 
-    def __init__(
-        self,
-        view: View,
-        leaves: tuple[StackedLeaf, ...],
-        stream: StreamTransform | None,
-        reach: int,
-    ) -> None:
-        self.view, self.leaves, self.stream, self.reach = view, leaves, stream, reach
+    view: View
+    leaves: tuple[StackedLeaf, ...]
+    stream: StreamTransform | None
+    reach: int
 
     def before(self, env: jax.Array, row: Row) -> PyTree:
         """The observations that these rows' steps were taken from."""

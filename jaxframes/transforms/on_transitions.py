@@ -20,7 +20,7 @@ from jaxframes.streams.delay import Delay
 from jaxframes.streams.filters import Hold, Sticky
 from jaxframes.streams.noise import Noise
 from jaxframes.transforms.masks import mask_varies
-from jaxframes.transforms.reward_delay import paying_at
+from jaxframes.transforms.reward_delay import RewardDelay
 
 
 class TransitionStreamState(NamedTuple):
@@ -150,7 +150,8 @@ class OnReward(_OnTransitions):
                 )
 
     def _paying(self, env: Env, timestep: TimeStep) -> StreamTransform:
-        return self._replace(transforms=paying_at(timestep.done, self.transforms)).stream(env)
+        paying = map_nodes(lambda delay: RewardDelay(delay, timestep.done), self.transforms, Delay)
+        return self._replace(transforms=paying).stream(env)
 
     def start(
         self, env: Env, timestep: TimeStep, key: Key

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxframes.base.trees import PyTree, Tree, map_nodes, select, zero_where
+from jaxframes.base.trees import PyTree, select, zero_where
 from jaxframes.core.stream import StreamTransform
 from jaxframes.core.transform import Key
 from jaxframes.streams.delay import Delay, DelayState
@@ -32,7 +32,3 @@ class RewardDelay(StreamTransform[DelayState]):
         is_held = (lags < state.delay) & (lags <= state.ring.age)
         held = zero_where(~is_held, frames_back(state.ring, lags))
         return state, select(self.ends, jax.tree.map(lambda a, b: a + b.sum(0), due, held), due)
-
-
-def paying_at(ends: jax.Array, streams: Tree) -> Tree:
-    return map_nodes(lambda delay: RewardDelay(delay, ends), streams, Delay)

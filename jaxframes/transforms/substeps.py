@@ -156,8 +156,3 @@ class SubstepLoop(Transform):
             recorded = map_nested(lambda one: blanked(one, indices >= num_run), recorded)
             timestep = with_info(timestep, substeps=recorded)
         return state, timestep
-
-
-def has_substep_axis(info: dict[str, Any], name: str) -> bool:
-    """Whether this entry is the actions that a loop ran, and not an env's own of that name."""
-    return name == "substep_actions" and "num_substeps" in info

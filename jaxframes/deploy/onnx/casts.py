@@ -78,12 +78,3 @@ def convert(graph: Graph, out: ShapedArray, x: View, **_: object) -> View:
         return graph.spread(_saturated(graph, tensor, out.dtype), out)
     tensor = as_bits(graph, tensor, x.dtype) if is_integer(out.dtype) else tensor
     return graph.spread(narrowed(graph, tensor, out.dtype), out)
-
-
-def cast_source(graph: Graph, index: View) -> Tensor | None:
-    """The flag that `index` was cast from, if it was."""
-    tensor = graph.broadcastable(index)
-    nodes = [node for block in graph.blocks for node in block.nodes]
-    maker = next((node for node in nodes if tensor in node.outputs), None)
-    source = graph.named(maker.inputs[0]) if maker and maker.op == "Cast" else None
-    return source if source and source.dtype == bool else None

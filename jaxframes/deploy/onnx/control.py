@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from jaxframes.base.trees import is_key
-from jaxframes.deploy.onnx.casts import cast_source
 from jaxframes.deploy.onnx.dtypes import held
 from jaxframes.deploy.onnx.graph import Block, Node, Value, View
 from jaxframes.internals.jaxprs import scan_parts
@@ -32,7 +31,7 @@ def _choose(
     if not isinstance(index, View):
         return graph.nested(branches[int(index)], inputs)
     (is_last,) = graph.call(lambda i: i == len(branches) - 1, index)
-    condition = cast_source(graph, index) if len(branches) == 2 else None
+    condition = graph.flags.get(graph.broadcastable(index)) if len(branches) == 2 else None
     condition = condition or graph.broadcastable(is_last)
     plain = [i for i, like in enumerate(results) if like.size and not is_key(like)]
     blocks, values = {}, {}

@@ -97,6 +97,7 @@ class Graph:
         self.blocks, self.layer = [Block()], "the controller"  # Where new nodes come from.
         self.inputs: list[Tensor] = []
         self.constants: dict[str, np.ndarray] = {}
+        self.flags: dict[Tensor, Tensor] = {}  # For each cast of a flag, that flag.
         self._tensors: list[Tensor] = []
         self._starts = [0]  # Of each tensor's numbers.
         self._indices: dict[str, int] = {}
@@ -108,9 +109,6 @@ class Graph:
         self._tensors.append(tensor)
         self._starts.append(self._starts[-1] + math.prod(shape))
         return tensor
-
-    def named(self, name: str) -> Tensor:
-        return self._tensors[self._indices[name]]
 
     def input(self, name: str, shape: Sequence[int], dtype: DTypeLike) -> Value:
         self.inputs.append(tensor := self.new_tensor(shape, dtype, name))
@@ -177,7 +175,9 @@ class Graph:
             return tensor
         if tensor.name in self.constants and held(dtype) == dtype:
             return self.tensor(self.constants[tensor.name].astype(dtype))
-        return self.node("Cast", [tensor], tensor.shape, dtype, to=np.dtype(dtype))
+        made = self.node("Cast", [tensor], tensor.shape, dtype, to=np.dtype(dtype))
+        self.flags |= {made: tensor} if tensor.dtype == bool else {}
+        return made
 
     def transposed(self, x: Value, order: Sequence[int]) -> Value:
         if not isinstance(x, View):
