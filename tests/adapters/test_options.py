@@ -1,5 +1,7 @@
 """Options that change an env's observation leave it inside its spec."""
 
+from importlib.metadata import version
+
 import jax
 import numpy as np
 import pytest
@@ -33,7 +35,7 @@ def test_navix(name, view):
     raw, shown = np.asarray(state.env.observation), np.asarray(start.observation)
     assert (shown.sum(-1) == 1).all()
     is_odd = (raw < 0) | (raw > 10)
-    assert is_odd.any() or not navix.__version__.startswith("0.")  # Later ones mend some.
+    assert is_odd.any() or not version("navix").startswith("0.")  # Later ones mend some.
     assert (shown.argmax(-1) == np.where(is_odd, navix.entities.EntityIds.WALL, raw)).all()
 
 
