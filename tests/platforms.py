@@ -5,6 +5,8 @@ from unittest import mock
 
 import jax
 
+from jaxframes.pipe import fresh_starts
+
 PLATFORMS = "cpu", "gpu", "tpu"
 
 
@@ -13,7 +15,14 @@ def as_on(platform):
     def choose(*args, default, **branches):
         return branches.get(platform, default)(*args)
 
+    def restart(*inputs, on_cpu, **params):
+        return planned(*inputs, on_cpu=platform == "cpu", **params)
+
+    planned = fresh_starts._as_planned
     jax.clear_caches()  # Traces remember the branch that they took.
-    with mock.patch("jax.lax.platform_dependent", choose):
+    with (
+        mock.patch("jax.lax.platform_dependent", choose),
+        mock.patch.object(fresh_starts, "_as_planned", restart),
+    ):
         yield
     jax.clear_caches()

@@ -19,6 +19,7 @@ def primitive(
     jvp_rule: Rule | None = None,
     *,
     compute: Rule | None = None,
+    on_cpu: Rule | None = None,
     plainly: Rule | None = None,
 ) -> Rule:
     """A function that binds a new primitive, and returns a list. Each rule takes its `**params`.
@@ -29,6 +30,7 @@ def primitive(
         batching_rule: `(inputs, axes) -> (results, axes)`, with None for no axis.
         jvp_rule: `(inputs, tangents) -> (results, tangents)`, with None for a zero.
         compute: `(*inputs) -> results`. It is traced when the program is lowered.
+        on_cpu: A CPU's way to `compute`. Only the back end that is lowered for has its way traced.
         plainly: The same results without gathering across the batch. It is what checkify sees,
             and what runs where XLA splits the program over several devices.
     """
@@ -41,7 +43,8 @@ def primitive(
         ad.primitive_jvps[new] = functools.partial(_jvp, jvp_rule)
     if compute:
         new.def_impl(compute)
-        mlir.register_lowering(new, functools.partial(_lowered, compute, plainly or compute))
+        for platform, way in {None: compute, "cpu": on_cpu or compute}.items():
+            mlir.register_lowering(new, functools.partial(_lowered, way, plainly or way), platform)
     if plainly:
         error_checks[new] = functools.partial(_checkified, plainly)
     return new.bind

@@ -13,7 +13,6 @@ import jax
 import jax.numpy as jnp
 
 from jaxframes.base.keys import EnvKey, can_derive
-from jaxframes.base.platforms import by_platform
 from jaxframes.base.tracing import refuse_side_effects, steady_carry, without_side_effects
 from jaxframes.base.trees import Tree, repeated, select
 from jaxframes.internals import jaxprs
@@ -78,18 +77,14 @@ def _masked(*inputs: jax.Array, batch: Batched, plan: StartPlan) -> Arrays:
     return for_every_row(batch, *_parts(inputs, batch))
 
 
-def _as_planned(*inputs: jax.Array, batch: Batched, plan: StartPlan) -> Arrays:
-    @functools.cache  # So that back ends which agree share one trace.
-    def way(chunks: tuple[int, ...], flat: bool) -> Callable[..., Arrays]:
-        if not chunks:
-            return functools.partial(for_every_row, batch)
-        return functools.partial(for_flagged_rows, batch, chunks=chunks, flat=flat)
-
+def _as_planned(
+    *inputs: jax.Array, batch: Batched, plan: StartPlan, on_cpu: bool = False
+) -> Arrays:
+    if not (chunk := plan.chunk(batch, on_cpu)):
+        return _masked(*inputs, batch=batch, plan=plan)
     # A CPU computes an observation more slowly into a flat row. To scatter into anything else, a
     # TPU pads it many times over.
-    on_cpu, elsewhere = plan.chunks(batch)
-    cpu, other = way(on_cpu, False), way(elsewhere, bool(elsewhere and batch.sizes))
-    return by_platform(*_parts(inputs, batch), cpu=cpu, gpu=other, tpu=other)
+    return for_flagged_rows(batch, *_parts(inputs, batch), chunk=chunk, flat=not on_cpu)
 
 
 def _batching_rule(
@@ -154,5 +149,6 @@ _restart = primitive(
     _batching_rule,
     _jvp_rule,
     compute=_as_planned,
+    on_cpu=lambda *inputs, **params: _as_planned(*inputs, **params, on_cpu=True),
     plainly=_masked,
 )

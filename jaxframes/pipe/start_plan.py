@@ -21,31 +21,30 @@ PASS_WORK = 50_000  # What a pass of the loop costs a CPU, besides its starts.
 # and a chain of small kernels takes as long for one env as for all.
 MIN_WORK_ON_ACCELERATOR = 4e9
 # Cheap starts take few large chunks, for steps in which many envs end. Costly ones waste less.
-FEWEST_CHUNKS, MOST_CHUNKS, WORK_FOR_A_CHUNK = 8, 64, 250
+FEWEST_CHUNKS, MOST_CHUNKS, WORK_FOR_A_CHUNK = 8, 64, 125
 USUAL_CHUNKS = 32
-LANES = 8  # Of a CPU's vectors.
+# Fewer rows leave a CPU's vectors half empty, unless they have this much work between them.
+LANES, FULL_WORK = 16, 500_000
 
 
 class StartPlan(NamedTuple):
     is_forced: bool  # Whether it is lazy whatever that costs.
-    min_work: float  # For each env: less than this gains too little.
+    step_work: float  # For each env.
 
-    def chunks(self, batch: Batched) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        """How many envs start at a time, on a CPU and on an accelerator. No size means masked."""
+    def chunk(self, batch: Batched, on_cpu: bool) -> int:
+        """How many envs start at a time, or 0 for masked. A second size would double the wait."""
         work = work_in(batch.jaxpr, batch.varies if batch.sizes else None)
         # What all envs share, such as a sum over a table's weights, runs again in each pass.
         pass_work = PASS_WORK + work_in(batch.jaxpr) - work
-        total = batch.size * work if work > self.min_work else 0
-        usual = (-(-batch.size // USUAL_CHUNKS),) if batch.size else ()
-        on_cpu: tuple[int, ...] = usual if self.is_forced else ()
-        elsewhere = on_cpu
-        if total > 2 * pass_work:
+        total = batch.size * work if work > MIN_GAIN * self.step_work else 0
+        if on_cpu and total > 2 * pass_work:
             count = min(max(work / WORK_FOR_A_CHUNK, FEWEST_CHUNKS), MOST_CHUNKS)
-            chunk = math.ceil(max(batch.size / count, pass_work / work))
-            large = batch.size // FEWEST_CHUNKS
-            # A chunk that fills no vector is slow where many end, so those first take large ones.
-            on_cpu = (large, chunk) if chunk < LANES <= large else (chunk,)
-        return on_cpu, usual if total > MIN_WORK_ON_ACCELERATOR else elsewhere
+            # A start that weighs little beside a step takes few rows, which compile sooner.
+            lanes = min(LANES, FULL_WORK / work) if 2 * work > self.step_work else 1
+            rows = math.ceil(max(batch.size / count, pass_work / (work + self.step_work), lanes))
+            return min(1 << (rows - 1).bit_length(), batch.size)  # A power of two.
+        is_lazy = self.is_forced or total > MIN_WORK_ON_ACCELERATOR
+        return math.ceil(batch.size / USUAL_CHUNKS) if is_lazy else 0
 
 
 def lazy_plan(jaxpr: Jaxpr, strategy: Strategy, step: Callable[[], object]) -> StartPlan | None:
@@ -61,8 +60,8 @@ def lazy_plan(jaxpr: Jaxpr, strategy: Strategy, step: Callable[[], object]) -> S
                 stacklevel=2,
             )
         return None
-    plan = StartPlan(strategy == "lazy", MIN_GAIN * work_in(trace_needed(step)[0]))
-    return plan if plan.is_forced or work_in(jaxpr) > plan.min_work else None
+    plan = StartPlan(strategy == "lazy", work_in(trace_needed(step)[0]))
+    return plan if plan.is_forced or work_in(jaxpr) > MIN_GAIN * plan.step_work else None
 
 
 def _obstacle(jaxpr: Jaxpr) -> str | None:

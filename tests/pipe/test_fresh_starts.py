@@ -68,6 +68,14 @@ def test_the_default_goes_by_back_end_batch_size_and_cost(env, size, on_cpu, on_
     assert chosen == [on_cpu, on_accelerator, on_accelerator]
 
 
+@pytest.mark.every_jax
+@pytest.mark.parametrize("size", [32, 256, 4096])
+def test_a_program_holds_the_start_once_and_traces_only_its_own_back_ends_way(size, monkeypatch):
+    env = Drift(shift=jax.lax.erf).pipe(jf.AutoReset()).vectorize(size)
+    monkeypatch.setattr("jaxframes.pipe.lazy_rows.Batched.on_all_rows", None)
+    assert step_module(env).count("chlo.erf") == 1
+
+
 def test_a_trial_and_a_single_env_skip_costly_starts():
     assert is_lazy(Drift().pipe(jf.Trial(2)).vectorize(8))
     assert not is_lazy(Drift().pipe(jf.Trial(2, strategy="masked")).vectorize(8))
@@ -247,7 +255,7 @@ def test_outer_vmaps_share_the_chunks():
     started.clear()
     jax.vmap(env.step, (0, 0, None))(keys, states, jnp.zeros((32, 2)))
     jax.effects_barrier()
-    assert len(started) == 4
+    assert len(started) == 8  # One chunk, and not one for each of the four batches.
 
 
 @pytest.mark.every_jax
