@@ -17,7 +17,7 @@ from jaxframes.base.static import Static
 from jaxframes.base.trees import PyTree, as_array, is_key, new_containers, path_name
 from jaxframes.core.capabilities import Observing
 from jaxframes.core.env import Env
-from jaxframes.core.specs import Box, Discrete, Spec, conform, neutral, shapes_of
+from jaxframes.core.specs import Box, Discrete, Spec, neutral, shapes_of
 from jaxframes.core.timestep import PLAYER, TimeStep, num_players, with_info
 from jaxframes.internals.dataflow import KeyData
 from jaxframes.pipe.warp import call_with_blanks, checked_step, without_contacts
@@ -171,7 +171,7 @@ class Adapter(Env, Observing):
         return self._init(checks.key(key))
 
     def step(self, key: jax.Array, state: PyTree, action: PyTree) -> tuple[PyTree, TimeStep]:
-        return self._step(checks.key(key), state, conform("action", action, self.action_spec))
+        return self._step(checks.key(key), state, self._conformed(action))
 
     @compiled
     def _init(self, key: jax.Array) -> tuple[PyTree, TimeStep]:

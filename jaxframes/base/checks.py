@@ -11,7 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxframes.base.trees import Tree, as_array, for_summing, is_key, is_number_list, leaf_name
+from jaxframes.base.trees import (
+    Tree,
+    as_array,
+    detached,
+    for_summing,
+    is_key,
+    is_number_list,
+    leaf_name,
+)
 from jaxframes.internals.primitives import primitive
 from jaxframes.internals.tracers import is_traced as is_traced
 
@@ -147,7 +155,7 @@ def axis(name: str, value: int, rank: int, shape: tuple[int, ...]) -> int:
 
 def flags(name: str, value: Any, shape: tuple[int, ...] | None = None) -> jax.Array:
     """Bools, from bools or from zeros and ones."""
-    array = jnp.asarray(value)
+    array = jnp.asarray(detached(value))
     if shape is not None and array.shape != shape:
         fix = f"one flag per env, shape {shape}" if shape else "one flag, and jax.vmap for a batch"
         raise ValueError(f"{name} has shape {array.shape}. Pass {fix}.")

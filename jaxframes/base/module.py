@@ -91,11 +91,14 @@ class Module(metaclass=_SealAfterInit):
             cls.__init__ = taking_configs(cls.__init__)  # type: ignore[method-assign]
         # Not register_dataclass: there, classes with equal fields have equal tree structures,
         # and jit can run one class's program for another.
-        jax.tree_util.register_pytree_with_keys(cls, cls._flatten, cls._unflatten)
+        jax.tree_util.register_pytree_with_keys(cls, cls._with_keys, cls._unflatten, cls._flatten)
 
-    def _flatten(self) -> tuple[list[tuple[Any, Any]], Hashable]:
-        names = self._layout[0]
-        return [(jax.tree_util.GetAttrKey(name), vars(self)[name]) for name in names], self._layout
+    def _flatten(self) -> tuple[list[Any], Hashable]:
+        return [vars(self)[name] for name in self._layout[0]], self._layout
+
+    def _with_keys(self) -> tuple[list[tuple[Any, Any]], Hashable]:
+        keys = map(jax.tree_util.GetAttrKey, self._layout[0])
+        return list(zip(keys, self._flatten()[0], strict=True)), self._layout
 
     @classmethod
     def _unflatten(cls, layout: Any, leaves: Any) -> Self:
@@ -173,9 +176,10 @@ def _brief(value: object) -> str:
 def split_arrays(module: Any) -> tuple[Static, list[Any]]:
     """Splits a module into static values and arrays, so that only the arrays are traced."""
     leaves, structure = jax.tree.flatten(module)
-    numbers = [leaf if isinstance(leaf, int | float) else None for leaf in leaves]
-    arrays = [None if isinstance(leaf, int | float) else leaf for leaf in leaves]
-    return Static((structure, numbers)), arrays
+    numbers = [leaf if isinstance(leaf, (int, float)) else None for leaf in leaves]
+    arrays = [leaf if n is None else None for leaf, n in zip(leaves, numbers, strict=True)]
+    # A fingerprint would say the same, and take longer than the rest of a call from Python.
+    return Static((structure, numbers), (structure, *numbers, *map(type, numbers))), arrays
 
 
 def join_arrays(layout: Static, arrays: list[Any]) -> Any:

@@ -33,7 +33,8 @@ def is_number_list(value: object) -> bool:
 
 def as_array(value: Any, dtype: Any = None) -> jax.Array:
     """An array without a weak type, which would make a jitted step trace twice."""
-    if isinstance(value, jax.Array) and dtype is None and not jax.typeof(value).weak_type:
+    is_strong = isinstance(value, jax.Array) and not jax.typeof(value).weak_type
+    if is_strong and (dtype is None or dtype == value.dtype):
         return value
     array = jnp.asarray(value)
     is_wide = isinstance(value, np.ndarray | np.integer) and value.dtype != array.dtype
@@ -43,6 +44,11 @@ def as_array(value: Any, dtype: Any = None) -> jax.Array:
             "jax_enable_x64, or cast it yourself."
         )
     return jnp.asarray(array, array.dtype if dtype is None else dtype)
+
+
+def detached(leaf: Any) -> Any:
+    """JAX reads a NumPy array after the call has returned, when a loop may have refilled it."""
+    return leaf.copy() if type(leaf) is np.ndarray else leaf
 
 
 def as_arrays(tree: PyTree) -> PyTree:

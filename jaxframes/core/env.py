@@ -1,16 +1,18 @@
 """The env interface."""
 
 import abc
+import functools
 from collections.abc import Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic, Literal, NoReturn, Self, TypeVar
 
 import jax
+import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from jaxframes.base.configs import plain
 from jaxframes.base.module import Module
-from jaxframes.base.trees import PyTree
-from jaxframes.core.specs import describe
+from jaxframes.base.trees import PyTree, detached
+from jaxframes.core.specs import conform, describe, shapes_of
 from jaxframes.core.timestep import TimeStep
 
 if TYPE_CHECKING:
@@ -161,6 +163,20 @@ class Env(Module, Generic[State]):
         refuses it.
         """
         return self._replace(params=plain(params))
+
+    @functools.cached_property
+    def _action_form(self) -> tuple[Any, ...]:
+        """Kept, since working out the spec takes longer than a step from Python."""
+        specs, structure = jax.tree.flatten(shapes := shapes_of(self.action_spec))
+        return shapes, structure, [(batch_shape(self) + x.shape, x.dtype, False) for x in specs]
+
+    def _conformed(self, action: PyTree) -> PyTree:
+        leaves, structure = jax.tree.flatten(action)
+        arrays = (x for x in leaves if type(x) is np.ndarray or isinstance(x, jax.Array))
+        form = [(x.shape, x.dtype, getattr(x, "weak_type", False)) for x in arrays]
+        if (structure, form) == self._action_form[1:]:
+            return structure.unflatten(map(detached, leaves))
+        return conform("action", action, self._action_form[0], batch_shape(self))
 
     def _label(self) -> str:
         return type(self).__name__

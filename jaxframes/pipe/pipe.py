@@ -14,9 +14,9 @@ from jaxframes.base.configs import plain
 from jaxframes.base.module import Programs
 from jaxframes.base.tracing import jit_is_off
 from jaxframes.base.trees import PyTree, as_arrays, leaf_name, nodes
-from jaxframes.core.env import Env, batch_shape, env_label
+from jaxframes.core.env import Env, env_label
 from jaxframes.core.lasting import Lasting
-from jaxframes.core.specs import conform, describe
+from jaxframes.core.specs import describe
 from jaxframes.core.statistics import Pooled, is_learning, with_statistics
 from jaxframes.core.timestep import TimeStep
 from jaxframes.core.transform import Transform
@@ -139,8 +139,7 @@ class Pipe(Env[PipeState]):
 
     def step(self, key: jax.Array, state: PipeState, action: PyTree) -> tuple[PipeState, TimeStep]:
         key, state = checks.key(key), checked_state(self, state)
-        action = conform("action", action, self.action_spec, batch_shape(self))
-        return step_all(self, key, state, action)
+        return step_all(self, key, state, self._conformed(action))
 
     def backend_state(self, state: PipeState) -> PyTree:
         return self.env.backend_state(state.env)

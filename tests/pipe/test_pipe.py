@@ -152,6 +152,28 @@ def test_a_dataclass_can_be_an_env():
     same(play(Drift(2, 0.5).pipe(jf.FrameStack(2)), [0]).observation[0], [[0, 0], [0.5, 0.5]])
 
 
+@pytest.mark.every_jax
+@pytest.mark.parametrize("some", [False, True])
+def test_a_loop_may_refill_its_numpy_actions_and_masks(some):
+    class Slow(Dice):
+        def step(self, key, state, action):
+            wait = jax.lax.fori_loop(0, 20_000, lambda _, x: jnp.sin(x), action)
+            return state, jf.TimeStep.transition(action + 0 * wait, 0.0)
+
+    def aligned(shape, dtype):  # JAX shares the memory of such an array.
+        spare = np.zeros(4096, dtype)
+        return spare[-spare.ctypes.data % 64 // spare.itemsize :][: np.prod(shape)].reshape(shape)
+
+    env, seen = Slow((2,)).vectorize(64), []
+    (state, last), action, mask = env.init(KEY), aligned((64, 2), np.float32), aligned(64, bool)
+    for t in range(6):
+        action[:], mask[:] = t, t < 5
+        inputs = env, KEY, state, last, action, mask
+        state, last = jf.step_where(*inputs) if some else env.step(KEY, state, action)
+        seen.append(last.observation)
+    assert [x.max() for x in seen] == [0, 1, 2, 3, 4, 4 if some else 5]
+
+
 def test_ordinary_input_gives_what_clean_input_does():
     clean = Dice().pipe(jf.FrameSkip(2), jf.FrameStack(3)).vectorize(2)
     rough = (
