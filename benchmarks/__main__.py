@@ -26,7 +26,7 @@ from benchmarks import (
     suites,
     unrolled,
 )
-from benchmarks.harness import measure
+from benchmarks.harness import measure, medians
 from benchmarks.profile import profile
 from benchmarks.report import chart, show
 
@@ -36,8 +36,9 @@ CASES = {
     for x in (*OWN, suites, suite_training, peers, host, robot)
     for name, case in x.CASES.items()
 }
-CASES |= suites.HALF_ENDING
-GROUPS = {"all": CASES, "suites": suites.CASES, "half-ending": suites.HALF_ENDING}
+CASES |= suites.FORCED | suites.HALF_ENDING
+GROUPS = {"all": CASES, "suites": suites.CASES}
+GROUPS |= {"forced": suites.FORCED, "half-ending": suites.HALF_ENDING}
 CORE = ["pixels-conv", *main_job.JOBS]
 
 
@@ -45,7 +46,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("cases", nargs="*", default=CORE, help=f"some of {[*GROUPS, *CASES]}")
     parser.add_argument("--skip", nargs="+", default=[], help="cases to leave out")
-    parser.add_argument("--rounds", type=int, default=7, help="the fewest timed runs of each side")
+    parser.add_argument("--rounds", type=int, default=7, help="the fewest timed calls of each side")
+    parser.add_argument("--runs", type=int, default=3, help="how often to compile and time a case")
     parser.add_argument(
         "--out", type=Path, default=Path("build/benchmarks"), help="for .json and .png"
     )
@@ -62,8 +64,8 @@ def main() -> None:
     args.out.parent.mkdir(parents=True, exist_ok=True)
     results = {}
     for name in (name for name in names if name not in args.skip):
-        case = CASES[name]()
-        results[name] = measure(case, args.rounds)
+        runs = [measure(case := CASES[name](), args.rounds) for _ in range(args.runs)]
+        results[name] = medians(runs) | {"runs": runs}
         if args.profile:
             results[name]["profiles"] = {n: profile(s) for n, s in case.sides.items() if s.hlo}
         show(name, results[name])

@@ -56,7 +56,7 @@ def around_the_threshold(share: float) -> Case:
 def playground(impl: str) -> Case:
     length = 1000 // harness.shrink
     suite = functools.partial(suite_loops.playground, impl=impl, episode_length=length)
-    return suites.against_suite(suites.Row(suite, "CartpoleBalance", 256, length), strategies=())
+    return suites.against_suite(suites.Row(suite, "CartpoleBalance", 256, length))
 
 
 def rows() -> list[Row]:

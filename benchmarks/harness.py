@@ -54,6 +54,7 @@ class Case:
     """A name like "typical/roll" is one of several ways to write "typical". The fastest counts.
 
     `targets` maps `(ours, other)` to how many times faster ours must be, or to None.
+    `waits` maps it to how many times as long ours may take to reach its first step.
     `limits` maps a description to a measured value and the most that it may be.
     `facts` are other measured values, by description.
     An estimate covers one pass of the main loop, unless the case is estimated `whole`.
@@ -64,6 +65,7 @@ class Case:
     limits: dict[str, tuple[float, float]] = dataclasses.field(default_factory=dict)
     whole: bool = False
     facts: dict[str, float] = dataclasses.field(default_factory=dict)
+    waits: Targets = dataclasses.field(default_factory=dict)
 
 
 @jax.jit
@@ -97,6 +99,14 @@ def _require_carried(hlo: str, leaf: jax.ShapeDtypeStruct) -> None:
     assert any(shape in loop for loop in loops), f"XLA dropped work: no loop carries a {shape}"
 
 
+def compiled(fn: Callable[..., Any], *args: Any, **options: Any) -> tuple[Any, float]:
+    """The program of `jax.jit(fn, **options)`, and the seconds taken to trace and compile it."""
+    jax.clear_caches()  # Or later sides would reuse what the first one traced.
+    started = time.perf_counter()
+    program = jax.jit(fn, **options).lower(*jax.eval_shape(lambda: args)).compile()
+    return program, time.perf_counter() - started
+
+
 def jitted(
     fn: Callable[..., Any],
     *args: Any,
@@ -109,12 +119,9 @@ def jitted(
 
     If a loop only `probed` its first result, that must still be made whole at every step.
     """
-    jax.clear_caches()  # Or later sides would reuse what the first one traced.
     replicated = NamedSharding(Mesh(devices()[:num_devices], "envs"), PartitionSpec())
-    started = time.perf_counter()
-    program = jax.jit(fn, in_shardings=replicated if absent_devices else None)
-    program = program.lower(*jax.eval_shape(lambda: args)).compile()
-    seconds, memory = time.perf_counter() - started, program.memory_analysis()
+    program, seconds = compiled(fn, *args, in_shardings=replicated if absent_devices else None)
+    memory = program.memory_analysis()
     if probed and not absent_devices:
         _require_carried(program.as_text(), jax.tree.leaves(program.out_info)[0])
     temporary = memory.temp_size_in_bytes
@@ -131,9 +138,11 @@ def _timed(side: Side) -> float:
 
 
 def measure(case: Case, rounds: int) -> dict[str, Any]:
-    expected = None
+    expected, first_calls = None, {}
     for name, side in case.sides.items():
+        started = time.perf_counter()
         result = jax.block_until_ready(side.run())  # Also the warm-up.
+        first_calls[name] = time.perf_counter() - started
         if expected is None:
             varies = any(x.min() != x.max() for x in jax.tree.leaves(result))
             assert varies, f"{name} gives constants, which any side could match"
@@ -153,15 +162,34 @@ def measure(case: Case, rounds: int) -> dict[str, Any]:
             times[turn].append(_timed(case.sides[turn]))
 
     seconds = {name: float(np.median(values)) for name, values in times.items()}
+    for name, side in case.sides.items():
+        if side.compile_seconds is None:  # What it had to compile, it did in its first call.
+            side.compile_seconds = max(first_calls[name] - seconds[name] * side.work, 0)
     ratios = compared(case, seconds)
     for row in ratios:
         turns = np.divide(times[row["other"]], times[row["ours"]])
         low, row["ratio"], high = np.percentile(turns, [25, 50, 75])
-        row["quartiles"] = [low, high]
-        if row["other"].startswith("typical"):
-            own, typical = row["compile_seconds"]
-            case.limits[f"compile time, {row['ours']} over typical"] = own / typical, 1.5
+        row["spread"] = [low, high]
+    for pair, row in zip(case.targets, ratios, strict=True):
+        if most := case.waits.get(pair):
+            own, other = row["compile_seconds"]
+            case.limits[f"wait, {pair[0]} over {pair[1]}"] = own / other, most
     return {"ratios": ratios, "limits": case.limits, "facts": case.facts, "seconds": seconds}
+
+
+def medians(runs: list[dict[str, Any]]) -> dict[str, Any]:
+    """Several results of `measure` as one, in which a ratio's spread is its range over them."""
+    if len(runs) == 1:
+        return runs[0]
+
+    def median(*values: Any) -> Any:
+        return values[0] if isinstance(values[0], str) else float(np.median(values))
+
+    result = jax.tree.map(median, *runs)
+    for i, row in enumerate(result["ratios"]):
+        each = [run["ratios"][i]["ratio"] for run in runs]
+        row["spread"] = [min(each), max(each)]
+    return result
 
 
 def compared(case: Case, times: dict[str, float]) -> list[dict[str, Any]]:
@@ -174,9 +202,9 @@ def compared(case: Case, times: dict[str, float]) -> list[dict[str, Any]]:
     rows = []
     for pair, target in case.targets.items():
         ours, other = map(fastest, pair)
-        row = {"ours": ours, "other": other, "ratio": times[other] / times[ours], "quartiles": None}
+        row = {"ours": ours, "other": other, "ratio": times[other] / times[ours], "spread": None}
         for field in ("compile_seconds", "peak_bytes"):
             values = [getattr(case.sides[name], field) for name in (ours, other)]
-            row[field] = values if all(values) else None
+            row[field] = None if None in values else values
         rows.append(row | {"target": target})
     return rows

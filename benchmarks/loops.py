@@ -122,7 +122,7 @@ def compare(
     sides = {"ours": ours(pipe(task, **options), actions, final, policy)}
     for name, functions in baselines(task, sorted(names - {"ours"}), **options):
         sides[name] = theirs(functions, actions, final, policy)
-    return Case(sides, targets)
+    return Case(sides, targets, waits=WAIT)
 
 
 def through_rollout(make_task: Callable[[], tasks.Task]) -> Case:
@@ -155,7 +155,7 @@ def through_rollout(make_task: Callable[[], tasks.Task]) -> Case:
         side = jitted(lambda *args, functions=functions: with_scan(*functions, *args), KEY, actions)
         side.check = lambda a, b, check=side.check: check(a[0], b[0])
         sides[name] = side
-    return Case(sides, {("ours", "typical"): 1})
+    return Case(sides, TYPICAL, waits=WAIT)
 
 
 class Torso(nn.Module):
@@ -196,7 +196,7 @@ def growth(quantity: str) -> Case:
     return Case(sides, {("tenfold", "base"): 1}, limits)
 
 
-TYPICAL = {("ours", "typical"): 1}
+TYPICAL, WAIT = {("ours", "typical"): 1}, {("ours", "typical"): 1.5}
 BOTH = TYPICAL | {("ours", "expert"): 0.95}
 RENDERED = {("ours", "typical"): 4, ("ours", "expert"): 1, ("ours", "one render"): None}
 CASES = {

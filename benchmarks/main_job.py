@@ -28,14 +28,14 @@ class Job(NamedTuple):
 
 
 JOBS = {
-    "cartpole-4": Job(tasks.cartpole, 4, 0, {"tpu": 1.2, "gpu": 1.28, "cpu": 1.3}),
+    "cartpole-4": Job(tasks.cartpole, 4, 0, {"tpu": 1.2, "gpu": 1.28, "cpu": 1.45}),
     "cartpole-16": Job(tasks.cartpole, 16, 0, {"tpu": 1.0, "gpu": 1.2, "cpu": 1.0}),
     "breakout-4": Job(tasks.breakout, 4, 0, {"tpu": 1.1, "gpu": 1.2, "cpu": 1.1}),
     "pixels-first": Job(tasks.rendered, 4, 0, {"tpu": 1.8, "gpu": 2.0, "cpu": 1.1}),
     "pixels-last": Job(tasks.rendered, 4, -1, {"tpu": 1.8, "gpu": 1.6, "cpu": 1.1}),
 }
 VARIANT_TARGETS = {
-    ("cartpole-4", "delay"): {"cpu": 1.1},
+    ("cartpole-4", "delay"): {"cpu": 1.25},
     ("cartpole-4", "rollout"): {"cpu": 1.2, "gpu": 1.6},
 }
 UNDER_NETWORKS = {
@@ -171,7 +171,7 @@ def main_job(job: Job, variant: str = "") -> Case:
     targets = {("ours", "expert"): for_platform(**job.targets)}
     if variant not in ("final", "delay"):
         targets["ours", "unrolled"] = None if variant else 0.95
-    return Case(sides, targets)
+    return Case(sides, targets, waits={("ours", "expert"): 1.3})
 
 
 def with_variant(name: str, variant: str) -> Case:
@@ -190,7 +190,8 @@ def compact_rollout() -> Case:
         side = their_rollout(by_hand.wrappers(task.raw, by_hand.typical_skip, push), actions)
         side.check = lambda a, b: equal((a[0][:], *a[1:]), b)
         sides[f"typical/{way}"] = side
-    return Case(sides, {("ours", "typical"): for_platform(cpu=2.5, gpu=None, tpu=None)})
+    target = for_platform(cpu=2.5, gpu=None, tpu=None)
+    return Case(sides, {("ours", "typical"): target}, waits={("ours", "typical"): 1.5})
 
 
 CASES = {

@@ -3,6 +3,7 @@
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.tree_util import Partial
 
 from benchmarks.tasks import KEY
@@ -11,8 +12,8 @@ from benchmarks.tasks import KEY
 @Partial
 def weighted_sum(stacks: jax.Array) -> jax.Array:
     """The cheapest reader that needs every element."""
-    with jax.ensure_compile_time_eval():
-        weights = jax.random.uniform(KEY, (1, *stacks.shape[1:]))
+    # JAX would compile a program to draw these, and that would count into each side's wait.
+    weights = np.random.default_rng(0).random((1, *stacks.shape[1:]), np.float32)
     return jnp.sum(weights * stacks.astype(jnp.float32), range(1, stacks.ndim))
 
 

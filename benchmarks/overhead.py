@@ -1,4 +1,4 @@
-"""What the abstraction costs: a long pipe, the wait for it, grouping, building, and checks."""
+"""What the abstraction costs: a long pipe, the wait for it, grouping, building, and calls."""
 
 import functools
 from collections.abc import Callable
@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 import jaxframes as jf
-from benchmarks import by_hand, loops, tasks
+from benchmarks import by_hand, loops, main_job, tasks
 from benchmarks.harness import Case, Side, alike, batch_size, equal, for_platform, jitted
 from benchmarks.tasks import KEY
 from jaxframes.base.checks import guarded
@@ -100,7 +100,7 @@ def first_step() -> Case:
     sides = {"ours": side(ours), "masked": side(functools.partial(ours, strategy="masked"))}
     for way, push in by_hand.PUSHES.items():
         sides[f"by hand/{way}"] = side(functools.partial(theirs, push))
-    return Case(sides, {("ours", "by hand"): 1 / 1.5, ("masked", "by hand"): None})
+    return Case(sides, {("ours", "by hand"): 1 / 1.3, ("masked", "by hand"): None})
 
 
 def grouping() -> Case:
@@ -169,6 +169,24 @@ def checked_call() -> Case:
     return Case({"checked": checked, "plain": side(lambda x: 2 * x)}, {("checked", "plain"): 0.4})
 
 
+def bare_step() -> Case:
+    """The main job's step from Python, in a batch so small that only the call counts."""
+    env = main_job.pipe(tasks.cartpole()._replace(num_envs=8))
+    start, keys, action = env.init(KEY)[0], list(jax.random.split(KEY, 200)), jnp.zeros(8, int)
+
+    def side(step: Callable[..., Any]) -> Side:
+        def run() -> jax.Array:
+            state = start
+            for key in keys:
+                state, timestep = step(key, state, action)
+            return timestep.observation
+
+        return Side(run, check=equal)
+
+    sides = {"bare": side(env.step), "jitted": side(jax.jit(env.step))}
+    return Case(sides, {("bare", "jitted"): 0.5})
+
+
 def rounds() -> Case:
     """The same number of CartPole's episodes, as eight for each env and as one."""
     size = batch_size(1024)
@@ -183,6 +201,7 @@ def rounds() -> Case:
 
 CASES = {
     "checked-call": checked_call,
+    "bare-step": bare_step,
     "evaluate-rounds": rounds,
     "ten-transforms": ten_transforms,
     "first-step": first_step,

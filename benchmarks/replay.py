@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxframes as jf
-from benchmarks.harness import Case, Side, identical
+from benchmarks.harness import Case, Side, compiled, identical
 from benchmarks.tasks import KEY, cartpole
 from jaxframes.base.trees import PyTree
 
@@ -35,8 +35,9 @@ def _side(state: PyTree, steps: PyTree, use: Callable[..., Any]) -> tuple[Side, 
     inputs = jax.random.split(KEY, NUM_STEPS), steps
     batch = jax.eval_shape(use, state, *jax.tree.map(lambda x: x[0], inputs))[1]
     carry = jax.tree.map(jnp.copy, state), jax.tree.map(jnp.zeros_like, batch)
-    program = jax.jit(lambda *args: jax.lax.scan(body, *args)[0], donate_argnums=0)
-    program = program.lower(carry, inputs).compile()
+    program, seconds = compiled(
+        lambda *x: jax.lax.scan(body, *x)[0], carry, inputs, donate_argnums=0
+    )
 
     def run() -> PyTree:
         nonlocal carry
@@ -45,9 +46,8 @@ def _side(state: PyTree, steps: PyTree, use: Callable[..., Any]) -> tuple[Side, 
 
     for _ in range(LENGTH // NUM_STEPS):
         run()
-    return Side(run, check=_alike, hlo=program.as_text), sum(
-        x.nbytes for x in jax.tree.leaves(state)
-    )
+    num_bytes = sum(x.nbytes for x in jax.tree.leaves(state))
+    return Side(run, seconds, check=_alike, hlo=program.as_text), num_bytes
 
 
 def _alike(ours: PyTree, theirs: PyTree) -> None:
@@ -129,7 +129,7 @@ def _adding(env: jf.Env, length: int, exponent: float | None, at_once: bool) -> 
         (replay.extend, (steps, last)) if at_once else (one_by_one, (steps.action, timesteps))
     )
     buffer = replay.init(start[1])
-    program = jax.jit(use, donate_argnums=0).lower(buffer, *inputs).compile()
+    program, seconds = compiled(use, buffer, *inputs, donate_argnums=0)
 
     def run() -> PyTree:
         nonlocal buffer
@@ -138,7 +138,7 @@ def _adding(env: jf.Env, length: int, exponent: float | None, at_once: bool) -> 
 
     memory = program.memory_analysis()
     peak = memory.argument_size_in_bytes + memory.temp_size_in_bytes
-    return Side(run, peak_bytes=peak, check=identical, hlo=program.as_text)
+    return Side(run, seconds, peak, check=identical, hlo=program.as_text)
 
 
 def extending(env: jf.Env, num_envs: int, exponent: float | None = None) -> Case:

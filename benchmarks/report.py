@@ -12,11 +12,10 @@ def _missed(row: dict[str, Any]) -> bool:
 def show(name: str, result: dict[str, Any]) -> None:
     for row in result["ratios"]:
         line = f"{name:22} {row['ours']:>9} / {row['other']:22} {row['ratio']:7.2f}x"
-        line += (
-            " ({:.2f} to {:.2f})".format(*row["quartiles"]) if row["quartiles"] else " estimated"
-        )
+        line += " ({:.2f} to {:.2f})".format(*row["spread"]) if row["spread"] else " estimated"
         if row["compile_seconds"]:
-            line += "  compile {:.1f} / {:.1f} s".format(*row["compile_seconds"])
+            line += "  wait {:.2f} / {:.2f} s".format(*row["compile_seconds"])
+        if row["peak_bytes"]:
             line += "  peak {:.1f} / {:.1f} MB".format(*(n / 1e6 for n in row["peak_bytes"]))
         if row["target"]:
             line += f"  target {row['target']:.3g}: {'MISSED' if _missed(row) else 'met'}"
@@ -39,7 +38,7 @@ def chart(results: dict[str, Any], title: str, path: str) -> None:
     figure, axes = plt.subplots(figsize=(8, 1.2 + 0.22 * len(rows)), layout="constrained")
     for y, (_, row) in enumerate(rows):
         axes.barh(y, row["ratio"] - 1, left=1, color="#d1495b" if _missed(row) else "#00798c")
-        axes.plot(row["quartiles"], [y, y], color="black", linewidth=1)
+        axes.plot(row["spread"], [y, y], color="black", linewidth=1)
         axes.plot(
             row["target"] or [], [y] * bool(row["target"]), "|", color="#edae49", ms=12, mew=3
         )

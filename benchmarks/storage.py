@@ -9,7 +9,7 @@ import numpy as np
 
 import jaxframes as jf
 from benchmarks import by_hand, tasks
-from benchmarks.harness import Case, Side, Targets, batch_size, equal, jitted
+from benchmarks.harness import Case, Side, Targets, batch_size, compiled, equal, jitted
 from benchmarks.loops import after, probe
 from benchmarks.tasks import KEY
 from jaxframes.base.trees import PyTree
@@ -106,7 +106,7 @@ def replay_growth() -> Case:
 
         state, timestep = env.init(KEY)
         carry = state, replay.init(timestep)
-        program = jax.jit(steps, donate_argnums=0).lower(carry).compile()
+        program, seconds = compiled(steps, carry, donate_argnums=0)
 
         def run() -> PyTree:
             nonlocal carry
@@ -115,7 +115,7 @@ def replay_growth() -> Case:
 
         while carry[1].num_added < capacity // 100:
             run()
-        return Side(run, hlo=program.as_text)
+        return Side(run, seconds, hlo=program.as_text)
 
     return Case({"1,000,000": side(10**6), "10,000": side(10**4)}, {("1,000,000", "10,000"): None})
 

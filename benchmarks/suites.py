@@ -27,14 +27,15 @@ class Row(NamedTuple):
     longest: int  # About the longest episode of a random policy.
     target: float = 0.95  # Times faster than the suite's own.
     over_masked: float = 0.9
+    over_cached: float = 0.95
 
 
 ROWS = {
     "gymnax-cartpole": Row(suite_loops.gymnax, "CartPole-v1", 4096, 100, 1.35),
     "gymnax-breakout": Row(suite_loops.gymnax, "Breakout-MinAtar", 1024, 50),
     "brax-pendulum": Row(suite_loops.brax, "inverted_pendulum", 256, 50),
-    "brax-hopper": Row(suite_loops.brax, "hopper", 256, 100),
-    "playground-cartpole": Row(suite_loops.playground, "CartpoleBalance", 256, 1000),
+    "brax-hopper": Row(suite_loops.brax, "hopper", 256, 100, over_cached=1),
+    "playground-cartpole": Row(suite_loops.playground, "CartpoleBalance", 256, 1000, over_cached=1),
     "warp-cartpole": Row(ON_WARP, "CartpoleBalance", 256, 1000, 1),
     "warp-hopper": Row(functools.partial(ON_WARP, episode_length=100), "HopperHop", 64, 100, 1),
     "craftax-classic": Row(suite_loops.craftax, "Craftax-Classic-Symbolic-v1", 256, 200, 0.95, 4),
@@ -120,15 +121,24 @@ def _side(loop: Loop, env: jf.Env, row: Row, size: int) -> Side:
     return compiled
 
 
-def against_suite(row: Row, strategies: tuple[str, ...] = ("masked", "lazy")) -> Case:
+def against_suite(row: Row) -> Case:
     env, loops = row.suite(row.name, size := batch_size(row.num_envs))
-    forced = {name: suite_loops.ours(env, size, strategy=name) for name in strategies}
-    every = {"ours": suite_loops.ours(env, size)} | loops | forced
+    every = {"ours": suite_loops.ours(env, size)} | loops
     sides = {name: _side(loop, env, row, size) for name, loop in every.items()}
-    targets: Any = {("ours", name): row.target if name == "own" else 0.95 for name in loops}
-    targets |= {("ours", name): row.over_masked if name == "masked" else 0.9 for name in forced}
+    wanted = {"own": row.target, "cached": row.over_cached}
+    targets: Any = {("ours", name): wanted.get(name, 0.95) for name in loops}
     ended = float(sides["ours"].run()[1].mean()) / NUM_STEPS
-    return Case(sides, targets, facts={"share of the envs that end in a step": ended})
+    facts = {"share of the envs that end in a step": ended}
+    return Case(sides, targets, facts=facts, waits={next(iter(targets)): 1.5})
+
+
+def against_forced(row: Row) -> Case:
+    """The default strategy beside each of those that it chooses from."""
+    env, size = row.suite(row.name, 1)[0], batch_size(row.num_envs)
+    loops = {"ours": suite_loops.ours(env, size)}
+    loops |= {name: suite_loops.ours(env, size, strategy=name) for name in ("masked", "lazy")}
+    sides = {name: _side(loop, env, row, size) for name, loop in loops.items()}
+    return Case(sides, {("ours", "masked"): row.over_masked, ("ours", "lazy"): 0.9})
 
 
 def half_ending(row: Row) -> Case:
@@ -143,4 +153,5 @@ def half_ending(row: Row) -> Case:
 
 
 CASES = {name: functools.partial(against_suite, row) for name, row in ROWS.items()}
+FORCED = {f"{name}-forced": functools.partial(against_forced, row) for name, row in ROWS.items()}
 HALF_ENDING = {f"{name}-half": functools.partial(half_ending, row) for name, row in ROWS.items()}

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import pytest
 
 from benchmarks import hlo
-from benchmarks.harness import Case, Side, jitted, measure
+from benchmarks.harness import Case, Side, jitted, measure, medians
 from benchmarks.profile import profile
 
 X = jnp.arange(300_000.0).reshape(3, -1)
@@ -36,6 +36,19 @@ def test_the_fastest_way_of_a_baseline_counts(monkeypatch):
     sides = {name: Side(lambda: X, work=time) for name, time in seconds.items()}
     (row,) = measure(Case(sides, {("ours", "peer"): 1}), rounds=1)["ratios"]
     assert (row["other"], row["ratio"]) == ("peer/fast", 1.5)
+
+
+def test_several_runs_give_the_median_of_each_figure_and_the_range(monkeypatch):
+    monkeypatch.setattr("benchmarks.harness._timed", lambda side: side.work)
+
+    def run(seconds, wait):
+        sides = {"ours": Side(lambda: X, wait), "peer": Side(lambda: X, 2, work=seconds)}
+        return measure(Case(sides, {("ours", "peer"): 1}, waits={("ours", "peer"): 1.5}), rounds=1)
+
+    result = medians([run(9, 3), run(1, 20), run(2, 4)])
+    (row,) = result["ratios"]
+    assert (row["ratio"], row["spread"], row["compile_seconds"]) == (2, [1, 9], [4, 2])
+    assert result["limits"] == {"wait, ours over peer": (2, 1.5)}
 
 
 def test_a_profile_names_the_operations_that_ran():
