@@ -15,8 +15,8 @@ def as_on(platform):
     def choose(*args, default, **branches):
         return branches.get(platform, default)(*args)
 
-    def restart(*inputs, on_cpu, **params):
-        return planned(*inputs, on_cpu=platform == "cpu", **params)
+    def restart(*inputs, cpu, **params):
+        return planned(*inputs, cpu=platform == "cpu", **params)
 
     planned = fresh_starts._as_planned
     jax.clear_caches()  # Traces remember the branch that they took.

@@ -11,15 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxframes.base.trees import (
-    Tree,
-    as_array,
-    detached,
-    for_summing,
-    is_key,
-    is_number_list,
-    leaf_name,
-)
+from jaxframes.base.trees import Tree, as_array, for_summing, is_key, is_number_list, leaf_name
 from jaxframes.internals.primitives import primitive
 from jaxframes.internals.tracers import is_traced as is_traced
 
@@ -151,6 +143,11 @@ def axis(name: str, value: int, rank: int, shape: tuple[int, ...]) -> int:
         fix = f"Pass an axis from {-rank} to {rank - 1}." if rank else "A scalar has no axis."
         raise ValueError(f"{name}={value} is out of range for a value of shape {shape}. {fix}")
     return value % rank
+
+
+def detached(leaf: Any) -> Any:
+    """JAX reads a NumPy array after the call has returned, when a loop may have refilled it."""
+    return leaf.copy() if type(leaf) is np.ndarray else leaf
 
 
 def flags(name: str, value: Any, shape: tuple[int, ...] | None = None) -> jax.Array:

@@ -46,11 +46,6 @@ def as_array(value: Any, dtype: Any = None) -> jax.Array:
     return jnp.asarray(array, array.dtype if dtype is None else dtype)
 
 
-def detached(leaf: Any) -> Any:
-    """JAX reads a NumPy array after the call has returned, when a loop may have refilled it."""
-    return leaf.copy() if type(leaf) is np.ndarray else leaf
-
-
 def as_arrays(tree: PyTree) -> PyTree:
     return jax.tree.map(as_array, tree, is_leaf=is_number_list)
 

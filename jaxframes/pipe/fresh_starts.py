@@ -77,14 +77,12 @@ def _masked(*inputs: jax.Array, batch: Batched, plan: StartPlan) -> Arrays:
     return for_every_row(batch, *_parts(inputs, batch))
 
 
-def _as_planned(
-    *inputs: jax.Array, batch: Batched, plan: StartPlan, on_cpu: bool = False
-) -> Arrays:
-    if not (chunk := plan.chunk(batch, on_cpu)):
+def _as_planned(*inputs: jax.Array, batch: Batched, plan: StartPlan, cpu: bool = False) -> Arrays:
+    if not (chunk := plan.chunk(batch, on_cpu=cpu)):
         return _masked(*inputs, batch=batch, plan=plan)
     # A CPU computes an observation more slowly into a flat row. To scatter into anything else, a
     # TPU pads it many times over.
-    return for_flagged_rows(batch, *_parts(inputs, batch), chunk=chunk, flat=not on_cpu)
+    return for_flagged_rows(batch, *_parts(inputs, batch), chunk=chunk, flat=not cpu)
 
 
 def _batching_rule(
@@ -149,6 +147,6 @@ _restart = primitive(
     _batching_rule,
     _jvp_rule,
     compute=_as_planned,
-    on_cpu=lambda *inputs, **params: _as_planned(*inputs, **params, on_cpu=True),
+    on_cpu=lambda *inputs, **params: _as_planned(*inputs, **params, cpu=True),
     plainly=_masked,
 )

@@ -23,7 +23,7 @@ MIN_WORK_ON_ACCELERATOR = 4e9
 # Cheap starts take few large chunks, for steps in which many envs end. Costly ones waste less.
 FEWEST_CHUNKS, MOST_CHUNKS, WORK_FOR_A_CHUNK = 8, 64, 125
 USUAL_CHUNKS = 32
-# Fewer rows leave a CPU's vectors half empty, unless they have this much work between them.
+# A CPU's vectors want this many rows, or a power of two beyond, unless fewer have this much work.
 LANES, FULL_WORK = 16, 500_000
 
 
@@ -42,7 +42,7 @@ class StartPlan(NamedTuple):
             # A start that weighs little beside a step takes few rows, which compile sooner.
             lanes = min(LANES, FULL_WORK / work) if 2 * work > self.step_work else 1
             rows = math.ceil(max(batch.size / count, pass_work / (work + self.step_work), lanes))
-            return min(1 << (rows - 1).bit_length(), batch.size)  # A power of two.
+            return min(rows if 2 * rows < LANES else 1 << (rows - 1).bit_length(), batch.size)
         is_lazy = self.is_forced or total > MIN_WORK_ON_ACCELERATOR
         return math.ceil(batch.size / USUAL_CHUNKS) if is_lazy else 0
 
