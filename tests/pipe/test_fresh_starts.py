@@ -255,7 +255,7 @@ def test_outer_vmaps_share_the_chunks():
     started.clear()
     jax.vmap(env.step, (0, 0, None))(keys, states, jnp.zeros((32, 2)))
     jax.effects_barrier()
-    assert len(started) == 8  # One chunk, and not one for each of the four batches.
+    assert len(started) == 5  # One chunk, and not one for each of the four batches.
 
 
 @pytest.mark.every_jax
