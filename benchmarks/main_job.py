@@ -38,12 +38,14 @@ VARIANT_TARGETS = {
     ("cartpole-4", "delay"): {"cpu": 1.25},
     ("cartpole-4", "rollout"): {"cpu": 1.2, "gpu": 1.6},
 }
+# On a CPU a ring that cost nothing would give 1.13 under a convolution, and less under DQN's three.
+CPU_TARGETS = {"mlp": 1.25, "conv": 1.05, "conv-last": 1.05, "gru": 1.25, "dqn": 1.0}
 UNDER_NETWORKS = {
     f"{source}-{network}": Job(
-        make_task, 4, stack_axis(network), {"tpu": None, "gpu": 2.0, "cpu": 1.25}, network
+        make_task, 4, stack_axis(network), {"tpu": None, "gpu": 2.0, "cpu": target}, network
     )
     for source, make_task in {"pixels": tasks.rendered, "drawn": tasks.drawn}.items()
-    for network in ("mlp", "conv", "conv-last", "gru", "dqn")
+    for network, target in CPU_TARGETS.items()
 }
 
 
