@@ -145,14 +145,9 @@ def axis(name: str, value: int, rank: int, shape: tuple[int, ...]) -> int:
     return value % rank
 
 
-def detached(leaf: Any) -> Any:
-    """JAX reads a NumPy array after the call has returned, when a loop may have refilled it."""
-    return leaf.copy() if type(leaf) is np.ndarray else leaf
-
-
 def flags(name: str, value: Any, shape: tuple[int, ...] | None = None) -> jax.Array:
     """Bools, from bools or from zeros and ones."""
-    array = jnp.asarray(detached(value))
+    array = as_array(value)
     if shape is not None and array.shape != shape:
         fix = f"one flag per env, shape {shape}" if shape else "one flag, and jax.vmap for a batch"
         raise ValueError(f"{name} has shape {array.shape}. Pass {fix}.")
@@ -163,11 +158,10 @@ def flags(name: str, value: Any, shape: tuple[int, ...] | None = None) -> jax.Ar
 
 def key(value: Any) -> jax.Array:
     """One typed key, from a typed or a legacy one."""
-    dtype, shape = getattr(value, "dtype", None), getattr(value, "shape", None)
-    if dtype == np.uint32 and np.ndim(value) == 1:
-        return jax.random.wrap_key_data(value)
-    if is_key(value) and shape == ():
+    if (shape := getattr(value, "shape", None)) == () and is_key(value):
         return value
+    if (dtype := getattr(value, "dtype", None)) == np.uint32 and np.ndim(value) == 1:
+        return jax.random.wrap_key_data(as_array(value))
     shown = f"key has shape {shape} and dtype {dtype}" if shape else f"key={value!r}"
     raise TypeError(
         f"{shown}, which is not one random key. Pass jax.random.key(seed); a vectorised env "

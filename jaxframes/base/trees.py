@@ -31,12 +31,17 @@ def is_number_list(value: object) -> bool:
     )
 
 
+def detached(leaf: Any) -> Any:
+    """JAX reads a NumPy array after the call has returned, when a loop may have refilled it."""
+    return leaf.copy() if type(leaf) is np.ndarray else leaf
+
+
 def as_array(value: Any, dtype: Any = None) -> jax.Array:
     """An array without a weak type, which would make a jitted step trace twice."""
     is_strong = isinstance(value, jax.Array) and not jax.typeof(value).weak_type
     if is_strong and (dtype is None or dtype == value.dtype):
         return value
-    array = jnp.asarray(value)
+    array = jnp.asarray(detached(value))
     is_wide = isinstance(value, np.ndarray | np.integer) and value.dtype != array.dtype
     if is_wide and value.dtype.kind in "iu" and np.any(value.astype(array.dtype) != value):
         raise ValueError(

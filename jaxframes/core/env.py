@@ -9,10 +9,9 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
-from jaxframes.base.checks import detached
 from jaxframes.base.configs import plain
 from jaxframes.base.module import Module
-from jaxframes.base.trees import PyTree
+from jaxframes.base.trees import PyTree, detached
 from jaxframes.core.specs import conform, describe, shapes_of
 from jaxframes.core.timestep import TimeStep
 

@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 from jaxframes.base import checks
 from jaxframes.base.precision import as_float
 from jaxframes.base.static import fingerprint
-from jaxframes.base.trees import Numbers, PyTree, as_array, leaf_name
+from jaxframes.base.trees import Numbers, PyTree, as_array, detached, leaf_name
 
 
 def numpy_for(*values: Any) -> ModuleType:
@@ -279,7 +279,7 @@ def conform(name: str, value: PyTree, spec: PyTree, batch: tuple[int, ...] = ())
     paths, structure = jax.tree.flatten_with_path(spec)
     try:
         given = structure.flatten_up_to(value)
-        arrays = [jnp.asarray(checks.detached(leaf)) for leaf in given]
+        arrays = [jnp.asarray(detached(leaf)) for leaf in given]
     except (ValueError, TypeError) as error:
         raise ValueError(
             f"{name} has the structure {jax.tree.structure(value)}. Pass {describe(spec)}."

@@ -15,7 +15,6 @@ from jaxframes.internals import jaxprs
 
 Arrays = list[jax.Array]
 WORD = 32  # Flags that are counted at once.
-# Beside a start this long, more scatters cost little, and nothing in a step where no env ends.
 MANY_OPERATIONS = 1000
 
 
@@ -90,11 +89,10 @@ def _shared_results(batch: Batched, operands: Arrays) -> dict[int, jax.Array]:
 
     A select of those fuses with its neighbours, where a scatter would be two more kernels.
     """
+    if batch.jaxpr.effects or len(jaxprs.primitives_in(batch.jaxpr)) > MANY_OPERATIONS:
+        return {}  # A print would run once more, and a long start hardly notices its scatters.
     differ = jaxprs.follows_from(batch.jaxpr, batch.varies)
     places = [i for i, varies in enumerate(differ) if not varies]
-    is_long = len(jaxprs.primitives_in(batch.jaxpr)) > MANY_OPERATIONS
-    if is_long or batch.jaxpr.effects or not places:  # Its prints would run once more.
-        return {}
     needed, used = jaxprs.pruned(batch.jaxpr, [not varies for varies in differ])
     pairs = itertools.compress(zip(operands, batch.axes, strict=True), used)
     firsts = (x[(0,) * sum(has)] for x, has in pairs)

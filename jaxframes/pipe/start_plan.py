@@ -38,6 +38,8 @@ class StartPlan(NamedTuple):
         pass_work = PASS_WORK + work_in(batch.jaxpr) - work
         total = batch.size * work if work > MIN_GAIN * self.step_work else 0
         if on_cpu and total > 2 * pass_work:
+            if "ffi_call" in primitives_in(batch.jaxpr):  # Warp takes as long for one env as all.
+                return batch.size
             count = min(max(work / WORK_FOR_A_CHUNK, FEWEST_CHUNKS), MOST_CHUNKS)
             # A start that weighs little beside a step takes few rows, which compile sooner.
             lanes = min(LANES, FULL_WORK / work) if 2 * work > self.step_work else 1

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxframes.base.module import Module
-from jaxframes.base.trees import PyTree, Tree, indexed, repeated
+from jaxframes.base.trees import PyTree, Tree, detached, indexed, repeated
 from jaxframes.core.env import batch_shape
 from jaxframes.core.specs import conform, describe, shapes_of
 from jaxframes.core.timestep import RAW, RAW_FINAL, RAW_REWARD, TimeStep, map_observations
@@ -47,7 +47,8 @@ class Intake(Module):
             raise TypeError(f"timestep is a {type(timestep).__name__}. Pass the env's TimeStep.")
         timestep = self.raw.before(timestep)
         conform("timestep.observation", timestep.observation, self.observation, self.batch)
-        return timestep._replace(info={k: x for k, x in timestep.info.items() if k in INFO})
+        info = {name: x for name, x in timestep.info.items() if name in INFO}
+        return jax.tree.map(detached, timestep._replace(info=info))
 
     def one_step(self, timestep: TimeStep, *rest: PyTree) -> tuple[Any, ...]:
         """Checked arguments with frames for observations, and leaves `[1, envs, ...]`."""

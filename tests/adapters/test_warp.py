@@ -4,6 +4,7 @@ Warp builds kernels for each model, so the tests that run something share a few.
 """
 
 import functools
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ from flax import serialization
 from jax.sharding import Mesh
 
 import jaxframes as jf
+from jaxframes.pipe import fresh_starts
 from tests.envs import KEY, fails_when_run, roll, same
 from tests.export.test_brax import old_jax_function  # noqa: F401 (a fixture)
 from tests.sweeps import EXHAUSTIVE, sweep
@@ -189,6 +191,15 @@ def test_a_users_own_env_skips_and_resets_under_another_vmap(sizes):
     env = Ball(**sizes).pipe(*layers).vectorize(3)
     run = jax.vmap(lambda key: jf.rollout(env, idle, key, 7)[1], out_axes=1)
     assert_falls_as_in_mujoco(jax.jit(run)(jax.random.split(KEY, 2)), num_substeps=2)
+
+
+def test_a_lazy_reset_calls_warp_once_however_many_envs_end():
+    env = Ball().pipe(jf.TimeLimit(2), jf.AutoReset()).vectorize(64)
+    state, action = jax.eval_shape(env.init, KEY)[0], np.zeros((64, *env.action_spec.shape), "f")
+    rows = fresh_starts.for_flagged_rows
+    with mock.patch.object(fresh_starts, "for_flagged_rows", wraps=rows) as spy:
+        jax.jit(env.step).lower(KEY, state, action)
+    assert spy.call_args.kwargs["chunk"] == 64
 
 
 def test_each_env_has_its_own_model_and_device():

@@ -152,6 +152,26 @@ def test_a_dataclass_can_be_an_env():
     same(play(Drift(2, 0.5).pipe(jf.FrameStack(2)), [0]).observation[0], [[0, 0], [0.5, 0.5]])
 
 
+def aligned(shape, dtype):
+    """JAX shares the memory of such an array."""
+    spare = np.zeros(4096, dtype)
+    return spare[-spare.ctypes.data % 64 // spare.itemsize :][: np.prod(shape)].reshape(shape)
+
+
+@pytest.mark.every_jax
+def test_a_loop_may_refill_the_timesteps_that_it_adds_to_replay():
+    env, observation = Dice((2,)).pipe(jf.AutoReset()).vectorize(64), aligned((64, 2), np.float32)
+    state, start = env.init(KEY)
+    replay, step = jf.Replay(env, 2**22), env.step(KEY, state, observation)[1]
+    buffer = replay.init(start)
+    for t in range(1, 6):  # Each add copies the large buffer, so the loop runs ahead of them.
+        observation[:], goes_on = t, np.zeros(64, bool)
+        ends = dict.fromkeys(("first", "terminated", "truncated"), goes_on)
+        buffer = replay.add(buffer, observation, step._replace(observation=observation, **ends))
+    batch = replay.sample(buffer, KEY, 256)
+    same(batch.next_observation, batch.action)
+
+
 @pytest.mark.every_jax
 @pytest.mark.parametrize("some", [False, True])
 def test_a_loop_may_refill_its_numpy_actions_and_masks(some):
@@ -159,10 +179,6 @@ def test_a_loop_may_refill_its_numpy_actions_and_masks(some):
         def step(self, key, state, action):
             wait = jax.lax.fori_loop(0, 20_000, lambda _, x: jnp.sin(x), action)
             return state, jf.TimeStep.transition(action + 0 * wait, 0.0)
-
-    def aligned(shape, dtype):  # JAX shares the memory of such an array.
-        spare = np.zeros(4096, dtype)
-        return spare[-spare.ctypes.data % 64 // spare.itemsize :][: np.prod(shape)].reshape(shape)
 
     env, seen = Slow((2,)).vectorize(64), []
     (state, last), action, mask = env.init(KEY), aligned((64, 2), np.float32), aligned(64, bool)
