@@ -1,5 +1,7 @@
 """Recorded episodes in, as Minari or anyone else keeps them."""
 
+import functools
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -7,11 +9,14 @@ import jax
 import numpy as np
 
 from jaxframes.adapters.gymnasium_spaces import space_tree, to_spec
-from jaxframes.adapters.recorded_arrays import MASKS, read, read_flags, read_infos
-from jaxframes.adapters.recorded_rows import Episodes, Run, recording
+from jaxframes.adapters.recorded_arrays import MASKS, read, read_infos, read_steps
+from jaxframes.adapters.recorded_rows import Episodes, LastRow, Run, recording
 from jaxframes.base.trees import PyTree, leaf_name
 from jaxframes.core.env import Env
 from jaxframes.data.episodes import EPISODE_FIELDS
+
+# Other formats' names for these fields, whose values a default would drop.
+OTHER_NAMES = {"rewards": "rew|^r$", "terminations": "term|done", "truncations": "trunc|timeout"}
 
 
 class Episode(NamedTuple):
@@ -22,25 +27,31 @@ class Episode(NamedTuple):
 
 
 def from_episodes(
-    episodes: Iterable[Any], *, observation_spec: PyTree = None, action_spec: PyTree = None
+    episodes: Iterable[Any],
+    *,
+    observation_spec: PyTree = None,
+    action_spec: PyTree = None,
+    last_row: LastRow = None,
 ) -> Env:
     """An env made of a dataset's episodes, for `play_back`, `Replay.fill` and `Controller`.
 
-    An episode is a mapping or an object with `observations`, `actions`, `rewards`, `terminations`,
-    `truncations` and perhaps `infos`. Each is an array along time, a dict or a tuple of those, or a
-    list of steps. All are copied, and kept on the device. An episode whose flags are all false is
-    truncated at its end, unless it is the last, which stays open.
+    An episode is a mapping or an object with `observations` and `actions`, and perhaps `rewards`,
+    `terminations`, `truncations` and `infos`. Each is an array along time, a dict or a tuple of
+    those, or a list of steps. All are copied, and kept on the device. An episode with no flag is
+    truncated at its end, but a last one whose flags are given as false stays open.
 
     There is one more observation than steps. Without that one, a terminated episode's last
-    successor repeats the frame, and in any other the last row serves as the final observation.
-    Numeric `infos`, for each step or each observation, reach `timestep.info`, and
-    `infos["action_mask"]` is each observation's mask.
+    successor repeats the frame. Numeric `infos`, for each step or each observation, reach
+    `timestep.info`, and `infos["action_mask"]` is each observation's mask.
 
     Args:
         episodes: A Minari dataset, or any iterable of episodes.
         observation_spec: By default a Minari dataset's, and otherwise without bounds.
         action_spec: Likewise. But integers from 0 up are `Discrete`, as far as the largest
             recorded one, so pass it if the data may lack the last choice.
+        last_row: What the last row is, in an episode that has no final observation and does not
+            terminate: only that "observation", or a "step" whose successor repeats the frame. By
+            default it is the observation, and a reward in it is refused.
 
     Returns:
         A single env. By itself it starts a random episode, and ignores its actions.
@@ -50,35 +61,42 @@ def from_episodes(
             names that episode.
 
     >>> episode = {"observations": [0.0, 1.0, 2.0], "actions": [1, 0], "rewards": [0, 1]}
-    >>> episode |= {"terminations": [0, 1], "truncations": [0, 0]}
     >>> jf.from_episodes([episode]).action_spec
     Discrete(2)
     """
-    if isinstance(episodes, Mapping) or hasattr(episodes, "rewards"):
+    if isinstance(episodes, Mapping) or hasattr(episodes, "actions"):
         raise TypeError(
             f"episodes is one {type(episodes).__name__}. Pass a list of episodes, such as "
             "[episode] or list(file.values()). Give flat arrays of many episodes to from_steps, "
             "which splits them by their terminals and timeouts."
         )
     specs = {"observation": observation_spec, "action": action_spec}
+    joined = _joined([_read(i, _fields(i, x), specs) for i, x in enumerate(episodes)])
     for name, spec in specs.items():
         if spec is None and (space := getattr(episodes, f"{name}_space", None)) is not None:
             specs[name] = jax.tree.map(to_spec, space_tree(space))
-    return recording(_joined([_read(i, x) for i, x in enumerate(episodes)]), *specs.values())
+    return recording(joined, specs["observation"], specs["action"], last_row)
 
 
-def _read(i: int, episode: Any) -> Episode:
-    def field(name: str) -> Any:
-        return episode.get(name) if isinstance(episode, Mapping) else getattr(episode, name, None)
+def _fields(i: int, episode: Any) -> dict[str, Any]:
+    is_mapping = hasattr(episode, "keys")
+    get = episode.get if is_mapping else functools.partial(getattr, episode)
+    given = {name: get(name, None) for name in (*EPISODE_FIELDS, "infos")}
+    others = [x for x in map(str, episode if is_mapping else dir(episode)) if x not in given]
+    for name in (name for name in EPISODE_FIELDS if given[name] is None):
+        alike = [x for x in others if re.search(OTHER_NAMES.get(name, name[:3]), x)]
+        if alike or name not in OTHER_NAMES:
+            fix = f"Pass its {alike[0]!r} under that name" if alike else "Give it that field"
+            raise ValueError(f"Episode {i} has no {name!r}. {fix}.")
+    return given
 
-    fields = {}
-    for name in EPISODE_FIELDS:
-        if (value := field(name)) is None:
-            raise ValueError(f"Episode {i} has no {name!r}. Give it all of {list(EPISODE_FIELDS)}.")
-        label, is_flag = f"Episode {i}'s {name}", name in EPISODE_FIELDS[3:]
-        fields[name] = read_flags(label, value) if is_flag else read(label, value, copy=True)
-    if not (steps := len(fields["terminations"])):
-        raise ValueError(f"Episode {i}'s terminations are of no steps. Leave that episode out.")
+
+def _read(i: int, given: dict[str, Any], specs: dict[str, PyTree]) -> Episode:
+    owner = f"Episode {i}'s "
+    seen = read(f"{owner}observations", given["observations"], specs["observation"], copy=True)
+    fields = {"observations": seen} | read_steps(owner, given, specs["action"], copy=True)
+    steps = len(jax.tree.leaves(fields["actions"])[0])
+    fields["truncations"][-1:] |= given["terminations"] is given["truncations"] is None
     for name, tree in fields.items():
         _require_lengths(i, name, tree, steps, name == "observations")
         if name in EPISODE_FIELDS[3:] and tree[:-1].any():
@@ -86,8 +104,7 @@ def _read(i: int, episode: Any) -> Episode:
                 f"Episode {i}'s {name} end it at step {tree.argmax()}, but it has {steps} steps. "
                 "Split it there, or clear the flags that only mark a success."
             )
-    infos = {} if field("infos") is None else field("infos")
-    infos = read_infos(f"Episode {i}'s infos", infos, copy=True)
+    infos = read_infos(f"{owner}infos", given["infos"], copy=True)
     masks, finals = (infos.pop(name, None) for name in MASKS)
     _require_lengths(i, "infos['action_mask']", masks, steps, True)
     if masks is not None and finals is not None:
@@ -110,7 +127,7 @@ def _require_lengths(i: int, field: str, tree: PyTree, steps: int, may_have_fina
                 fix = "A tuple holds the parts of each step, so pass a list if these are the steps."
             raise ValueError(
                 f"Episode {i}'s {leaf_name(field, path)} have the shape {x.shape}, but its "
-                f"terminations have length {steps}, which calls for a length of "
+                f"actions have length {steps}, which calls for a length of "
                 f"{' or '.join(map(str, sorted(allowed)))}. {fix}"
             )
         allowed = {len(x)}

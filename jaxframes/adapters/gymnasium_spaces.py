@@ -28,8 +28,8 @@ def to_spec(space: Any) -> Box | Discrete:
         return Discrete(2, space.shape, space.dtype)
     if not isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         raise TypeError(
-            f"vector_env has the space {space}, which is no array of a fixed shape. Wrap each env "
-            "to turn it into a Box, a Discrete, or a Dict or Tuple of those."
+            f"The space {space} is no array of a fixed shape. Leave it out, or wrap each env to "
+            "turn it into a Box, a Discrete, or a Dict or Tuple of those."
         )
     counts: Any = space.n if isinstance(space, spaces.Discrete) else space.nvec
     if np.any(space.start):

@@ -1,15 +1,18 @@
 """Lays out episodes that were read as a recording's rows, in the dtypes of their specs."""
 
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxframes.adapters.recorded_arrays import with_parts
 from jaxframes.base import checks
+from jaxframes.base.stored import require_resolved
 from jaxframes.base.trees import PyTree, indexed, leaf_name
 from jaxframes.core.specs import Box, Discrete, Spec, describe
 from jaxframes.data.recording import Recording, Rows, first_rows
+
+LastRow = Literal["observation", "step"] | None
 
 
 class Run(NamedTuple):
@@ -34,12 +37,18 @@ class Episodes(NamedTuple):
     last_is_open: bool
 
 
-def recording(episodes: Episodes, observation_spec: PyTree, action_spec: PyTree) -> Recording:
+def recording(
+    episodes: Episodes, observation_spec: PyTree, action_spec: PyTree, last_row: LastRow
+) -> Recording:
     terminated, truncated = episodes.steps.values[2:]
     counts, lasts = episodes.steps.counts, np.cumsum(episodes.steps.counts) - 1
     terminates, is_cut = terminated[lasts], truncated[lasts]
-    # With no final observation, only a termination keeps its last step.
-    lengths = counts - ((episodes.observations.counts == counts) & ~terminates)
+    lacks_successor = (episodes.observations.counts == counts) & ~terminates
+    if last_row is None:
+        _require_no_reward(episodes.steps.values[1], lasts, lacks_successor)
+    elif checks.choice("last_row", last_row, ("observation", "step")) == "step":
+        lacks_successor[:] = False
+    lengths = counts - lacks_successor
     closed = slice(-1 if episodes.last_is_open else None)
     is_cut[closed] |= ~terminates[closed]
     numbers = np.flatnonzero(lengths)
@@ -64,6 +73,7 @@ def recording(episodes: Episodes, observation_spec: PyTree, action_spec: PyTree)
         *laid_out(episodes.steps, for_steps=True),
     )
     rows = rows._replace(
+        reward=np.zeros(len(times), np.float32) if rows.reward is None else rows.reward,
         action=with_parts(rows.action, action_spec),
         action_mask=jax.tree.map(lambda x: x != 0, laid_out(episodes.masks)),
         info=laid_out(episodes.infos, for_steps=not episodes.infos_have_starts),
@@ -76,12 +86,14 @@ def recording(episodes: Episodes, observation_spec: PyTree, action_spec: PyTree)
     def fitted(name: str, spec: PyTree, values: PyTree) -> PyTree:
         def fit(path: Any, leaf: Spec, x: np.ndarray) -> np.ndarray:
             held, fits = _cast(x, leaf)
-            if (bad := ~fits & ((times > 0) | (name == "observations"))).any():
+            if (bad := ~fits & (is_real := (times > 0) | (name == "observations"))).any():
                 raise ValueError(
                     f"Episode {episode[bad.argmax()]} has {x[bad][0]} in its "
                     f"{leaf_name(name, path)}, which {leaf} cannot hold. Pass a spec that can, "
                     "scale it, leave it out, or turn on jax_enable_x64."
                 )
+            if x.dtype != held.dtype == np.float32:
+                require_resolved(leaf_name(name, path), x[is_real])
             return held
 
         return jax.tree.map_with_path(fit, spec, values)
@@ -100,6 +112,16 @@ def recording(episodes: Episodes, observation_spec: PyTree, action_spec: PyTree)
     )
     lacks_masks = rows.action_mask is not None and bool(is_unknown.any())
     return Recording(rows, lengths, observation_spec, action_spec, lacks_masks)
+
+
+def _require_no_reward(rewards: PyTree, lasts: np.ndarray, is_dropped: np.ndarray) -> None:
+    for x in jax.tree.leaves(rewards):
+        for i in np.flatnonzero(x[lasts].reshape(len(lasts), -1).any(axis=1) & is_dropped):
+            raise ValueError(
+                f"Episode {i} has the reward {x[lasts[i]]} in its last row, and no successor of "
+                "that. Pass last_row='step' to keep the step, or last_row='observation' to drop "
+                "it. If the episode ended for good, mark that in terminations."
+            )
 
 
 def _cast(x: np.ndarray, spec: Spec) -> tuple[np.ndarray, np.ndarray]:
@@ -135,7 +157,9 @@ def _require_masks_fit(masks: PyTree, spec: PyTree) -> None:
 def _spec(name: str, given: PyTree, rows: PyTree) -> PyTree:
     def inferred(x: np.ndarray) -> Spec:
         if name == "action" and x.dtype.kind in "iu" and 0 <= x.min() <= x.max() < 2**31 - 1:
-            return Discrete(int(x.max()) + 1, x.shape[1:], x.dtype)
+            spec = Discrete(int(x.max()) + 1, x.shape[1:], x.dtype)
+            spec.is_guess = len(np.unique(x)) < spec.n
+            return spec
         return Box(shape=x.shape[1:], dtype=x.dtype)
 
     if given is None:

@@ -6,8 +6,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxframes.adapters.recorded_arrays import MASKS, read, read_flags, read_infos
-from jaxframes.adapters.recorded_rows import Episodes, Run, recording
+from jaxframes.adapters.recorded_arrays import MASKS, read, read_infos, read_steps
+from jaxframes.adapters.recorded_rows import Episodes, LastRow, Run, recording
+from jaxframes.base.stored import converted
 from jaxframes.base.trees import PyTree, leaf_name
 from jaxframes.core.env import Env
 
@@ -24,12 +25,12 @@ def from_steps(
     infos: Mapping[str, Any] | None = None,
     observation_spec: PyTree = None,
     action_spec: PyTree = None,
+    last_row: LastRow = None,
 ) -> Env:
     """An env made of an offline dataset's flat arrays, as D4RL, OGBench and LeRobot keep them.
 
     It is `from_episodes` for arrays with one row for each step. Flags or `episode_index` mark the
-    episodes. Without `next_observations`, a terminated episode's last successor repeats the frame,
-    and in any other the last row serves as the final observation. The arrays are copied.
+    episodes. Without `next_observations`, they have no final observations. The arrays are copied.
 
     Args:
         observations: What each step was taken from.
@@ -44,6 +45,7 @@ def from_steps(
             observation, and "final_action_mask" that of its `next_observations`.
         observation_spec: As for `from_episodes`.
         action_spec: Likewise.
+        last_row: Likewise.
 
     Returns:
         A single env, for `play_back`, `Replay.fill` and `Controller`.
@@ -60,16 +62,16 @@ def from_steps(
         raise ValueError(
             "Nothing marks where episodes end. Pass terminations, truncations or episode_index."
         )
-    given = {"observations": observations, "actions": actions, "rewards": rewards}
-    given |= {"next_observations": next_observations}
-    fields = {name: read(name, x, copy=False) for name, x in given.items() if x is not None}
+    seen = read("observations", observations, observation_spec, copy=False)
+    successors = read("next_observations", next_observations, observation_spec, copy=False)
     flags = {"terminations": terminations, "truncations": truncations}
-    fields |= {name: read_flags(name, x) for name, x in flags.items() if x is not None}
-    fields["infos"] = read_infos("infos", {} if infos is None else infos, copy=False)
-    fields["episode_index"] = None if episode_index is None else np.asarray(episode_index)
-    size = _num_rows(fields)
-    ends = [fields.get(name, np.zeros(size, bool)) for name in flags]
-    lasts = _last_rows(dict(zip(flags, ends, strict=True)), fields["episode_index"])
+    given = {"actions": actions, "rewards": rewards} | flags
+    steps = read_steps("", given, action_spec, copy=False)
+    entries = read_infos("infos", infos, copy=False)
+    labels = None if episode_index is None else converted(episode_index)
+    others = {"next_observations": successors, "infos": entries, "episode_index": labels}
+    _require_same_rows(seen, steps | others)
+    lasts = _last_rows({name: steps[name] for name in flags}, labels)
     counts = np.diff(lasts, prepend=-1)
 
     def with_finals(values: PyTree, successors: PyTree) -> Run:
@@ -78,20 +80,18 @@ def from_steps(
         pairs = values, successors
         return Run(jax.tree.map(lambda x, y: _inserted(x, y, lasts), *pairs), counts + 1)
 
-    seen, successors = fields["observations"], fields.get("next_observations")
     if successors is not None:
         _require_successors(seen, successors, lasts)
-    masks = [fields["infos"].pop(name, None) for name in MASKS]
-    steps = fields["actions"], fields.get("rewards", np.zeros(size, np.float32)), *ends
+    masks = [entries.pop(name, None) for name in MASKS]
     episodes = Episodes(
         with_finals(seen, successors),
-        Run(steps, counts),
+        Run(tuple(steps.values()), counts),
         with_finals(*masks),
-        Run(fields["infos"], counts),
+        Run(entries, counts),
         infos_have_starts=False,
         last_is_open=episode_index is None,
     )
-    return recording(episodes, observation_spec, action_spec)
+    return recording(episodes, observation_spec, action_spec, last_row)
 
 
 def _inserted(values: np.ndarray, successors: np.ndarray, lasts: np.ndarray) -> np.ndarray:
@@ -99,11 +99,9 @@ def _inserted(values: np.ndarray, successors: np.ndarray, lasts: np.ndarray) -> 
     return np.insert(wide, lasts + 1, successors[lasts], axis=0)
 
 
-def _num_rows(fields: dict[str, PyTree]) -> int:
-    size = len(next(iter(jax.tree.leaves(fields.get("observations"))), ()))
-    if not size or "actions" not in fields:
-        raise ValueError("observations or actions has no rows. Pass at least one step.")
-    for name, tree in fields.items():
+def _require_same_rows(seen: PyTree, others: dict[str, PyTree]) -> None:
+    size = len(next(iter(jax.tree.leaves(seen)), ()))
+    for name, tree in ({"observations": seen} | others).items():
         for path, x in jax.tree.leaves_with_path(tree):
             if (length := len(x) if x.ndim else 0) != size:
                 raise ValueError(
@@ -111,7 +109,6 @@ def _num_rows(fields: dict[str, PyTree]) -> int:
                     f"one of them lacks row {min(length, size)}. Give each array one row for "
                     "each step."
                 )
-    return size
 
 
 def _last_rows(flags: dict[str, np.ndarray], labels: np.ndarray | None) -> np.ndarray:
@@ -120,7 +117,7 @@ def _last_rows(flags: dict[str, np.ndarray], labels: np.ndarray | None) -> np.nd
     if labels.size != len(labels):
         raise ValueError(f"episode_index has shape {labels.shape}. Give one label for each step.")
     labels = labels.ravel()
-    if (is_nan := labels != labels).any():
+    if (is_nan := (labels != labels) | (labels == np.array(None))).any():
         raise ValueError(f"episode_index is NaN in row {is_nan.argmax()}. Label every row.")
     is_last = np.append(labels[1:] != labels[:-1], True)
     firsts = np.flatnonzero(np.roll(is_last, 1))

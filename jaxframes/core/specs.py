@@ -142,6 +142,8 @@ class Discrete(Spec):
     (True, False)
     """
 
+    is_guess = False  # Whether it comes from recorded integers with gaps, which may be amounts.
+
     def __init__(self, n: Any, shape: Sequence[int] = (), dtype: Any = np.int32) -> None:
         distinct = [n] if checks.is_traced(n) or np.ndim(n) == 0 else np.unique(n)
         most = max((checks.count("n", count) for count in distinct), default=0)

@@ -15,6 +15,7 @@ from jaxframes.base.keys import key_for_final
 from jaxframes.base.meshes import split_as
 from jaxframes.base.module import Module, honour_overrides
 from jaxframes.base.static import Static
+from jaxframes.base.stored import read, require_resolved
 from jaxframes.base.trees import Numbers, Path, PyTree, as_arrays, leaf_name, new_containers, select
 from jaxframes.base.unroll import scan_unrolled_on_gpu
 from jaxframes.core.env import State
@@ -134,7 +135,7 @@ class StreamTransform(Module, Generic[State]):
         Returns:
             The outputs, whose leaves begin with the shape of `first`.
         """
-        return self._on_stored(first, time_axis, xs, as_arrays(next_xs))
+        return self._on_stored(first, time_axis, xs, as_arrays(read("next_xs", next_xs)))
 
     def _on_stored(self, first: Numbers, time_axis: int, xs: PyTree, *next_xs: PyTree) -> PyTree:
         if self.stochastic:
@@ -239,13 +240,14 @@ def _offline(
 
 
 def check_stored(xs: PyTree, first: Numbers, time_axis: int) -> tuple[PyTree, jax.Array, int]:
-    xs, first = as_arrays(xs), checks.flags("first", first)
+    xs, first = read("xs", xs), checks.flags("first", read("first", first))
     time_axis = checks.integer("time_axis", time_axis)
     time_axis = checks.axis("time_axis", time_axis, first.ndim, first.shape)
     require_leading("xs", xs, "first", first.shape)
     if first.shape[time_axis] == 0:
         raise ValueError(f"first has shape {first.shape}, with no steps. Pass at least one.")
-    return xs, first, time_axis
+    require_resolved("xs", xs, first.ndim, time_axis)
+    return as_arrays(xs), first, time_axis
 
 
 def require_leading(name: str, xs: PyTree, flags: str, lead: tuple[int, ...]) -> None:

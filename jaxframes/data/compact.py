@@ -12,7 +12,7 @@ from jaxframes.base.checks import is_at_hand
 from jaxframes.base.meshes import split_as, whole
 from jaxframes.base.module import Module
 from jaxframes.base.platforms import tpu_or
-from jaxframes.base.trees import PyTree, by_path, get_entry, set_entry
+from jaxframes.base.trees import PyTree, by_path, get_entry, repeated, set_entry
 from jaxframes.core.timestep import TimeStep
 from jaxframes.data.stacked_leaves import StackedLeaf, rebuild_all, rings, stacked_leaves
 from jaxframes.pipe.pipe import Pipe
@@ -167,16 +167,11 @@ def _back(ring: History, lags: Any) -> jax.Array:
     return read(ring)
 
 
-def no_rows(row: PyTree) -> PyTree:
-    """On the host, since jax 0.9 cannot make an empty array that a mesh splits."""
-    return jax.tree.map(lambda _: np.empty(0), row)
-
-
 class FrameRecorder:
     """Takes from each step of a rollout what `CompactObservations` needs."""
 
-    def __init__(self, pipe: Pipe, state: PipeState) -> None:
-        self.pipe, self.leaves = pipe, stacked_leaves(pipe, state)
+    def __init__(self, pipe: Pipe, state: PipeState, num_steps: int) -> None:
+        self.pipe, self.leaves, self.num_steps = pipe, stacked_leaves(pipe, state), num_steps
 
     def row(self, state: PipeState, timestep: TimeStep) -> tuple[PyTree, jax.Array, jax.Array]:
         """The observation with one frame for each stack, its age, and whether it is new."""
@@ -188,14 +183,22 @@ class FrameRecorder:
             age = jnp.maximum(age, ring.age[..., 0] if leaf.members else ring.age)
         return frames, age, timestep.valid | (timestep.first & (self.pipe.reset_mode is not None))
 
-    def earlier_rows(self, state: PipeState, timestep: TimeStep) -> Any:
-        """The rows that go before a rollout's own: what its first stacks reach back to."""
-        frames, *others = no_rows(self.row(state, timestep))
+    def unwritten(self, state: PipeState, timestep: TimeStep) -> Any:
+        """Room for each step's row, after the frames that the first stacks reach back to."""
+        frames, *others = repeated(self.row(state, timestep), self.num_steps)
         ring_at = rings(self.pipe, state)
-        for leaf in self.leaves:
+        for leaf in (leaf for leaf in self.leaves if span(leaf.stack) > 1):
             ring, lags = ring_at[leaf.path], jnp.arange(span(leaf.stack) - 1, 0, -1, jnp.int32)
-            frames = set_entry(frames, leaf.path, jnp.moveaxis(_back(ring, lags), ring.age.ndim, 0))
+            earlier = jnp.moveaxis(_back(ring, lags), ring.age.ndim, 0)
+            joined = jnp.concatenate([earlier, get_entry(frames, leaf.path)])
+            frames = set_entry(frames, leaf.path, joined)
         return frames, *others
+
+    def written(self, rows: Any, state: PipeState, timestep: TimeStep, t: jax.Array) -> Any:
+        """In place, since joining a scan's record to the earlier frames would hold it twice."""
+        row, size = self.row(state, timestep), self.num_steps
+        write = jax.lax.dynamic_update_index_in_dim
+        return jax.tree.map(lambda xs, x: write(xs, x, len(xs) - size + t, 0), rows, row)
 
     def observations(self, rows: Any) -> CompactObservations:
         frames, age, is_new = rows

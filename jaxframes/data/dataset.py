@@ -1,7 +1,7 @@
 """Tools for a stored dataset that is too large to transform all at once."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
@@ -14,11 +14,12 @@ from jaxframes.base.compiled import compiled
 from jaxframes.base.meshes import split_as
 from jaxframes.base.module import sharing_programs
 from jaxframes.base.static import Static
+from jaxframes.base.stored import read, require_resolved
 from jaxframes.base.tracing import scan
-from jaxframes.base.trees import Numbers, PyTree, Tree, as_arrays, indexed, is_number_list
+from jaxframes.base.trees import Numbers, PyTree, Tree, as_arrays, indexed, leaf_name
 from jaxframes.core.specs import Box
 from jaxframes.core.statistics import Pool, is_learning
-from jaxframes.core.stream import StreamTransform, reach_of, require_leading
+from jaxframes.core.stream import StreamTransform, check_stored, reach_of, require_leading
 from jaxframes.pipe.containers import Chain
 from jaxframes.streams.normalize import Normalizer
 
@@ -61,8 +62,8 @@ def offline_at(
 ) -> PyTree:
     """What `transform.offline` gives at `indices`, without working out the rest.
 
-    It reads only the values that those outputs depend on. Outside `jit`, NumPy arrays stay on the
-    host, so they may be memory-mapped, or h5py's.
+    It reads only the values that those outputs depend on. Outside `jit`, the data stays on the
+    host, so it may be memory-mapped, or h5py's or zarr's.
 
     Args:
         transform: Windows, such as a stack or a delay, and streams without memory.
@@ -107,8 +108,9 @@ def offline_at(
 def windows_at(
     xs: PyTree, first: Numbers, time_axis: int, num_steps: int, indices: Any
 ) -> tuple[PyTree, jax.Array]:
-    """`future_window` at `indices`, with each window's last value as its padding."""
+    """`future_window` at `indices` or at all, with each window's last value as its padding."""
     xp, xs, first, axis = _opened(xs, first, time_axis, indices)
+    indices = xp.arange(math.prod(first.shape)).reshape(first.shape) if indices is None else indices
     shape, chosen = _coordinates(xp, indices, first.shape)
     now, ahead = chosen[axis][:, None], xp.arange(num_steps, dtype=chosen[axis].dtype)[None]
 
@@ -119,7 +121,7 @@ def windows_at(
     is_beyond = starts | (now + ahead >= first.shape[axis])
     padded = xp.cumsum(is_beyond & (ahead > 0), axis=1) > 0
     left = (~padded).sum(axis=1, keepdims=True, dtype=ahead.dtype) - 1
-    both = _read(xp, xs, places(now + xp.minimum(ahead, left))), jnp.asarray(padded)
+    both = _read(xp, xs, places(now + xp.minimum(ahead, left)), 1), jnp.asarray(padded)
     return jax.tree.map(lambda x: x.reshape(shape + x.shape[1:]), both)
 
 
@@ -128,22 +130,26 @@ def _opened(
 ) -> tuple[ModuleType, PyTree, Any, int]:
     """The array library, and the three checked. Unless something is traced, it is NumPy."""
     xp = jnp if checks.is_traced(xs, first, *others) else np
-    is_on_disk = xp is np and hasattr(first, "chunks")  # As h5py's and Zarr's arrays are.
-    flags: Any = first if is_on_disk else xp.asarray(first)
+    flags = read("first", first, lazily=xp is np)
+    flags = xp.asarray(flags) if isinstance(flags, np.ndarray | jax.Array | tuple) else flags
     axis = checks.axis("time_axis", checks.integer("time_axis", time_axis), flags.ndim, flags.shape)
-    return xp, _stored("xs", xs, flags.shape), flags, axis
+    whole = check_stored(xs, flags, axis)[0] if xp is jnp else _stored("xs", xs, flags.shape)
+    return xp, whole, flags, axis
 
 
 @jax.ensure_compile_time_eval()  # So that NumPy can read the flags, also within a caller's jit.
 def _starts(xp: ModuleType, first: Any, places: Sequence[Any]) -> Any:
-    read = _gathered if xp is jnp else _read_on_host
-    return xp.asarray(checks.flags("first", read(first, places)))
+    take = _gathered if xp is jnp else _read_on_host
+    return xp.asarray(checks.flags("first", take(first, places)))
 
 
-def _read(xp: ModuleType, xs: PyTree, places: Sequence[Any]) -> PyTree:
+def _read(xp: ModuleType, xs: PyTree, places: Sequence[Any], time_axis: int = 0) -> PyTree:
+    """The values at `places`, which have two axes."""
     if xp is jnp:
         return _gathered(xs, places)
-    return as_arrays(jax.tree.map(lambda x: _read_on_host(x, places), xs))
+    values = jax.tree.map(lambda x: _read_on_host(x, places), xs)
+    require_resolved("xs", values, 2, time_axis)
+    return as_arrays(values)
 
 
 def _gathered(xs: Tree, places: Sequence[Any]) -> Tree:
@@ -189,7 +195,7 @@ def fit_statistics(normalizer: Normalizer, xs: PyTree, valid: Numbers | None = N
         raise nothing
 
     @jax.ensure_compile_time_eval()
-    def fit(x: Any) -> PyTree:
+    def fit(path: Any, x: Any) -> PyTree:
         shape, length = x.shape[len(flags.shape) :], flags.shape[0]
         size = min(length, max(1, CHUNK_ELEMENTS // max(math.prod(x.shape[1:]), 1)))
         statistics = as_arrays(normalizer.empty(shape, jax.dtypes.canonicalize_dtype(x.dtype)))
@@ -198,7 +204,7 @@ def fit_statistics(normalizer: Normalizer, xs: PyTree, valid: Numbers | None = N
             real = np.asarray(checks.flags("valid", np.asarray(flags[start : start + size])))
             if not len(samples := np.asarray(x[start : start + size])[real]):
                 continue
-            _require_resolved(samples)
+            require_resolved(leaf_name("xs", path), samples)
             # All of one size, so that it compiles once.
             rows, has_any = np.arange(size * math.prod(flags.shape[1:])), True
             padded = as_arrays(samples.take(rows, axis=0, mode="clip"))
@@ -210,20 +216,7 @@ def fit_statistics(normalizer: Normalizer, xs: PyTree, valid: Numbers | None = N
             raise nothing
         return statistics
 
-    return jax.tree.map(fit, _stored("xs", xs, flags.shape, "valid"))
-
-
-def _require_resolved(samples: Any) -> None:
-    """Raises for 64-bit floats whose spread is lost in the 32 bits that JAX gives them."""
-    if samples.dtype != np.float64 or jax.dtypes.canonicalize_dtype(float) == np.float64:
-        return
-    with np.errstate(all="ignore"):
-        lost, spread = ((samples - samples.astype("f")).std(0), samples.std(0))
-        if (is_lost := (lost > 0.1 * spread) & (spread > 1e-4)).any():
-            raise ValueError(
-                f"xs has float64 values near {samples[0][is_lost].ravel()[0]:.3g}, whose spread "
-                "float32 would round away. Subtract an offset first, or turn on jax_enable_x64."
-            )
+    return jax.tree.map_with_path(fit, _stored("xs", xs, flags.shape, "valid"))
 
 
 @compiled
@@ -233,13 +226,7 @@ def _updated(normalizer: Normalizer, statistics: PyTree, samples: jax.Array, rea
 
 def _stored(name: str, xs: PyTree, lead: tuple[int, ...], flags: str = "first") -> PyTree:
     """`xs` as arrays that are left where they are, each with these leading axes."""
-
-    def as_stored(x: Any) -> PyTree:
-        if isinstance(x, Mapping):  # A group of h5py's, which is no pytree.
-            return _stored(name, dict(x), ())
-        return x if hasattr(x, "shape") else np.array(x)
-
-    xs = jax.tree.map(as_stored, xs, is_leaf=is_number_list)
+    xs = read(name, xs, lazily=True)
     require_leading(name, xs, flags, lead)
     return xs
 

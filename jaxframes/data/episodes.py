@@ -52,7 +52,7 @@ def _episode(steps: dict[str, PyTree], times: np.ndarray) -> dict[str, Any]:
     if (masks := steps["action_mask"]) is not None:
         if FINAL_MASK in steps["info"]:
             infos["action_mask"] = with_final(masks, steps["info"][FINAL_MASK], last)
-        elif last + 1 < len(steps["first"]) and not steps["first"][last + 1]:
+        elif last + 1 < len(steps["first"]) and not (steps["first"] & steps["valid"])[last + 1]:
             infos["action_mask"] = with_final(masks, masks, last + 1)
         else:  # A reset replaced the final observation's.
             infos["action_mask"] = indexed(masks, times)

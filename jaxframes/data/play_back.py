@@ -79,7 +79,8 @@ def play_back(
     A pipe with no `AutoReset` gets same-step resets. No reset follows the last episode.
 
     A vectorized pipe shares the episodes among its envs, in order, which is much faster on an
-    accelerator. An env that has run out takes steps that are not `valid`.
+    accelerator. An env that has run out takes steps that are not `valid`, and that count as
+    `first`, so that no window reaches into them.
 
     Args:
         pipe: `from_episodes(...)`, with any transforms.
@@ -118,14 +119,20 @@ def play_back(
 def _played(player: "InOrder", key: jax.Array, options: Any) -> tuple[Carry, Trajectory]:
     start_key, key = jax.random.split(key)
     options = options.value | {"start": player.start(start_key), "pass_state": True}
-    return rollout(player.pipe, lambda *x: player.action(x[-1]), key, player.num_steps, **options)
+    end, steps = rollout(
+        player.pipe, lambda *x: player.action(x[-1]), key, player.num_steps, **options
+    )
+    if steps.first is None or not steps.batched:
+        return end, steps
+    is_idle = jnp.arange(player.num_steps)[:, None] >= player.counts[None]
+    return end, steps._replace(first=steps.first | is_idle)
 
 
 class InOrder(Module):
     """A pipe over a recording, made to go through it in order.
 
     Attributes:
-        num_steps: How many the env with the most takes.
+        counts: How many steps each env takes, and `num_steps` the most.
         firsts: The first row of each env's share, and `lasts` its last.
     """
 
@@ -142,7 +149,8 @@ class InOrder(Module):
         cuts, rows = _shares(self.lengths, pipe.num_envs or 1), first_rows(self.lengths)
         firsts, lasts = rows[cuts[:-1]], rows[cuts[1:]] - 1
         resets = np.diff(cuts) * (pipe.reset_mode == "same_step")
-        self.num_steps = int(np.max(lasts - firsts - np.maximum(resets - 1, 0)))
+        self.counts = lasts - firsts - np.maximum(resets - 1, 0)
+        self.num_steps = int(self.counts.max())
         self.firsts, self.lasts = (x.reshape(batch_shape(pipe)) for x in (firsts, lasts))
         self.pipe = with_plain_reset(pipe)._replace(env=given.env._replace(stays_open=True))
         self.has_own_reset = pipe is given

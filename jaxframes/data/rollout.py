@@ -9,14 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxframes.base import checks
-from jaxframes.base.platforms import tpu_or
 from jaxframes.base.tracing import scan
-from jaxframes.base.trees import PyTree, as_arrays, new_containers
+from jaxframes.base.trees import PyTree, new_containers
 from jaxframes.base.unroll import scan_unrolled_on_gpu
 from jaxframes.core.env import Env, as_pipe, batch_shape
 from jaxframes.core.policy import Policy, checked_output, random_policy
 from jaxframes.core.timestep import RAW, TimeStep, map_nested
-from jaxframes.data.compact import FrameRecorder, no_rows
+from jaxframes.data.compact import FrameRecorder
 from jaxframes.data.env_states import recorded_states, reporting_states
 from jaxframes.data.flatten_substeps import partial_records
 from jaxframes.data.progress import progress_bar
@@ -123,8 +122,10 @@ def rollout(
         timestep = map_nested(without_state, carry.timestep)
         return Carry(state if isinstance(env, Pipe) else state.env, timestep, carry.policy_state)
 
-    def step(carry: Carry, key: jax.Array, t: jax.Array) -> tuple[Carry, dict[str, Any]]:
+    def step(loop: tuple[Carry, PyTree], now: Any) -> tuple[Any, dict[str, Any]]:
+        (carry, rows), (key, t) = loop, now
         state, before, policy_state = carry
+        rows = recorder and recorder.written(rows, state, before, t)
         if show:
             show(t + 1)
         policy_key, env_key = jax.random.split(key)
@@ -144,6 +145,7 @@ def rollout(
         )
         fields = {
             **after._asdict(),
+            "observation": None if recorder else before.observation,
             "first": before.first,
             "action_mask": before.action_mask,
             "action": action,
@@ -154,19 +156,14 @@ def rollout(
             "raw_observation": before.info.get(RAW),
         }
         policy_state = policy_state if new_state is None else new_state
-        kept = {name: fields[name] for name in names - {"observation"}}
-        return Carry(state, after, policy_state), kept
+        return (Carry(state, after, policy_state), rows), {name: fields[name] for name in names}
 
-    def observe(carry: Carry) -> PyTree:
-        if "observation" not in names:
-            return None
-        return recorder.row(*carry[:2]) if recorder else carry.timestep.observation
-
-    recorder = FrameRecorder(pipe, carry.state) if compact and "observation" in names else None
-    earlier = recorder.earlier_rows(*carry[:2]) if recorder else no_rows(observe(carry))
-    keys = jax.random.split(key, num_steps)
-    end, fields, seen = _scan_and_observe(step, observe, carry, keys, earlier, _loop(unroll, carry))
-    fields["observation"] = recorder.observations(seen) if recorder else seen
+    is_compact = compact and "observation" in names
+    recorder = FrameRecorder(pipe, carry.state, num_steps) if is_compact else None
+    inputs = jax.random.split(key, num_steps), jnp.arange(num_steps, dtype=jnp.uint32)
+    rows = recorder and recorder.unwritten(*carry[:2])
+    (end, rows), fields = _loop(unroll, carry)(step, (carry, rows), inputs)
+    fields |= {"observation": recorder.observations(rows)} if recorder else {}
     steps = Trajectory(batched=bool(pipe.num_envs), partial=partial_records(pipe), **fields)
     return as_given(end), steps
 
@@ -176,50 +173,6 @@ def _loop(unroll: int | None, start: Carry) -> Callable[..., Any]:
         return functools.partial(scan, unroll=unroll)
     is_small = sum(map(np.size, jax.tree.leaves(start[:2]))) <= MAX_UNROLLED_ELEMENTS
     return functools.partial(scan_unrolled_on_gpu, most=UNROLL_ON_GPU) if is_small else scan
-
-
-def _scan_and_observe(
-    step: Callable[..., Any],
-    observe: Callable[[Carry], PyTree],
-    start: Carry,
-    keys: jax.Array,
-    earlier: PyTree,
-    loop_over: Callable[..., Any],
-) -> tuple[Carry, PyTree, PyTree]:
-    """`lax.scan`, and also `observe(carry)` from before each step, after the rows `earlier`.
-
-    It is recorded in two ways, and XLA drops the one that the platform does not use. A TPU lays
-    out a plain record of the carry best. Elsewhere XLA would copy each carried stack twice to keep
-    it from being overwritten, so it is written as soon as it is made, into the next step's row.
-    """
-
-    def write(rows: PyTree, values: PyTree, t: int | jax.Array) -> PyTree:
-        return jax.tree.map(
-            lambda a, x, before: jax.lax.dynamic_update_index_in_dim(a, x, len(before) + t, 0),
-            rows,
-            values,
-            earlier,
-        )
-
-    def body(loop: Any, inputs: Any) -> tuple[Any, PyTree]:
-        carry, fields = step(loop[0], inputs[0], inputs[2])
-        return (carry, write(loop[1], observe(carry), inputs[1])), (fields, observe(loop[0]))
-
-    def blank_rows(before: jax.Array, x: jax.Array) -> jax.Array:
-        zeros = jax.lax.broadcast(jnp.zeros_like(x), (len(before) + len(keys),))
-        return jax.lax.dynamic_update_slice_in_dim(zeros, before, 0, 0) if len(before) else zeros
-
-    def joined(before: jax.Array, x: jax.Array) -> jax.Array:
-        return jnp.concatenate([before, x]) if len(before) else x
-
-    opening = as_arrays(observe(start))
-    rows = jax.tree.map(blank_rows, earlier, opening)
-    # The last step's wraps around to the first row, which is then put right.
-    times = jnp.arange(len(keys), dtype=jnp.uint32)
-    inputs = keys, jnp.roll(times, -1), times
-    (end, rows), (fields, carried) = loop_over(body, (start, rows), inputs)
-    carried = jax.tree.map(joined, earlier, carried)
-    return end, fields, tpu_or(lambda: carried, lambda: write(rows, opening, 0))
 
 
 def _checked_start(start: Any) -> Any:

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxframes.base import checks
-from jaxframes.base.meshes import split_as
 from jaxframes.base.module import Module
+from jaxframes.base.stored import read
 from jaxframes.base.trees import Numbers, Path, PyTree, select
 from jaxframes.core.env import ResetMode
 from jaxframes.core.stream import check_stored
@@ -15,7 +15,6 @@ from jaxframes.core.timestep import FLAGS
 from jaxframes.data.compact import CompactObservations
 from jaxframes.data.dataset import windows_at
 from jaxframes.data.episodes import episodes_of
-from jaxframes.streams.time_axis import running_max, take_along_time
 from jaxframes.streams.window import Padding, padding_value
 
 FIELDS: tuple[str, ...] = ("observation", "first", "action_mask", "action", "extras", "reward")
@@ -158,7 +157,7 @@ def first_from_done(
     [True, False, True, False]
     """
     shift = 1 + (checks.choice("mode", mode, ("same_step", "next_step")) == "next_step")
-    _, done, time_axis = check_stored((), checks.flags("done", done), time_axis)
+    _, done, time_axis = check_stored((), checks.flags("done", read("done", done)), time_axis)
     time = jax.lax.broadcasted_iota(jnp.int32, done.shape, time_axis)
     return (time == 0) | (jnp.roll(done, shift, time_axis) & (time >= shift))
 
@@ -176,7 +175,8 @@ def future_window(
 
     Args:
         xs: The values. Every leaf's shape begins with that of `first`.
-        first: Where episodes start, with a time axis and any batch axes.
+        first: Where episodes start, with a time axis and any batch axes. For a rollout with steps
+            that are not `valid`, pass `first | ~valid`.
         num_steps: The window's length, on a new axis after those of `first`.
         time_axis: The axis of `first` that is time.
         padding: Past the end: "repeat" (the last value), "zeros" or a number.
@@ -191,24 +191,8 @@ def future_window(
     ([[1, 2], [2, 2], [7, 7]], [[False, False], [False, True], [False, True]])
     """
     num_steps = checks.count("num_steps", num_steps, high=checks.MAX_WINDOW)
-    if indices is None:
-        xs, flags, axis = check_stored(xs, first, time_axis)
-        windows, padded = split_as(
-            flags, lambda x, at: _all_windows(x, at, axis, num_steps), xs, flags
-        )
-    else:
-        windows, padded = windows_at(xs, first, time_axis, num_steps, indices)
+    windows, padded = windows_at(xs, first, time_axis, num_steps, indices)
     fill = padding_value(padding)
     if fill is not None:
         windows = select(padded, checks.fill_like("padding", fill, windows), windows)
     return windows, padded
-
-
-def _all_windows(
-    xs: PyTree, first: jax.Array, time_axis: int, num_steps: int
-) -> tuple[PyTree, jax.Array]:
-    time, end = jax.lax.broadcasted_iota(jnp.int32, first.shape, time_axis), first.shape[time_axis]
-    lasts = jnp.where(jnp.roll(first, -1, time_axis), time, end - 1)
-    left = (-running_max(-lasts, time_axis, reverse=True) - time)[..., None]
-    ahead = jax.lax.broadcasted_iota(jnp.int32, (*first.shape, num_steps), first.ndim)
-    return take_along_time(xs, jnp.minimum(ahead, left), time_axis, range(num_steps)), ahead > left

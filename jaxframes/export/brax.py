@@ -116,11 +116,6 @@ class BraxExport:
         self.action_size = pipe.action_spec.low.size
 
     @property
-    def source(self) -> Pipe:
-        """The pipe that it exports."""
-        return self._pipe
-
-    @property
     def unwrapped(self) -> "BraxExport":
         return self
 
@@ -206,7 +201,7 @@ class BraxExport:
         """
         if not isinstance(env, BraxExport):
             raise TypeError(f"env={env!r} is no export. Pass eval_env=jf.to_brax(...) too.")
-        pipe, limit = env.source, TimeLimit(episode_length)
+        pipe, limit = env._pipe, TimeLimit(episode_length)  # noqa: SLF001
         if action_repeat == 1:
             pipe = with_reset(before_reset(pipe, limit))
         else:

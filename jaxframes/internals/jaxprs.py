@@ -95,17 +95,6 @@ def has_unseen_memory(equation: Equation) -> bool:
     return has_ref or equation.primitive.name == "io_callback"
 
 
-def follows_from(jaxpr: Jaxpr, inputs: Sequence[bool]) -> list[bool]:
-    """For each result of a jaxpr without effects, whether it may depend on a flagged input."""
-
-    def rule(equation: Equation, flags: list[bool]) -> list[bool]:
-        if any(flags) and equation.primitive.name in CALLS:
-            return follows_from(inner_jaxprs(equation)[0], flags)
-        return [any(flags)] * len(equation.outvars)
-
-    return walk(jaxpr, inputs, rule, lambda _: False)
-
-
 def scan_parts(scan: Equation, inputs: list[Value]) -> tuple[list[Value], ...]:
     """Splits a scan's inputs into its constants, its carry, and those that it runs along."""
     # JAX's versions describe the carry differently. What is scanned over has one more axis.

@@ -11,7 +11,7 @@ from jaxframes.data.trajectory import FIELDS, Trajectory
 from jaxframes.replay.columns import AT_THE_END
 from jaxframes.replay.observations import Observations
 from jaxframes.replay.samplers import Draws
-from jaxframes.replay.store import Row, View, at, in_slots, wrapped
+from jaxframes.replay.store import Row, View, at, wrapped
 
 ADDED = (*AT_THE_END, "index", "probability")
 
@@ -52,7 +52,7 @@ def rebuild(
     joined = is_joined(view, env, wrapped(draws.slot[:, None] + ahead, view.length))
     last = joined.sum(axis=1, keepdims=True, dtype=jnp.int32) - 1
     slots = wrapped(draws.slot[:, None] + jnp.minimum(ahead, last), view.length)
-    rows, columns = view.row(env, slots), in_slots(view.state.columns, slots, env)
+    rows, columns = view.row(env, slots), at(view.state.columns, slots, env)
     valid = rows.listed & joined
     moved = rows.has_successor.astype(jnp.int32)
     held = rows._replace(frame=view.wrapped(rows.frame + moved), age=rows.age + moved)

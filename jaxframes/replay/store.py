@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxframes.base.platforms import by_platform
 from jaxframes.base.trees import PyTree, Tree
 from jaxframes.replay.priorities import Priorities
 
@@ -111,7 +110,7 @@ class View:
         return wrapped(place, self.num_frames)
 
     def row(self, env: jax.Array, slot: jax.Array) -> Row:
-        return Row.unpacked(in_slots(self.state.rows, slot, env))
+        return Row.unpacked(at(self.state.rows, slot, env))
 
     def rows_back(self, count: int) -> Row:
         """Each env's row from `count` adds ago. One that was never written is not listed."""
@@ -156,27 +155,9 @@ class View:
         return env, (number + ahead) % self.length, (index >= 0) & (age < self.length)
 
 
-def in_slots(rings: Tree, slot: jax.Array, env: jax.Array) -> Tree:
-    """Reads rings `[time, envs]`. Flattened as in `at`, a sharded one would be sent whole."""
-    return jax.tree.map(lambda ring: ring.at[slot, env].get(**CLIPPED), rings)
-
-
-def at(rings: Tree, env: jax.Array, place: jax.Array) -> Tree:
-    """Reads rings `[envs, places]`."""
-
-    def by_pair(ring: jax.Array) -> jax.Array:
-        return ring.at[env, place].get(**CLIPPED)
-
-    def by_row(ring: jax.Array) -> jax.Array:
-        if ring.shape[0] * ring.shape[1] > MAX_INDEX:
-            return by_pair(ring)
-        row = env.astype(jnp.uint32) * jnp.uint32(ring.shape[1]) + place.astype(jnp.uint32)
-        # Or a CPU works it out again for each element that it reads.
-        row = jax.lax.optimization_barrier(row) if ring.ndim > 2 else row
-        return jax.lax.collapse(ring, 0, 2).at[row].get(**CLIPPED)
-
-    flat, paired = (functools.partial(jax.tree.map, way, rings) for way in (by_row, by_pair))
-    return by_platform(cpu=flat, gpu=paired, tpu=paired)
+def at(rings: Tree, *index: jax.Array) -> Tree:
+    """Reads rings by their first two axes. Flattened, a sharded ring would be sent whole."""
+    return jax.tree.map(lambda ring: ring.at[index].get(**CLIPPED), rings)
 
 
 def wrapped(place: jax.Array, size: int | jax.Array) -> jax.Array:

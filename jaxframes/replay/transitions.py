@@ -12,7 +12,7 @@ from jaxframes.base.trees import PyTree, align, for_summing
 from jaxframes.replay.columns import AT_THE_END
 from jaxframes.replay.observations import Observations
 from jaxframes.replay.samplers import Draws
-from jaxframes.replay.store import SLOTS, Row, at, in_slots
+from jaxframes.replay.store import SLOTS, Row, at
 
 
 class Transitions(NamedTuple):
@@ -98,7 +98,7 @@ def rebuild(
         return jnp.where(align(found, terms[:, 0]), terms.sum(axis=1), jnp.nan).astype(stored.dtype)
 
     columns = dict(view.state.columns)
-    rewards = in_slots(columns.pop("reward"), slots, env[:, None])
+    rewards = at(columns.pop("reward"), slots, env[:, None])
     left = jnp.asarray(discount, jnp.float32) ** (length.astype(jnp.float32) if most > 1 else 1)
     return Transitions(
         observation=observations.before(env, row),
@@ -111,7 +111,7 @@ def rebuild(
         index=jnp.where(found, view.index(env, draws.slot), -1),
         probability=draws.probability,
         **{
-            name: in_slots(column, last_slot if name in AT_THE_END else draws.slot, env)
+            name: at(column, last_slot if name in AT_THE_END else draws.slot, env)
             for name, column in columns.items()
         },
     )

@@ -13,18 +13,14 @@ from jaxframes.streams import slots
 MAX_SHIFTS = 32
 
 
-def running_max(x: jax.Array, axis: int, reverse: bool = False) -> jax.Array:
-    """`lax.cummax`, which a TPU takes many seconds to compile."""
-    return tpu_or(
-        lambda: jax.lax.associative_scan(jnp.maximum, x, reverse, axis),
-        lambda: jax.lax.cummax(x, axis, reverse),
-    )
-
-
 def episode_age(first: jax.Array, time_axis: int) -> jax.Array:
     """Steps since the latest start. The first stored step counts as one."""
     time = jax.lax.broadcasted_iota(jnp.int32, first.shape, time_axis)
-    return time - running_max(jnp.where(first, time, 0), time_axis)
+    starts = jnp.where(first, time, 0)
+    return time - tpu_or(  # A TPU takes many seconds to compile `cummax`.
+        lambda: jax.lax.associative_scan(jnp.maximum, starts, axis=time_axis),
+        lambda: jax.lax.cummax(starts, time_axis),
+    )
 
 
 def take_along_time(xs: Tree, offsets: jax.Array, time_axis: int, span: range) -> Tree:

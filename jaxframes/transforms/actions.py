@@ -198,6 +198,11 @@ class PreviousAction(StepTransform[None]):
     @staticmethod
     def _encoded_spec(env: Env) -> PyTree:
         def encode(spec: Spec) -> Spec:
+            if isinstance(spec, Discrete) and spec.is_guess:
+                raise ValueError(
+                    f"The recorded actions may be amounts, or {spec.n} or more choices. Pass "
+                    "action_spec= with the data: a Box, or a Discrete for one-hot values."
+                )
             if isinstance(spec, Discrete):
                 return one_hot_spec(spec)
             # Policies do act outside their bounds, so promise none.

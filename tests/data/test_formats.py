@@ -1,25 +1,25 @@
 """The manual's recipe for each format, on a small file in its layout, against a plain loop."""
 
+import itertools
+import json
+import re
+
 import jax
 import numpy as np
 import pytest
 
 import jaxframes as jf
+from tests.data.episodes import CAMERA, EPISODES, LEROBOT, picture
 from tests.envs import KEY, same
 from tests.test_docs import ROOT, blocks
 
 pytestmark = pytest.mark.integration
-# Each episode's observations, actions and rewards, and whether it terminates.
-RNG = np.random.default_rng(0)
-EPISODES = [
-    (RNG.random((n + 1, 2), np.float32), RNG.random((n, 2), np.float32), RNG.random(n), ends)
-    for n, ends in [(4, True), (6, False), (1, True), (2, False)] * 3
-]
 
 
 def recipe(name):
-    (block,) = (x for x in blocks(ROOT / "docs/storage.md") if f"def {name}(" in x)
-    exec(block.partition("\nstacks, ")[0], names := {"jf": jf, "np": np})
+    page, names = blocks(ROOT / "docs/storage.md"), {"jf": jf, "np": np}
+    for block in (x for x in page if f"def {name}(" in x or "def lerobot(" in x):
+        exec(block.partition("\nstacks, ")[0], names)
     return names[name]
 
 
@@ -31,26 +31,40 @@ def last(n, flag=True):
     return (np.arange(n) == n - 1) & flag
 
 
-def without_finals():
-    """Only a termination keeps its last step."""
-    return [
-        (np.vstack([x[:-1], x[-2]]), a, r, True) if ends else (x[:-1], a[:-1], r[:-1], False)
-        for x, a, r, ends in EPISODES
-    ]
+def without_finals(episodes=EPISODES):
+    """Each last step's successor repeats its frame."""
+    return [(np.vstack([x[:-1], x[-2]]), *rest) for x, *rest in episodes]
 
 
-def d4rl(folder, with_successors):
+def all_truncated(episodes=EPISODES):
+    return [(*x[:3], False) for x in episodes]
+
+
+def d4rl(folder, variant):
     import h5py
 
+    episodes = EPISODES
+    if variant == "no timeouts":  # Then only the limit truncates.
+        episodes = [x for x in EPISODES if x[3] or len(x[1]) == 6]
     with h5py.File(path := folder / "data.hdf5", "w") as file:
-        file["observations"] = file["infos/qpos"] = joined(lambda x, *_: x[:-1])
-        file["actions"], file["rewards"] = joined(lambda *x: x[1]), joined(lambda *x: x[2])
-        file["terminals"] = joined(lambda _, a, __, ends: last(len(a), ends))
-        file["timeouts"] = joined(lambda _, a, __, ends: last(len(a), not ends))
+
+        def write(name, part):
+            file[name] = np.concatenate([part(*episode) for episode in episodes])
+
+        write("observations", lambda x, *_: x[:-1])
+        write("infos" if variant == "infos are one array" else "infos/qpos", lambda x, *_: x[:-1])
+        write("actions", lambda *x: x[1])
+        columns = (-1, 1) if variant == "columns" else -1
+        write("rewards", lambda *x: x[2].reshape(columns))
+        write("terminals", lambda _, a, __, ends: 1.0 * last(len(a), ends).reshape(columns))
+        if variant != "no timeouts":
+            write("timeouts", lambda _, a, __, ends: last(len(a), not ends))
+        if variant == "successors":
+            write("next_observations", lambda x, *_: x[1:])
         file["metadata/algorithm"] = "SAC"
-        if with_successors:
-            file["next_observations"] = joined(lambda x, *_: x[1:])
-    return recipe("d4rl")(path), EPISODES if with_successors else without_finals()
+    return recipe("d4rl")(path, 6), episodes if variant == "successors" else without_finals(
+        episodes
+    )
 
 
 def padded_actions(x, actions, *_):
@@ -67,60 +81,124 @@ def ogbench(folder, _):
     return recipe("ogbench")(path), unlabelled()
 
 
-def robomimic(folder, with_successors):
+def robomimic(folder, variant):
     import h5py
 
     with h5py.File(path := folder / "demos.hdf5", "w") as file:
-        for i, (x, actions, rewards, ends) in enumerate(EPISODES):
-            demo = file.create_group(f"data/demo_{i}")
+        for i, (x, actions, rewards, ends) in enumerate(EPISODES, variant == "from 1"):
+            demo = file.create_group(f"data/demo_{i:d}")
             demo.attrs["num_samples"] = len(actions)
-            demo["obs/eef"], demo["states"] = x[:-1], x[:-1]
-            demo["actions"], demo["rewards"] = actions, rewards
-            demo["dones"] = np.full(len(actions), int(ends))
-            if with_successors:
+            demo["obs/eef"], demo["states"], demo["actions"] = x[:-1], x[:-1], actions
+            if variant != "only actions":
+                demo["rewards"], demo["dones"] = rewards, np.full(len(actions), int(ends))
+            if variant == "successors":
                 demo["next_obs/eef"] = x[1:]
         file["mask/train"] = [b"demo_0"]
-    return recipe("robomimic")(path, ["eef"]), EPISODES if with_successors else without_finals()
+    expected = unlabelled() if variant == "only actions" else EPISODES
+    env = recipe("robomimic")(path, ["eef"])
+    return env, expected if variant == "successors" else without_finals(expected)
 
 
-def lerobot(folder, _):
-    import pyarrow.parquet
+def diffusion_policy(folder, variant):
+    import zarr
 
-    def vectors(rows):
-        return pyarrow.FixedSizeListArray.from_arrays(rows.ravel(), 2)
+    root = zarr.open_group(folder / "data.zarr", zarr_format=variant)
+    ends = np.cumsum([len(x[1]) for x in EPISODES])
+    arrays = {"data/state": joined(lambda x, *_: x[:-1]), "data/action": joined(lambda *x: x[1])}
+    for name, x in (arrays | {"meta/episode_ends": ends}).items():
+        root.create_array(name, data=x, chunks=(5, *x.shape[1:]))
+    env = recipe("diffusion_policy")(zarr.open(folder / "data.zarr", mode="r"), ["state"])
+    return env, without_finals(unlabelled())
 
-    times = joined(lambda x, *_: np.arange(len(x)))
-    table = pyarrow.table(
-        {
-            "observation.state": vectors(joined(lambda x, *_: x)),
-            "action": vectors(joined(padded_actions)),
-            "timestamp": np.float32(times / 30),
-            "frame_index": times,
-            "episode_index": np.cumsum(times == 0) - 1,
-            "index": np.arange(len(times)),
-            "task_index": 0 * times,
-        }
+
+def lerobot(folder, variant):
+    return recipe("lerobot")(LEROBOT / variant), without_finals(all_truncated())
+
+
+def minari(folder, variant):
+    import minari
+    from gymnasium import spaces
+
+    buffers = [
+        minari.data_collector.EpisodeBuffer(
+            observations={"image": x, "mission": ["lift"] * len(x)},
+            actions=actions,
+            rewards=rewards,
+            terminations=last(len(actions), ends),
+            truncations=last(len(actions), not ends),
+        )
+        for x, actions, rewards, ends in EPISODES
+    ]
+    box = spaces.Box(0, 1, (2,))
+    both = {"observation_space": spaces.Dict(image=box, mission=spaces.Text(4))}
+    both["action_space"] = box
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MINARI_DATASETS_PATH", str(folder))
+        dataset = minari.create_dataset_from_buffers("a-v0", buffers, **both, data_format=variant)
+    with pytest.raises(ValueError, match=r"observations\['mission'\] hold 'lift' in row 0"):
+        jf.from_episodes(dataset)
+    (line,) = re.findall(r"for Minari with\n`(.*?)`", (ROOT / "docs/storage.md").read_text())
+    return eval(f"jf.{line}", {"jf": jf, "dataset": dataset}), EPISODES
+
+
+def rlds_rows(x, actions, rewards, ends, last_is_step):
+    fields = {"observation": x[:-1], "action": actions, "reward": np.float32(rewards)}
+    if not last_is_step:
+        fields = {"observation": x, "action": padded_actions(x, actions)}
+        fields["reward"] = np.float32([*rewards, 0 if last_is_step is None else 9])
+    size = len(fields["reward"])
+    fields["observation"] = [{"state": x, "instruction": b"lift"} for x in fields["observation"]]
+    fields |= {"is_first": last(size)[::-1], "is_last": last(size), "is_terminal": last(size, ends)}
+    return [{name: column[t] for name, column in fields.items()} for t in range(size)]
+
+
+def through_tfds(folder, episodes):
+    tfds = pytest.importorskip("tensorflow_datasets")
+    vector = tfds.features.Tensor(shape=(2,), dtype=np.float32)
+    step = dict.fromkeys(("is_first", "is_last", "is_terminal"), np.bool_)
+    step |= {"action": vector, "reward": np.float32}
+    step["observation"] = {"state": vector, "instruction": tfds.features.Text()}
+    builder = tfds.dataset_builders.store_as_tfds_dataset(
+        "episodes",
+        "1.0.0",
+        tfds.features.FeaturesDict({"steps": tfds.features.Dataset(step)}),
+        {"train": list(enumerate(episodes))},
+        data_dir=folder,
+        disable_shuffling=True,
     )
-    (chunk := folder / "data/chunk-000").mkdir(parents=True)
-    for i, rows in enumerate([table[:12], table[12:]]):
-        pyarrow.parquet.write_table(rows, chunk / f"file-{i:03d}.parquet")
-    return recipe("lerobot")(folder), unlabelled()
+    return tfds.as_numpy(builder.as_dataset("train"))
 
 
-def rlds_rows(x, actions, rewards, ends):
-    fields = {"observation": x, "action": padded_actions(x, actions)}
-    fields |= {"reward": np.float32([*rewards, 9]), "discount": np.ones(len(x), np.float32)}
-    fields |= {"is_first": last(len(x))[::-1], "is_last": last(len(x))}
-    fields["is_terminal"] = last(len(x), ends)
-    return [{name: column[t] for name, column in fields.items()} for t in range(len(x))]
+def rlds(folder, last_is_step, stored=lambda _, episodes: episodes):
+    episodes = stored(folder, [{"steps": rlds_rows(*x, last_is_step)} for x in EPISODES])
+    if last_is_step is not None:
+        with pytest.raises(ValueError, match="The last row has a reward"):
+            recipe("rlds")(episodes)
+    env = recipe("rlds")(episodes, last_is_step, lambda seen: seen["state"])
+    return env, without_finals() if last_is_step else EPISODES
 
 
-def rlds(folder, _):
-    """As `tfds.as_numpy` gives them. Reading its files takes TensorFlow."""
-    return recipe("rlds")({"steps": iter(rlds_rows(*x))} for x in EPISODES), EPISODES
+def rlds_files(folder, last_is_step):
+    return rlds(folder, last_is_step, through_tfds)
 
 
-def check(env, episodes):
+def check_steps(env, episodes):
+    steps = jf.play_back(env)[1]
+    rows = [
+        (actions[np.minimum(t + np.arange(3), len(actions) - 1)], t + np.arange(3) >= len(actions))
+        for _, actions, *_ in episodes
+        for t in range(len(actions))
+    ]
+    same(
+        jf.future_window(steps.action, steps.first, 3),
+        tuple(map(np.array, zip(*rows, strict=True))),
+    )
+    same(steps.reward.sum(), sum(x[2].sum() for x in episodes), 1e-6)
+    same(steps.terminated, np.concatenate([last(len(x[1]), x[3]) for x in episodes]))
+    same(steps.truncated, np.concatenate([last(len(x[1]), not x[3]) for x in episodes]))
+
+
+def check_draws(env, episodes):
     expected = {}
     for seen, actions, rewards, ends in episodes:
         stacks = [np.stack([seen[max(t - 1, 0)], seen[t]]) for t in range(len(seen))]
@@ -138,16 +216,58 @@ def check(env, episodes):
     same((batch.observation, batch.reward, batch.next_observation, batch.discount), rows, 1e-6)
 
 
-@pytest.mark.parametrize(
-    ("write", "with_successors"),
-    [
-        *((x, True) for x in (d4rl, ogbench, robomimic, lerobot, rlds)),
-        (d4rl, False),
-        (robomimic, False),
-    ],
-)
-def test_stacks_and_returns(write, with_successors, tmp_path):
-    check(*write(tmp_path, with_successors))
+VARIANTS = {
+    d4rl: ["successors", "plain", "no timeouts", "infos are one array", "columns"],
+    ogbench: [None],
+    robomimic: ["successors", "from 1", "only actions"],
+    diffusion_policy: [2, 3],
+    lerobot: ["image", "video"],
+    minari: ["hdf5", "arrow"],
+    rlds: [None, True, False],
+    rlds_files: [None, True],
+}
+
+
+@pytest.mark.parametrize(("write", "variant"), [(a, b) for a in VARIANTS for b in VARIANTS[a]])
+def test_rewards_endings_chunks_and_returns(write, variant, tmp_path):
+    check_steps(*(both := write(tmp_path, variant)))
+    if variant == VARIANTS[write][0]:
+        check_draws(*both)
+
+
+@pytest.mark.parametrize(("kind", "tolerance"), [("image", 0), ("video", 4)])
+def test_lerobots_camera_task_and_statistics(kind, tolerance):
+    steps = jf.play_back(recipe("lerobot_with_camera")(LEROBOT / kind, CAMERA))[1]
+    seen, states = jax.device_get(steps.observation), joined(lambda x, *_: x[:-1])
+    assert abs(seen["camera"] - np.array([*map(picture, states)], int)).max() <= tolerance
+    same(seen["task"], joined(lambda _, a, __, ends: np.full(len(a), not ends)))
+    same(steps.info["success"], joined(lambda _, a, __, ends: last(len(a), ends)))
+    own = json.loads((LEROBOT / kind / "meta/stats.json").read_text())["observation.state"]
+    same(seen["state"], (states - own["mean"]) / (np.array(own["std"]) + 1e-8), 1e-5)
+
+
+def test_cloning_with_the_previous_action_and_a_joint_that_never_moves(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    setup, *_, learner, cloning = itertools.takewhile(
+        lambda x: "np.quantile" not in x, blocks(ROOT / "docs/storage.md")
+    )
+    exec(setup + learner, names := {})
+    pairs = [np.c_[5 + x["actions"], np.full(50, 0.25)] for x in names["episodes"]]
+    episodes = [x | {"actions": a} for x, a in zip(names["episodes"], pairs, strict=True)]
+    names |= {"episodes": episodes, "recorded": jf.from_episodes(episodes)}
+    names["steps"] = jf.play_back(names["recorded"])[1]
+    changes = {
+        "seeing = ": "seeing = jf.PreviousAction(concatenate=True), ",
+        "mlp(4)": "mlp(8)",
+        "[..., None]\n": ".reshape(-1, 4, 2)\n",
+        "[:, None]": ".reshape(4, 2)",
+    }
+    for old, new in changes.items():
+        assert old in cloning
+        cloning = cloning.replace(old, new)
+    exec(cloning.rpartition("assert")[0], names)
+    errors = abs(names["commands"] - pairs[0]).mean(0)
+    assert errors[0] < 0.3 * names["spread"][0] and errors[1] < 1e-6
 
 
 @pytest.mark.parametrize("kind", ["memory-mapped", "HDF5"])

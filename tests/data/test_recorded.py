@@ -290,16 +290,18 @@ def filling(capacity, **options):
 ERRORS = {
     "holds no episodes": lambda: jf.from_episodes([]),
     "Pass a list of episodes": lambda: jf.from_episodes(THREE[0]),
-    "Episode 1 has no 'rewards'": reading(episode(0, 2, rewards=None)),
-    r"Episode 1's actions have the shape \(1,\)": reading(episode(0, 2, actions=[0])),
+    "Episode 1 has steps of the shapes.*but episode 0 has.*rewards": reading(
+        episode(0, 2, rewards=None)
+    ),
+    r"Episode 1's rewards have the shape \(1,\)": reading(episode(0, 2, rewards=[0])),
     "Episode 1's observations .* a length of 2 or 3": reading(episode(0, 2, observations=[0])),
     "Episode 1's truncations end it at step 0": reading(episode(0, 2, truncations=[1, 0])),
     "Episode 1's terminations are .*0 or 1": reading(episode(0, 2, terminations=[0, 2])),
     "Episode 1 has steps of the shapes": reading(episode(0, 1, observations=[[0], [1]])),
-    "Episode 1's observations differ from step to step": reading(
+    "Episode 1's observations differ from row to row": reading(
         episode(0, 1, observations=[[0], [1, 2]])
     ),
-    "Episode 1's actions differ from step to step": reading(
+    "Episode 1's actions differ from step to step: row 1": reading(
         episode(0, 2, actions=[{"a": 0}, {"a": 1, "b": 2}])
     ),
     "pass a list if these are the steps": reading(episode(0, 2, observations=(np.ones(2),) * 3)),

@@ -19,6 +19,7 @@ def played(env):
 
 def test_only_a_termination_keeps_a_last_row_that_has_no_successor():
     flags = {"terminations": TERMINALS, "truncations": 1.0 * TIMEOUTS[:, None]}
+    flags["last_row"] = "observation"
     steps = played(jf.from_steps(SEEN, ACTIONS, rewards=SEEN, infos={"t": SEEN}, **flags))
     same((steps.observation, steps.reward, steps.info["t"]), ([0, 1, 2, 3, 6, 7],) * 3)
     same(steps.next_observation, [1, 2, 2, 4, 7, 8])
@@ -26,7 +27,52 @@ def test_only_a_termination_keeps_a_last_row_that_has_no_successor():
     fields = SEEN, ACTIONS, SEEN, TERMINALS, TIMEOUTS, SEEN
     parts = zip(*(np.split(x, [3, 5, 6]) for x in fields), strict=True)
     episodes = [dict(zip(episode(0, 1), x, strict=False)) | {"infos": {"t": x[5]}} for x in parts]
-    same(played(jf.from_episodes(episodes)), steps)
+    same(played(jf.from_episodes(episodes, last_row="observation")), steps)
+
+
+def test_a_last_row_is_kept_as_a_step_on_request():
+    flags = {"terminations": TERMINALS, "truncations": TIMEOUTS}
+    steps = played(jf.from_steps(SEEN, ACTIONS, rewards=SEEN[:, None], **flags, last_row="step"))
+    same((steps.observation, steps.reward, steps.action), (SEEN, SEEN, ACTIONS))
+    same(steps.next_observation, [1, 2, 2, 4, 4, 5, 7, 8, 8])
+    same((steps.terminated, steps.truncated), (TERMINALS, TIMEOUTS))
+
+
+def test_demonstrations_get_the_defaults_of_flat_arrays():
+    demonstrations = [{"observations": SEEN[at], "actions": ACTIONS[at]} for at in np.s_[:4, 4:]]
+    flat = jf.from_steps(SEEN, ACTIONS, episode_index=SEEN > 3)
+    same(played(jf.from_episodes(demonstrations)), played(flat))
+
+
+@pytest.mark.parametrize("size", [2, pytest.param(5, marks=pytest.mark.slow)])
+def test_no_chunk_reaches_into_the_steps_of_an_env_that_has_run_out(size):
+    labels = np.repeat([0, 1, 2], [2, 1, 6])
+    env = jf.from_steps(SEEN, 1 + SEEN, episode_index=labels, last_row="step").vectorize(size)
+    steps = jf.play_back(env, compact=True)[1].batch_major()
+    chunks, padded = jf.future_window(steps.action, steps.first, 3, time_axis=1)
+    ahead, lasts = SEEN[:, None] + np.arange(3), np.array([1, 2, 8])[labels, None]
+    same((chunks[steps.valid], padded[steps.valid]), (1 + np.minimum(ahead, lasts), ahead > lasts))
+    assert not steps.valid.all() and (steps.first & steps.valid).sum() == 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["same_step", "next_step"])
+def test_replay_takes_every_step_of_a_playback_with_idle_envs(mode):
+    data = [episode(10, 1, "truncations"), episode(20, 4), episode(30, 2, None)]
+    env = jf.from_episodes(data).pipe(jf.AutoReset(mode=mode), jf.FrameStack(2)).vectorize(3)
+    (carry, steps), replay = jf.play_back(env), jf.Replay(env, 99, min_episode_length=1)
+    buffer = replay.extend(replay.init(env.init(KEY)[1]), steps, carry.timestep)
+    batch = replay.sample(buffer, KEY, 300)
+    assert set(batch.observation[:, 1].tolist()) == {10, 20, 21, 22, 23, 30, 31}
+    same(batch.next_observation, np.asarray(batch.observation)[:, 1:] + np.arange(2))
+
+
+def test_servo_targets_are_not_made_one_hot():
+    given = {"observations": SEEN[:, None], "actions": 500 * np.arange(9), "truncations": TIMEOUTS}
+    with pytest.raises(ValueError, match=r"amounts, or 3501 or more choices\. Pass action_spec="):
+        jf.from_steps(**given).pipe(jf.PreviousAction())
+    env = jf.from_steps(**given, action_spec=jf.Box(0, 4095, (), int))
+    assert env.pipe(jf.PreviousAction(concatenate=True)).observation_spec.shape == (2,)
 
 
 def test_successors_keep_every_row_and_the_arrays_are_copied():
@@ -116,7 +162,16 @@ ERRORS = {
         infos={"action_mask": np.ones((9, 3))}, action_spec=jf.Discrete(2)
     ),
     r"has 1099511627776 in its infos\['clock'\]": flat(infos={"clock": [2**40] * 9}),
-    "rewards have a masked value in row 3": flat(rewards=np.ma.masked_equal(SEEN, 3)),
+    "Episode 1 has the reward 8.0 in its last row.*last_row='step'": flat(rewards=SEEN),
+    "Episode 0 has the reward 2.0 in its last row": one(
+        observations=[0, 1], terminations=[0, 0], rewards={"a": [0, 2.0]}
+    ),
+    "last_row='first' is unknown": flat(last_row="first"),
+    "episode_index is NaN in row 2": flat(episode_index=["a", "a", None, *"bbbbbb"]),
+    "has no 'rewards'. Pass its 'reward' under that name": one(rewards=None, reward=[0, 1]),
+    "has no 'terminations'. Pass its 'dones'": one(terminations=None, dones=[0, 1]),
+    "has no 'observations'. Pass its 'obs'": one(observations=None, obs=[0, 1, 2]),
+    "rewards hold masked in row 3": flat(rewards=np.ma.masked_equal(SEEN, 3)),
     "terminations are the one value True": one(terminations=True),
     "hold JPEG files": one(observations=JPEG),
     r"infos\['a'\] have the shape \(5,\)": one(infos={"a": np.zeros(5)}),

@@ -10,7 +10,6 @@ from jaxframes.deploy.onnx.comparison import runner
 from jaxframes.deploy.onnx.control import CONTROL
 from jaxframes.deploy.onnx.lowering import TABLES
 from jaxframes.deploy.onnx.model import to_model
-from jaxframes.deploy.onnx.refused import REFUSED
 from jaxframes.deploy.onnx.rewrites import REWRITES
 from jaxframes.internals.jaxprs import CALLS, INDICES, MOVES, UNCHANGED
 from tests.deploy.lowered import ALL, CASES, COLUMNS, NEWER, ROWS, drawn, indices, mismatches
@@ -31,14 +30,28 @@ def test_each_lowering_has_a_case_that_reaches_it():
         assert f"= {name}" in program or name in ("log2", "exp2"), name
 
 
-def test_each_of_jaxs_primitives_has_a_rule_or_a_stated_refusal():
+REFUSED = """
+    addupdate after_all all_gather all_to_all approx_top_k axis_index bessel_i0e bessel_i1e call
+    cholesky_update clz complex conj create_token cumlogsumexp custom_lin dce_sink digamma eig
+    eigh erf_inv eval_jaxpr fft freeze get hessenberg householder_product igamma igamma_grad_a
+    igammac imag lgamma lu_pivots_to_permutation mulhi new_ref ormqr pmax pmin polygamma
+    population_count ppermute psum psum_invariant qr ragged_all_to_all random_bits
+    random_fold_in random_gamma random_seed random_split raw_bits real reduce reduce_precision
+    reduce_window reduce_xor regularized_incomplete_beta rng_bit_generator rng_uniform
+    scatter-sub schur select_and_gather_add select_and_scatter select_and_scatter_add shift_left
+    shift_right_arithmetic shift_right_logical stage svd swap symmetric_product threefry2x32
+    tridiagonal tridiagonal_solve xla_pmap zeta
+"""
+
+
+def test_each_of_jaxs_primitives_has_a_rule_or_is_known_to_be_refused():
     modules = jax.lax, jax.lax.linalg, jax.extend.core.primitives
     found = (x for module in modules for x in vars(module).values())
     public = {x.name for x in found if isinstance(x, jax.extend.core.Primitive)}
     lowered = {*CALLS, *UNCHANGED, *MOVES, *INDICES, *CONTROL, *REWRITES}.union(*TABLES)
     constants = {"iota", "empty2"}  # They have no inputs.
-    assert len(public) > 150 and not lowered & REFUSED.keys()
-    assert public - lowered - constants - REFUSED.keys() == set()
+    assert len(public) > 150 and not lowered & {*REFUSED.split()}
+    assert public - lowered - constants - {*REFUSED.split()} == set()
 
 
 def through_a_ref(x):

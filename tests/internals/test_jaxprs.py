@@ -22,11 +22,6 @@ def test_a_walk_that_evaluates_gives_the_functions_result():
     same(tuple(results), tuple(fn(X, 4.0)))
 
 
-def test_each_result_of_a_call_is_followed_apart():
-    jaxpr, *_ = jaxprs.trace(jax.jit(lambda x, y: (x + 1, y * 2, x * y)), 1.0, 2.0)
-    assert jaxprs.follows_from(jaxpr, [True, False]) == [True, False, True]
-
-
 def test_dependence_sees_through_a_jit():
     fn = jax.jit(lambda x, y: (x + y, 2 * y)[1])
     assert not depends_on(fn, 1.0, 2.0) and depends_on(lambda y, x: fn(x, y), 2.0, 1.0)

@@ -192,6 +192,6 @@ def test_a_channels_statistics_hold_for_each_of_its_pixels():
 def test_statistics_that_would_be_lost_are_refused():
     with pytest.raises(ValueError, match="count=None"):
         Clock().pipe(jf.Normalize()).init(KEY, statistics=jf.Statistics(1.0, 4.0))
-    with pytest.raises(ValueError, match="whose spread float32 would round away"):
+    with pytest.raises(ValueError, match="whose changes float32 would round away"):
         jf.fit_statistics(jf.Normalize(), 3e8 + np.arange(4.0))
     same(jf.fit_statistics(jf.Normalize(), np.full(4, 0.1)).mean, 0.1, 1e-6)

@@ -1,5 +1,6 @@
 """Turns a JAX function of named arrays into an ONNX model."""
 
+import re
 from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
@@ -12,11 +13,15 @@ from jaxframes.deploy.onnx import linear
 from jaxframes.deploy.onnx.control import MAX_PASSES
 from jaxframes.deploy.onnx.graph import Block, Tensor
 from jaxframes.deploy.onnx.lowering import UNSUPPORTED, Lowering
-from jaxframes.deploy.onnx.refused import REFUSED
 
 # The oldest with every operator that is used, so that older runtimes can read the file.
 OPSET, IR_VERSION = 18, 8
 NEXT = "next_"  # An output with this before an input's name is that input in the next call.
+FIXES = {
+    "eigh?|qr|svd|schur": "ONNX has no such decomposition. Use solve, inv or cholesky.",
+    ".*gamma.*|bessel.*|erf_inv|zeta": "Approximate it, as by a polynomial or a table.",
+    "new_ref|get|swap|freeze": "The file has no mutable arrays. Write it with x.at[...].set.",
+}
 
 
 def onnx_module() -> ModuleType:
@@ -67,9 +72,10 @@ def to_model(
 
 
 def _refusal(layer: str, name: str, inputs: str) -> str:
-    fix = REFUSED.get(name, "Write it with other operations or dtypes, or use jax.export.")
-    if "random" in name or "key<" in inputs:
-        fix = REFUSED["random_bits"]
+    fixes = (fix for pattern, fix in FIXES.items() if re.fullmatch(pattern, name))
+    fix = next(fixes, "Write it with other operations or dtypes, or use jax.export.")
+    if re.search("random|rng|threefry", name) or "key<" in inputs:
+        fix = "The file takes no random key. To sample, give Controller a noise_shape."
     elif name == "while":
         fix = f"Give the loop a constant number of passes, below {MAX_PASSES}, as with fori_loop."
     elif name in linear.RULES:

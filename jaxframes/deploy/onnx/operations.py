@@ -20,28 +20,13 @@ from jaxframes.deploy.onnx.graph import COMPARISONS, Graph, Tensor, Value, View
 ARITHMETIC = "abs", "neg", "floor", "ceil", "add", "sub", "mul", "pow"
 FUNCTIONS = ["exp", "log", "sqrt", "erf", "sin", "cos", "tan", "asin", "acos", "atan"]
 FUNCTIONS += ["sinh", "cosh", "asinh", "acosh"]
-# The constant with which an operator changes nothing, and for some the one that decides alone.
-NEUTRAL = {"Add": 0, "Mul": 1, "And": True, "Or": False}
-DECISIVE = {"And": False, "Or": True}
 
 
 def _operands(graph: Graph, inputs: tuple[Value, ...], dtype: np.dtype) -> list[Tensor]:
     return [graph.cast(graph.broadcastable(x), dtype) for x in inputs]
 
 
-def _known_result(op: str, out: Aval, inputs: tuple[Value, ...]) -> Value | None:
-    for x, other in zip(inputs, inputs[::-1], strict=True):
-        if isinstance(x, np.ndarray) and isinstance(other, View) and other.dtype == out.dtype:
-            if op in NEUTRAL and (x == NEUTRAL[op]).all():
-                return View(np.broadcast_to(other.ids, out.shape), out.dtype)
-            if op in DECISIVE and (x == DECISIVE[op]).all():
-                return np.full(out.shape, DECISIVE[op])
-    return None
-
-
 def _arithmetic(op: str, graph: Graph, out: Aval, *inputs: Value, **_: object) -> Value:
-    if (known := _known_result(op, out, inputs)) is not None:
-        return known
     operands = [widened(graph, graph.broadcastable(x), x.dtype, out.dtype) for x in inputs]
     if op == "Mul" and operands[0] == operands[1] and not is_float(out.dtype):
         minus = graph.each("Mul", graph.each("Neg", operands[0]), operands[1])
@@ -77,8 +62,6 @@ def _not_equal(graph: Any, out: Aval, a: Value, b: Value) -> Value:
 def _bitwise(op: str, graph: Graph, out: Aval, *inputs: Value) -> Value:
     if out.dtype != bool:
         return _on_bits(f"Bitwise{op}", graph, out, *inputs)
-    if (known := _known_result(op, out, inputs)) is not None:
-        return known
     return graph.spread(graph.each(op, *map(graph.broadcastable, inputs)), out)
 
 
