@@ -61,6 +61,7 @@ nav:
       - onnx.md
       - learning.md
   - Going further:
+      - debugging.md
       - extending.md
       - architecture.md
       - performance.md

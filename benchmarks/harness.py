@@ -45,7 +45,7 @@ class Side:
     temporary_bytes: int | None = None
     work: float = 1
     check: Check | None = None  # How to compare it with the first side; None for not at all.
-    hlo: Callable[[], str] | None = None  # The optimised program, if it is JAX's.
+    hlo: Callable[[], str] | None = None  # The optimized program, if it is JAX's.
     program: Any = None  # The same, to be called with other arguments.
 
 

@@ -1,4 +1,4 @@
-"""Adds up a compiler's own cost estimates over an optimised program."""
+"""Adds up a compiler's own cost estimates over an optimized program."""
 
 import dataclasses
 import math

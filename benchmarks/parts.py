@@ -52,7 +52,7 @@ def compile_growth() -> Case:
 
 
 def statistics() -> Case:
-    """Two running normalisers, against the same by hand, and against the pipe without them."""
+    """Two running normalizers, against the same by hand, and against the pipe without them."""
     task = tasks.cartpole()
     raw, size, actions, sides = task.raw, task.num_envs, task.actions(), {}
     for name, added in {"with": (jf.Normalize(), jf.NormalizeReward(0.99)), "without": ()}.items():

@@ -1,4 +1,4 @@
-"""Where a side's time goes, by the operations of its optimised program."""
+"""Where a side's time goes, by the operations of its optimized program."""
 
 import collections
 import re

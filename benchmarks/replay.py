@@ -56,7 +56,7 @@ def _alike(ours: PyTree, theirs: PyTree) -> None:
     assert a.size == b.size and abs(a.mean() - b.mean()) < 1
 
 
-def beside_flashbax(sequences: bool, prioritised: bool) -> Case:
+def beside_flashbax(sequences: bool, prioritized: bool) -> Case:
     import flashbax
 
     env = Screen().pipe(jf.TimeLimit(32), jf.AutoReset(), jf.FrameStack(4)).vectorize(NUM_ENVS)
@@ -65,7 +65,7 @@ def beside_flashbax(sequences: bool, prioritised: bool) -> Case:
         lambda s, k: env.step(k, s, action), state, jax.random.split(KEY, NUM_STEPS)
     )
     size = SEQUENCES if sequences else TRANSITIONS
-    replay = jf.Replay(env, NUM_ENVS * LENGTH, priority_exponent=EXPONENT if prioritised else None)
+    replay = jf.Replay(env, NUM_ENVS * LENGTH, priority_exponent=EXPONENT if prioritized else None)
 
     def ours(state: PyTree, key: jax.Array, step: jf.TimeStep) -> PyTree:
         state = replay.add(state, action, step)
@@ -73,19 +73,19 @@ def beside_flashbax(sequences: bool, prioritised: bool) -> Case:
             batch = replay.sample_sequences(state, key, size, SEQUENCE_LENGTH)
         else:
             batch = replay.sample(state, key, size)
-        if prioritised:
+        if prioritized:
             state = replay.set_priorities(state, batch.index, jax.random.uniform(key, (size,)))
         stacks = [batch.observation] + [batch.next_observation] * (not sequences)
         return state, (stacks, batch.action, batch.reward, batch.terminated)
 
     options = {"add_batch_size": NUM_ENVS, "sample_batch_size": size}
-    options |= {"priority_exponent": EXPONENT} if prioritised else {}
+    options |= {"priority_exponent": EXPONENT} if prioritized else {}
     if sequences:
         options |= {"sample_sequence_length": SEQUENCE_LENGTH, "period": 1}
         options |= {"min_length_time_axis": SEQUENCE_LENGTH, "max_length_time_axis": LENGTH}
     else:
         options |= {"min_length": NUM_ENVS * 2, "max_length": NUM_ENVS * LENGTH}
-    kind = "prioritised_" * prioritised + ("trajectory" if sequences else "flat")
+    kind = "prioritized_" * prioritized + ("trajectory" if sequences else "flat")
     peer = getattr(flashbax, f"make_{kind}_buffer")(**options)
 
     def row(step: jf.TimeStep) -> PyTree:
@@ -94,7 +94,7 @@ def beside_flashbax(sequences: bool, prioritised: bool) -> Case:
     def theirs(state: PyTree, key: jax.Array, step: jf.TimeStep) -> PyTree:
         state = peer.add(state, jax.tree.map(lambda x: x[:, None] if sequences else x, row(step)))
         batch = peer.sample(state, key)
-        if prioritised:
+        if prioritized:
             state = peer.set_priorities(state, batch.indices, jax.random.uniform(key, (size,)))
         rows = (
             [batch.experience] if sequences else [batch.experience.first, batch.experience.second]

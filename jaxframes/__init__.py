@@ -39,6 +39,7 @@ from jaxframes.data.dataset import offline_at as offline_at
 from jaxframes.data.evaluate import evaluate as evaluate
 from jaxframes.data.flatten_substeps import flatten_substeps as flatten_substeps
 from jaxframes.data.play_back import play_back as play_back
+from jaxframes.data.rollout import Carry as Carry
 from jaxframes.data.rollout import rollout as rollout
 from jaxframes.data.trajectory import Trajectory as Trajectory
 from jaxframes.data.trajectory import first_from_done as first_from_done

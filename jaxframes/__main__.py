@@ -4,7 +4,7 @@ import argparse
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,16 +13,13 @@ import jaxframes as jf
 from jaxframes.base import checks
 from jaxframes.base.optional import require
 from jaxframes.core.policy import random_policy
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: error: {message}\n")  # One line, without the usage.
+from jaxframes.data.trajectory import Field
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(
+    parser = argparse.ArgumentParser(
         prog="python -m jaxframes",
+        usage=argparse.SUPPRESS,  # So that an error is one line.
         description=__doc__,
         formatter_class=argparse.ArgumentDefaultsHelpFormatter,
     )
@@ -65,7 +62,7 @@ def _summary(env: jf.Env, key: jax.Array, num_steps: int) -> dict[str, Any]:
         return jf.PolicyOutput(act(key, timestep, None), policy_state=seen + total)
 
     act = random_policy(env)
-    fields = ("terminated", "truncated", "valid", "info")
+    fields: list[Field] = ["terminated", "truncated", "valid", "info"]
     carry, steps = jf.rollout(env, policy, key, num_steps, policy_state=0.0, record=fields)
     return {
         "episodes": steps.done.sum(),

@@ -74,27 +74,29 @@ def train(total_steps: int = 500_000, seed: int = 0, exponent: float = 0.5) -> C
             gradient, errors = jax.grad(loss, has_aux=True)(params, target, batch)
             buffer = replay.set_priorities(buffer, batch.index, errors)
             change, moments = optimizer.update(gradient, moments)
-            carry = (optax.apply_updates(params, change), moments), buffer, end[:2]
+            carry = (optax.apply_updates(params, change), moments), buffer, end
             return carry, (steps.info["episode_return"], steps.done)
 
         carry, (returns, done) = jax.lax.scan(
             update, carry, jax.random.split(key, UPDATES_PER_TARGET)
         )
-        return carry, jnp.mean(returns, where=done)
+        return carry, (returns.sum(where=done), done.sum())
 
     env_key, network_key, test_key, *keys = jax.random.split(jax.random.key(seed), rounds + 3)
-    (state, timestep), curve = env.init(env_key), np.zeros(rounds)
-    params = network.init(network_key, timestep.observation)
-    carry = (params, optimizer.init(params)), replay.init(timestep), (state, timestep)
+    start, ended = jf.Carry(*env.init(env_key)), np.zeros((rounds, 2))
+    params = network.init(network_key, start.timestep.observation)
+    carry = (params, optimizer.init(params)), replay.init(start.timestep), start
     for i, key in enumerate(tqdm(keys, mininterval=5, leave=False)):
-        carry, curve[i] = run_round(carry, key, exploration(i))
+        carry, ended[i] = run_round(carry, key, exploration(i))
 
     def greedy(key: jax.Array, timestep: jf.TimeStep, _: None) -> jax.Array:
         return network.apply(carry[0][0], timestep.observation).argmax(-1)
 
     score = jf.evaluate(env, greedy, test_key, 128).episode_return.mean()
     print(f"seed {seed} with priority exponent {exponent} scores {score:.2f}")
-    return np.arange(1, rounds + 1) * STEPS_PER_TARGET, curve
+    return np.arange(1, rounds + 1) * STEPS_PER_TARGET, np.ma.divide(
+        *ended.T
+    )  # Masked if none ended.
 
 
 def report(steps: np.ndarray, returns: np.ndarray, **others: np.ndarray) -> Figure:
@@ -111,6 +113,6 @@ if __name__ == "__main__":
     parser.add_argument("--seed", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--curve", default="dqn.png", help="where to save the learning curve")
     args = parser.parse_args()
-    runs = np.array([[train(args.steps, seed, a) for seed in args.seed] for a in (0.5, 0.0)])
-    steps, (prioritised, uniform) = runs[0, 0, 0], runs[:, :, 1]
-    report(steps, prioritised, uniform=uniform).savefig(args.curve)
+    runs = np.ma.array([[train(args.steps, seed, a) for seed in args.seed] for a in (0.5, 0.0)])
+    steps, (prioritized, uniform) = runs[0, 0, 0], runs[:, :, 1]
+    report(steps, prioritized, uniform=uniform).savefig(args.curve)

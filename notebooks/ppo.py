@@ -71,7 +71,7 @@ def learner(env: jf.Env, network: nn.Module, total_steps: int) -> Callable[[int]
         return jnp.mean(0.5 * (value - target) ** 2 - gain - 0.01 * choices.entropy())
 
     @jax.jit
-    def update(key: jax.Array, weights: ArrayTree, start: ArrayTree) -> ArrayTree:
+    def update(key: jax.Array, weights: ArrayTree, start: jf.Carry) -> ArrayTree:
         def policy(key: jax.Array, timestep: jf.TimeStep, _: None) -> jf.PolicyOutput:
             choices, value = network.apply(weights[0], timestep.observation)
             action = choices.sample(key)
@@ -95,16 +95,16 @@ def learner(env: jf.Env, network: nn.Module, total_steps: int) -> Callable[[int]
         order = jnp.tile(jnp.arange(value.size), (EPOCHS, 1))
         order = jax.random.permutation(shuffle_key, order, axis=1, independent=True)
         weights, _ = jax.lax.scan(learn, weights, order.reshape(EPOCHS * MINIBATCHES, -1))
-        return weights, end[:2], jnp.mean(steps.info["episode_return"], where=steps.done)
+        return weights, end, (steps.info["episode_return"].sum(where=steps.done), steps.done.sum())
 
     def train(seed: int) -> ArrayTree:
         env_key, network_key, *keys = jax.random.split(jax.random.key(seed), updates + 2)
-        start, curve = env.init(env_key), np.zeros(updates)
-        params = jax.jit(network.init)(network_key, start[1].observation)
+        start, ended = jf.Carry(*env.init(env_key)), np.zeros((updates, 2))
+        params = jax.jit(network.init)(network_key, start.timestep.observation)
         weights = params, optimizer.init(params)
         for i, key in enumerate(tqdm(keys, mininterval=5, leave=False)):
-            weights, start, curve[i] = update(key, weights, start)
-        return weights[0], jf.get_statistics(start), curve
+            weights, start, ended[i] = update(key, weights, start)
+        return weights[0], jf.get_statistics(start), np.ma.divide(*ended.T)  # Masked if none ended.
 
     return train
 
@@ -125,7 +125,7 @@ def train(
 
     runs = list(map(learner(env, network, total_steps), range(seeds)))
     print(f"stack of {stack} scores", *(f"{score(*run[:2]):.2f}" for run in runs))
-    curves = np.stack([curve for _, _, curve in runs])
+    curves = np.ma.stack([curve for _, _, curve in runs])
     return np.arange(1, curves.shape[1] + 1) * NUM_ENVS * HORIZON, curves
 
 

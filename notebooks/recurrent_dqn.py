@@ -58,7 +58,7 @@ def train(remembers: bool, total_steps: int, seeds: int) -> tuple[np.ndarray, np
         target = carry[0]
 
         def step(carry: ArrayTree, key: jax.Array) -> ArrayTree:
-            params, moments, state, timestep, memory, buffer = carry
+            params, moments, (state, timestep, memory), buffer = carry
             explore_key, env_key, sample_key = jax.random.split(key, 3)
             new_memory, values = network.apply(params, memory, timestep.observation, timestep.first)
             action = values.argmax(-1) ^ jax.random.bernoulli(explore_key, 0.025, (NUM_ENVS,))
@@ -70,30 +70,31 @@ def train(remembers: bool, total_steps: int, seeds: int) -> tuple[np.ndarray, np
             gradient = jax.tree.map(lambda x: jnp.where(is_ready, x, 0), gradient)
             change, moments = optimizer.update(gradient, moments)
             params = optax.apply_updates(params, change)
-            carry = params, moments, state, timestep, new_memory, buffer
+            carry = params, moments, jf.Carry(state, timestep, new_memory), buffer
             return carry, (timestep.info["episode_return"], timestep.done)
 
         carry, (returns, done) = jax.lax.scan(step, carry, jax.random.split(key, STEPS_PER_TARGET))
-        return carry, jnp.mean(returns, where=done)
+        return carry, (returns.sum(where=done), done.sum())
 
     def run(seed: int) -> tuple[float, np.ndarray]:
         env_key, network_key, test_key, *keys = jax.random.split(jax.random.key(seed), rounds + 3)
-        (state, timestep), curve = env.init(env_key), np.zeros(rounds)
+        (state, timestep), ended = env.init(env_key), np.zeros((rounds, 2))
         params = jax.jit(network.init)(network_key, blank, timestep.observation, timestep.first)
-        carry = params, optimizer.init(params), state, timestep, blank.copy(), replay.init(timestep)
+        start = jf.Carry(state, timestep, blank.copy())
+        carry = params, optimizer.init(params), start, replay.init(timestep)
         for i, key in enumerate(keys):
-            carry, curve[i] = run_round(carry, key)
+            carry, ended[i] = run_round(carry, key)
 
         def greedy(key: jax.Array, timestep: jf.TimeStep, memory: jax.Array) -> jf.PolicyOutput:
             memory, values = network.apply(carry[0], memory, timestep.observation, timestep.first)
             return jf.PolicyOutput(values.argmax(-1), policy_state=memory)
 
         scores = jf.evaluate(env, greedy, test_key, 1024, policy_state=blank)
-        return float(scores.episode_return.mean()), curve
+        return float(scores.episode_return.mean()), np.ma.divide(*ended.T)  # Masked if none ended.
 
     scores, curves = zip(*map(run, range(seeds)), strict=True)
     print("recurrent" if remembers else "memoryless", "scores", *(f"{x:.2f}" for x in scores))
-    return np.arange(1, rounds + 1) * NUM_ENVS * STEPS_PER_TARGET, np.stack(curves)
+    return np.arange(1, rounds + 1) * NUM_ENVS * STEPS_PER_TARGET, np.ma.stack(curves)
 
 
 if __name__ == "__main__":

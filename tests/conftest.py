@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, settings
 from jax.extend.backend import get_backend
 
 # The tests spend their time compiling, and these flags about halve it. Plain AVX has no fused
-# multiply-add, which unoptimised programs would use unevenly, and so round differently.
+# multiply-add, which unoptimized programs would use unevenly, and so round differently.
 UNOPTIMISED = "--xla_backend_optimization_level=0 --xla_cpu_max_isa=AVX"
 UNOPTIMISED += " --xla_cpu_parallel_codegen_split_count=1"  # The other cores run other tests.
 if jax.__version_info__ < (0, 11):

@@ -101,8 +101,9 @@ def test_a_short_run_of_each_script_learns(script, arguments, least, capsys):
     (score,) = re.findall(r"scores (\S+)", capsys.readouterr().out)
     assert float(score) > least
     assert steps.shape == curves.shape[-1:]
-    if script == "ppo":  # An update in which no episode ends has no score.
-        assert jnp.nanmean(curves[0, -10:]) > 150
+    assert not jnp.isnan(curves.data).any()
+    if script == "ppo":  # An update in which no episode ends is masked.
+        assert curves[0, -10:].mean() > 150
     if script == "dqn":
         assert curves[-1] > 3 * learner["random_return"](learner["make_env"](), jax.random.key(0))
 
@@ -140,3 +141,28 @@ def test_every_argument_is_described():
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\(([\w./-]+\.\w+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.integration
+def test_the_recipes_for_logs_and_gradients(tmp_path, monkeypatch):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    monkeypatch.chdir(tmp_path)
+    exec("\n".join(blocks(ROOT / "docs/training.md")), page := {})
+    env, key, expected = page["env"], page["key"], {}
+    collect = jax.jit(lambda start, key: jf.rollout(env, None, key, 8, start=start))
+    carry, running = jf.Carry(*env.init(key)), [0, 0]
+    for i in range(20):
+        carry, steps = collect(carry, jax.random.fold_in(key, i))
+        for done in steps.done.tolist():
+            running = [x + 1 for x in running]
+            for n in (n for n in range(2) if done[n]):
+                expected.setdefault(i, []).append(running[n])
+                running[n] = 0
+    logged = {x.step: x.value for x in EventAccumulator("runs").Reload().Scalars("return")}
+    assert 0 < len(logged) < 20
+    assert logged == {i: sum(x) / len(x) for i, x in expected.items()}
+
+    total, step = jax.jit(page["total_reward"]), 1e-3 * jnp.eye(3)[..., None]
+    slopes = [float(total(x) - total(-x)) / 2e-3 for x in step]
+    assert page["gradient"].ravel().tolist() == pytest.approx(slopes, rel=0.05, abs=2)

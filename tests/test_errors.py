@@ -113,7 +113,7 @@ CASES = {
     r"'cartpole' is not a gymnax env.*\['CartPole-v1'": lambda: jf.from_gymnax("cartpole"),
     r"key=0, which is not one random key": lambda: Clock().pipe().init(0),
     r"key has shape \(2,\)": lambda: Clock().vectorize(2).init(jax.random.split(KEY)),
-    r"already vectorised over 2": lambda: Clock().vectorize(2).vectorize(3),
+    r"already vectorized over 2": lambda: Clock().vectorize(2).vectorize(3),
     r"params\['length'\] has shape \(3,\). Pass \(2,\)": lambda: Clock().vectorize(
         2, params={"length": [1, 2, 3]}
     ),

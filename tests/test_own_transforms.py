@@ -99,7 +99,7 @@ def test_the_window():
 
 
 @pytest.mark.slow
-def test_the_normaliser_pools_envs_and_members_and_freezes():
+def test_the_normalizer_pools_envs_and_members_and_freezes():
     env = Team(["a_0", "a_1"]).pipe(jf.GroupAgents(), jf.AutoReset(), ToUnitRange())
     (seen,) = jf.get_statistics(roll(env.vectorize(2), 4)[0])
     same(seen["a"], {"low": [0, 0], "high": [103, 103]})  # 103 is only ever a final observation.
@@ -119,7 +119,7 @@ def test_the_push():
 
 PIPES = {
     "window": lambda: [jf.AutoReset(), Motion(1, 3, padding=-1)],
-    "normaliser": lambda: [jf.AutoReset(), ToUnitRange(), Motion(2)],
+    "normalizer": lambda: [jf.AutoReset(), ToUnitRange(), Motion(2)],
     "push and cost": lambda: [jf.AutoReset(), jf.FrameStack(3), Push(0.5), ActionCost()],
     "frozen after": lambda: [jf.AutoReset(), jf.Map(lambda x: x[0]), Motion(1), frozen()],
     "stateless after": lambda: [jf.AutoReset(), jf.FrameStack(3), Double()],
@@ -149,7 +149,7 @@ def test_replay(name):
     if name in CHANGES_THE_STACK:
         with pytest.warns(UserWarning, match="frames for each step instead of 1. Move"):
             replay = jf.Replay(env, 60, **options)
-    elif name == "normaliser":
+    elif name == "normalizer":
         with pytest.raises(ValueError, match="keep_raw=True"):
             jf.Replay(env, 60, **options)
         replay = jf.Replay(env, 60, allow_stale=True, **options)

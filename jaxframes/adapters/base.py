@@ -15,7 +15,6 @@ from jaxframes.base.compiled import compiled
 from jaxframes.base.ownership import holds_users_code
 from jaxframes.base.static import Static
 from jaxframes.base.trees import PyTree, as_array, is_key, new_containers, path_name
-from jaxframes.core.capabilities import Observing
 from jaxframes.core.env import Env
 from jaxframes.core.specs import Box, Discrete, Spec, neutral, shapes_of
 from jaxframes.core.timestep import PLAYER, TimeStep, num_players, with_info
@@ -46,7 +45,7 @@ class Randomized(NamedTuple):
     drawn: dict[str, jax.Array]  # This episode's parameters, by path: only those that changed.
 
 
-class Adapter(Env, Observing):
+class Adapter(Env):
     """Another library's env, as `from_gymnax` and its like return it.
 
     A subclass sets `action_spec`, calls this `__init__`, and gives `reset_backend` and
@@ -67,6 +66,7 @@ class Adapter(Env, Observing):
     """
 
     leaf_fields = ("params",)
+    observes_as_it_starts = False  # Whether `observed_anew` is known to agree with `init`.
     _uses_drawn = True
 
     def __init__(
@@ -123,6 +123,7 @@ class Adapter(Env, Observing):
         return self._replace(params=params, _uses_drawn=False)
 
     def observed_anew(self, key: jax.Array, state: PyTree) -> tuple[PyTree, tuple[PyTree, PyTree]]:
+        """The state with any observation in it brought up to date, and `(observation, mask)`."""
         observe = functools.partial(self._observe_backend, key, params=self.backend_params(state))
         own, observation, mask = call_with_blanks(self._name, observe, self.backend_state(state))
         return self.with_backend_state(state, self._steady(own)), (observation, mask)

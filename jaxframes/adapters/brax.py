@@ -43,8 +43,7 @@ def from_brax(name_or_env: Any, *, randomize: Randomize | None = None, **kwargs:
         envs = require("brax.envs", f"brax {MUJOCO}")
         name = checks.env_name("brax", name_or_env, envs._envs)  # noqa: SLF001 (no public list)
         return PhysicsEnv(name, made_once(envs.get_environment, name, **kwargs), "sys", randomize)
-    checks.no_options(kwargs)
-    backend = _without_auto_reset(name_or_env)
+    backend = _without_auto_reset(name_or_env, kwargs)
     return PhysicsEnv(type(backend.unwrapped).__name__, backend, "sys", randomize)
 
 
@@ -74,8 +73,7 @@ def from_playground(name_or_env: Any, *, randomize: Randomize | None = None, **k
         overrides = {"impl": "jax", **kwargs.pop("config_overrides", {}), **kwargs}
         backend = made_once(registry.load, name, config_overrides=overrides)
     else:
-        checks.no_options(kwargs)
-        backend = _without_auto_reset(name_or_env)
+        backend = _without_auto_reset(name_or_env, kwargs)
         name = type(backend.unwrapped).__name__
     env = PhysicsEnv(name, backend, "_mjx_model", randomize)
     config = backend.unwrapped._config  # noqa: SLF001 (no public way)
@@ -84,9 +82,8 @@ def from_playground(name_or_env: Any, *, randomize: Randomize | None = None, **k
     return env if limit is None else env.pipe(TimeLimit(-(-limit // repeat)))
 
 
-def _without_auto_reset(backend: Any) -> Any:
-    if not hasattr(backend, "unwrapped") or not hasattr(backend, "action_size"):
-        raise TypeError(f"name_or_env={backend!r} is not a brax or Playground env. Pass a name.")
+def _without_auto_reset(backend: Any, options: dict[str, Any]) -> Any:
+    checks.made_env("brax or Playground", backend, options, "unwrapped", "action_size")
     is_theirs = package_of(type(backend)) in ("brax", "mujoco_playground")
     if is_theirs and type(backend).__name__.endswith("AutoResetWrapper"):
         backend = backend.env

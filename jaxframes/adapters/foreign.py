@@ -31,13 +31,13 @@ def refuse_bypass(backend: Any, library: str, own_methods: Iterable[str], fix: s
     """Raises if calling `step_env` would go around a wrapper, or around these overrides."""
     if not hasattr(type(backend), "step_env"):  # On the type, since wrappers forward it.
         raise TypeError(
-            f"name_or_env={backend!r} is not a bare {library} env. Pass a name or an unwrapped "
+            f"name_or_env={backend!r:.80} is not a bare {library} env. Pass a name or an unwrapped "
             "env, and use transforms for its wrappers: EpisodeStats for LogWrapper, Flatten for "
             "FlattenObservationWrapper, OnAction(Sticky(p)) for StickyActionWrapper."
         )
     for method in own_methods:
         raise TypeError(
-            f"name_or_env={backend!r} overrides {method}, but its steps would be those of "
+            f"name_or_env={backend!r:.80} overrides {method}, but its steps would be those of "
             f"step_env. {fix}, or write a jf.Adapter that calls it."
         )
 

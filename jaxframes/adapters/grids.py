@@ -36,9 +36,7 @@ def from_navix(name_or_env: Any, **kwargs: object) -> Env:
         navix = require("navix", "navix")
         name = checks.env_name("NAVIX", name_or_env, navix.registry())
         return NavixEnv(name, made_once(navix.make, name, **kwargs))
-    checks.no_options(kwargs)
-    if not hasattr(name_or_env, "action_set"):
-        raise TypeError(f"name_or_env={name_or_env!r} is not a NAVIX env. Pass a name.")
+    checks.made_env("NAVIX", name_or_env, kwargs, "action_set")
     return NavixEnv(type(name_or_env).__name__, name_or_env)
 
 
@@ -109,13 +107,10 @@ def from_xminigrid(
     if isinstance(name_or_env, str):
         library = require("xminigrid", "xminigrid")
         name = checks.env_name("XLand-MiniGrid", name_or_env, library.registered_environments())
-        backend = made_once(library.make, name, **kwargs)
-    else:
-        checks.no_options(kwargs)
+        backend, kwargs = made_once(library.make, name, **kwargs), {}
     if isinstance(backend, tuple):
         backend, params = backend[0], backend[1] if params is None else params
-    if not hasattr(backend, "observation_shape"):
-        raise TypeError(f"name_or_env={name_or_env!r} is not an XLand-MiniGrid env. Pass a name.")
+    checks.made_env("XLand-MiniGrid", backend, kwargs, "observation_shape")
     refuse_wrappers(backend)
     params = backend.default_params() if params is None else params
     name = name_or_env if isinstance(name_or_env, str) else type(backend).__name__

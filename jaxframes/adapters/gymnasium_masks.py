@@ -75,6 +75,6 @@ def _numbers(nested: Any) -> Any:
 
 def _misfit(mask: Any, space: Any) -> ValueError:
     return ValueError(
-        f"vector_env's info[{MASK!r}] holds {mask!r}, which does not fit the actions {space}. Give "
-        f"what that space's sample(mask=...) takes. {AS_AN_ENTRY}"
+        f"vector_env's info[{MASK!r}] holds {mask!r:.80}, which does not fit the actions {space}. "
+        f"Give what that space's sample(mask=...) takes. {AS_AN_ENTRY}"
     )

@@ -27,7 +27,6 @@ from jaxframes.base.calls import call_with
 from jaxframes.base.optional import require
 from jaxframes.base.static import fingerprint
 from jaxframes.base.trees import PyTree
-from jaxframes.core.capabilities import DrawsTask
 from jaxframes.core.env import Env
 from jaxframes.core.specs import neutral
 from jaxframes.core.timestep import TimeStep
@@ -82,7 +81,7 @@ def from_gymnax(
     if isinstance(name_or_env, str):
         backend = _make(name_or_env, kwargs)
     else:
-        checks.no_options(kwargs)
+        checks.made_env("gymnax", backend, kwargs)
     if isinstance(backend, tuple):
         backend, params = backend[0], backend[1] if params is None else params
     methods = () if checks.flag("bypass_step", bypass_step) else ("step", "reset")
@@ -91,7 +90,7 @@ def from_gymnax(
     defaults = backend.default_params
     if params is not None and dataclasses.is_dataclass(defaults) > dataclasses.is_dataclass(params):
         raise TypeError(
-            f"params={params!r} is not the env's parameter record. Pass env.params.replace(...)."
+            f"params={params!r:.80} is not the env's record. Pass env.params.replace(...)."
         )
     name = name_or_env if isinstance(name_or_env, str) else type(backend).__name__
     params = defaults if params is None else params
@@ -112,7 +111,7 @@ def _make(name: str, kwargs: dict[str, Any]) -> Any:
     return gymnax.make(name, **kwargs)
 
 
-class GymnaxEnv(Adapter, DrawsTask):
+class GymnaxEnv(Adapter):
     def __init__(
         self, name: str, backend: Any, params: PyTree, randomize: Any, terminated: Terminated | None
     ) -> None:
@@ -142,11 +141,6 @@ class GymnaxEnv(Adapter, DrawsTask):
             return spec_of_space(self.backend.action_space(self.params))
 
     @property
-    def limit_parameter(self) -> str | None:
-        """The field of `params` that holds the time limit, if one does."""
-        return find_limit(self.backend, self.params).parameter
-
-    @property
     def time_limit(self) -> int | None:  # type: ignore[override]
         limit = find_limit(self.backend, self.params).steps
         if self.randomize or limit is None or checks.is_traced(limit) or np.ndim(limit):
@@ -155,7 +149,7 @@ class GymnaxEnv(Adapter, DrawsTask):
         return int(min([limit, *inner]))
 
     @property
-    def task_fields(self) -> tuple[str, ...]:
+    def _task_fields(self) -> tuple[str, ...]:
         kinds = (
             x.__name__ for x in type(self.backend).__mro__ if x.__module__.startswith("gymnax")
         )

@@ -48,7 +48,7 @@ def from_jaxmarl(
         jaxmarl = require("jaxmarl", "jaxmarl")
         name = checks.env_name("JaxMARL", name_or_env, jaxmarl.registered_envs)
         return JaxMarlEnv(name, made_once(jaxmarl.make, name, **kwargs), terminated)
-    checks.no_options(kwargs)
+    checks.made_env("JaxMARL", name_or_env, kwargs)
     own = [] if defined_in(name_or_env, "step") in (None, "jaxmarl") else ["step"]
     refuse_bypass(name_or_env, "JaxMARL", own, "Move that code into step_env")
     env = JaxMarlEnv(type(name_or_env).__name__, name_or_env, terminated)

@@ -12,7 +12,7 @@ from jaxframes.adapters.foreign import NO_LIMIT, refuse_wrappers, with_innermost
 from jaxframes.base import checks
 from jaxframes.base.keys import legacy_key
 from jaxframes.base.optional import require
-from jaxframes.base.trees import PyTree, new_containers
+from jaxframes.base.trees import PyTree, entries_of, new_containers
 from jaxframes.core.env import Env
 from jaxframes.core.specs import Box, Discrete, Spec
 from jaxframes.core.timestep import TimeStep
@@ -41,19 +41,15 @@ def from_jumanji(name_or_env: Any, **kwargs: object) -> Env:
         jumanji = require("jumanji", "jumanji")
         name = checks.env_name("Jumanji", name_or_env, jumanji.registered_environments())
         return JumanjiEnv(name, made_once(jumanji.make, name, **kwargs))
-    checks.no_options(kwargs)
-    if not hasattr(name_or_env, "discount_spec") or not hasattr(name_or_env, "unwrapped"):
-        raise TypeError(f"name_or_env={name_or_env!r} is not a Jumanji env. Pass a name.")
+    checks.made_env("Jumanji", name_or_env, kwargs, "discount_spec", "unwrapped")
     refuse_wrappers(name_or_env)
     return JumanjiEnv(type(name_or_env.unwrapped).__name__, name_or_env)
 
 
 def _as_dicts(value: object) -> PyTree:
     """Jumanji's records, whose entries transforms could not otherwise name."""
-    if hasattr(value, "_asdict") or hasattr(value, "__dataclass_fields__"):
-        fields = value._asdict() if hasattr(value, "_asdict") else vars(value)
-        return {name: _as_dicts(entry) for name, entry in fields.items()}
-    return value
+    is_record = hasattr(value, "_fields") or hasattr(value, "__dataclass_fields__")
+    return {name: _as_dicts(x) for name, x in entries_of(value).items()} if is_record else value
 
 
 def _spec(spec: Any) -> PyTree:

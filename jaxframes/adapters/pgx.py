@@ -37,8 +37,7 @@ def from_pgx(name_or_env: Any) -> Env:
         pgx = require("pgx", "pgx")
         name = checks.env_name("pgx", name_or_env, pgx.available_envs())
         return PgxEnv(name, made_once(pgx.make, name))
-    if not hasattr(name_or_env, "num_players") or not hasattr(name_or_env, "observe"):
-        raise TypeError(f"name_or_env={name_or_env!r} is not a pgx env. Pass a name.")
+    checks.made_env("pgx", name_or_env, {}, "num_players", "observe")
     return PgxEnv(type(name_or_env).__name__, name_or_env)
 
 

@@ -176,7 +176,7 @@ class VectorDriver:
 def _batch_size(env: Any) -> int:
     if not hasattr(env, "num_envs") or not hasattr(env, "single_observation_space"):
         raise TypeError(
-            f"vector_env={env!r} is not a Gymnasium vector env. Make one with "
+            f"vector_env={env!r:.80} is not a Gymnasium vector env. Make one with "
             "gymnasium.make_vec(name, num_envs)."
         )
     bare = env.unwrapped

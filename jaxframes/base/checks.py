@@ -36,7 +36,7 @@ def integer(name: str, value: Any) -> int:
         return operator.index(value)
     if array.shape == () and array.dtype.kind == "f" and float(value).is_integer():
         return int(value)
-    raise ValueError(f"{name}={value!r} is not a whole number. Pass an integer, such as 4.")
+    raise ValueError(f"{name}={value!r:.80} is not a whole number. Pass an integer, such as 4.")
 
 
 def count(name: str, value: object, *, low: int = 1, high: int = 2**31 - 1) -> int:
@@ -64,7 +64,7 @@ def count_or_range(name: str, value: object, *, low: int) -> int | tuple[int, in
         return count(name, value, low=low, high=MAX_WINDOW)
     ends = [count(name, end, low=low, high=MAX_WINDOW) for end in value]
     if len(ends) != 2 or ends[0] > ends[1]:
-        raise ValueError(f"{name}={value!r} is not a range. Pass (smallest, largest).")
+        raise ValueError(f"{name}={value!r:.80} is not a range. Pass (smallest, largest).")
     return ends[0] if ends[0] == ends[1] else (ends[0], ends[1])
 
 
@@ -74,9 +74,9 @@ def number(name: str, value: object, low: float = -math.inf, high: float = math.
         return for_summing(jnp.asarray(value))  # Draws and products would be as narrow as it.
     array = np.asarray(value)
     if array.dtype.kind not in "iufV":
-        raise TypeError(f"{name}={value!r} is not a number. Pass a float or an array.")
+        raise TypeError(f"{name}={value!r:.80} is not a number. Pass a float or an array.")
     if not np.all((low <= array) & (array <= high)):
-        raise ValueError(f"{name}={value!r} is out of range. Pass a value in [{low}, {high}].")
+        raise ValueError(f"{name}={value!r:.80} is out of range. Pass a value in [{low}, {high}].")
     return float(array) if array.ndim == 0 else array.astype(float)
 
 
@@ -103,13 +103,13 @@ def scalar(name: str, value: object, low: float = -math.inf, high: float = math.
 def choice(name: str, value: object, options: Iterable[Any]) -> Any:
     options = list(options)
     if not isinstance(value, str | int | np.integer) or value not in options:
-        raise ValueError(f"{name}={value!r} is unknown. Choose one of {options}.")
+        raise ValueError(f"{name}={value!r:.80} is unknown. Choose one of {options}.")
     return options[options.index(value)]
 
 
 def function(name: str, value: object) -> Any:
     if not callable(value):
-        raise TypeError(f"{name}={value!r} cannot be called. Pass a function.")
+        raise TypeError(f"{name}={value!r:.80} cannot be called. Pass a function.")
     return value
 
 
@@ -132,9 +132,12 @@ def env_name(library: str, name: str, known: Iterable[str]) -> str:
     return name
 
 
-def no_options(kwargs: dict[str, Any]) -> None:
-    if kwargs:
-        raise TypeError(f"{kwargs} cannot apply to an env that is already made. Pass its name.")
+def made_env(library: str, env: object, options: dict[str, Any], *attributes: str) -> None:
+    """For an env that was passed in place of a name. The library's envs have these attributes."""
+    if options:
+        raise TypeError(f"{options} cannot apply to an env that is already made. Pass its name.")
+    if not all(hasattr(env, name) for name in attributes):
+        raise TypeError(f"name_or_env={env!r:.80} is not a {library} env. Pass a name.")
 
 
 def axis(name: str, value: int, rank: int, shape: tuple[int, ...]) -> int:
@@ -152,7 +155,7 @@ def flags(name: str, value: Any, shape: tuple[int, ...] | None = None) -> jax.Ar
         fix = f"one flag per env, shape {shape}" if shape else "one flag, and jax.vmap for a batch"
         raise ValueError(f"{name} has shape {array.shape}. Pass {fix}.")
     if array.dtype != bool and not is_traced(value) and not np.isin(value, (0, 1)).all():
-        raise ValueError(f"{name}={value!r} is not made of flags. Pass bools, or zeros and ones.")
+        raise ValueError(f"{name}={value!r:.80} is not made of flags. Pass bools, or 0 and 1.")
     return array.astype(bool)
 
 
@@ -162,10 +165,10 @@ def key(value: Any) -> jax.Array:
         return value
     if (dtype := getattr(value, "dtype", None)) == np.uint32 and np.ndim(value) == 1:
         return jax.random.wrap_key_data(as_array(value))
-    shown = f"key has shape {shape} and dtype {dtype}" if shape else f"key={value!r}"
+    shown = f"key has shape {shape} and dtype {dtype}" if shape else f"key={value!r:.80}"
     raise TypeError(
-        f"{shown}, which is not one random key. Pass jax.random.key(seed); a vectorised env "
-        "splits it among its envs."
+        f"{shown}, which is not one random key. Pass jax.random.key(seed); a vectorized env "
+        "splits it among its envs. The order is env.step(key, state, action)."
     )
 
 
@@ -185,7 +188,7 @@ def fill(name: str, value: object, dtype: DTypeLike) -> jax.Array:
     held, fits = narrowed(exact if exact.dtype.kind in "iu" else exact.astype(float), dtype)
     if not np.all(fits):
         raise ValueError(
-            f"{name}={value!r} does not fit the dtype {np.dtype(dtype)}. Pass a value that it "
+            f"{name}={value!r:.80} does not fit the dtype {np.dtype(dtype)}. Pass a value that it "
             "can hold, or cast the data first."
         )
     return jnp.asarray(held)
@@ -210,7 +213,7 @@ def map_with(fn: Callable[[Any, Any], Any], tree: Any, name: str, value: object)
     try:
         values = structure.flatten_up_to(value)
     except ValueError as error:
-        raise ValueError(f"{name}={value!r} does not fit. Pass a {structure}.") from error
+        raise ValueError(f"{name}={value!r:.80} does not fit. Pass a {structure}.") from error
     return structure.unflatten(map(fn, leaves, values))
 
 
@@ -248,7 +251,7 @@ def floating(owner: object, dtype: DTypeLike) -> None:
 def flag(name: str, value: object) -> bool:
     if isinstance(value, int | np.integer | np.bool_) and value in (0, 1):
         return bool(value)
-    raise ValueError(f"{name}={value!r} is not a flag. Pass True or False.")
+    raise ValueError(f"{name}={value!r:.80} is not a flag. Pass True or False.")
 
 
 def guarded(value: Tree, is_bad: Any, message: str) -> Tree:

@@ -21,11 +21,6 @@ class EnvKey(NamedTuple):
     number: jax.Array
 
 
-def can_derive(origin: EnvKey) -> bool:
-    """Whether `fold_in(batch_key, number)` has the bits of the env's own key."""
-    return origin.own.dtype.name == "key<fry>" and jax.config.values["jax_threefry_partitionable"]
-
-
 def constant_like(key: jax.Array) -> jax.Array:
     """A fixed key of the same kind. A state may keep its key, and must then keep its type."""
     return jax.random.key(0, impl=jax.random.key_impl(key))

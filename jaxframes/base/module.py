@@ -5,7 +5,7 @@ import functools
 import inspect
 import re
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any, ClassVar, Self, cast
+from typing import TYPE_CHECKING, Any, ClassVar, Self, cast
 
 import jax
 import numpy as np
@@ -63,8 +63,23 @@ def assembled(kind: type[Tree], attributes: dict[str, Any]) -> Tree:
 
 
 class _SealAfterInit(abc.ABCMeta):
-    def __call__(cls, *args: Any, **kwargs: object) -> Any:
-        return _sealed(super().__call__(*args, **kwargs))
+    if not TYPE_CHECKING:  # A type checker would take these for each class's constructor.
+
+        def __call__(cls, *args: object, **kwargs: object) -> Any:
+            try:
+                return _sealed(super().__call__(*args, **kwargs))
+            except (TypeError, ValueError) as error:
+                is_wrapper = hasattr(cls, "stage") and "env" not in cls.__signature__.parameters
+                if is_wrapper and any(hasattr(x, "pipe") or hasattr(x, "reset") for x in args):
+                    fix = f"A transform wraps no env. Write env.pipe({cls.__name__}(...))."
+                elif not (fix := cls._usage):
+                    raise
+                raise TypeError(f"{cls.__name__} does not take these arguments. {fix}") from error
+
+        @property
+        def __signature__(cls) -> inspect.Signature:
+            has_init = cls.__init__ is not object.__init__
+            return inspect.signature(functools.partial(cls.__init__, 0) if has_init else lambda: 0)
 
 
 class Module(metaclass=_SealAfterInit):
@@ -78,6 +93,7 @@ class Module(metaclass=_SealAfterInit):
     static_fields: ClassVar[tuple[str, ...]] = ()
     _layout: tuple[tuple[str, ...], Static]
     _sim_only = False
+    _usage = ""  # The fix for a call of the class that fails.
 
     @functools.cached_property
     def _programs(self) -> "Programs":
@@ -88,7 +104,7 @@ class Module(metaclass=_SealAfterInit):
         super().__init_subclass__(**kwargs)
         # A user's own class, or an adapter's backend, may want its config as it is.
         if re.match(r"jaxframes\.(?!adapters)", cls.__module__) and "__init__" in vars(cls):
-            cls.__init__ = taking_configs(cls.__init__)  # type: ignore[method-assign]
+            setattr(cls, "__init__", taking_configs(cls.__init__))  # noqa: B010 (hidden from jedi)
         # Not register_dataclass: there, classes with equal fields have equal tree structures,
         # and jit can run one class's program for another.
         jax.tree_util.register_pytree_with_keys(cls, cls._with_keys, cls._unflatten, cls._flatten)
@@ -130,7 +146,7 @@ class Module(metaclass=_SealAfterInit):
     def _as_call(self) -> str:
         """The call that would build it."""
         shown: list[str] = []
-        for name, parameter in inspect.signature(type(self).__init__).parameters.items():
+        for name, parameter in inspect.signature(type(self)).parameters.items():
             if not hasattr(self, name):
                 continue
             value = getattr(self, name)
@@ -167,7 +183,7 @@ def _brief(value: object) -> str:
     if is_key(value):
         return "key"
     if isinstance(value, np.ndarray | jax.Array) and not isinstance(value, Tracer):
-        return np.array2string(np.asarray(value), threshold=6, separator=", ")
+        return " ".join(np.array2string(np.asarray(value), threshold=6, separator=", ").split())
     if isinstance(value, jax.tree_util.Partial):  # Its arguments may be a bank or a network.
         return f"Partial({_brief(value.func)})"
     return value.name if isinstance(value, np.dtype) else getattr(value, "__name__", repr(value))

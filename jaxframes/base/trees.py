@@ -45,7 +45,7 @@ def as_array(value: Any, dtype: Any = None) -> jax.Array:
     is_wide = isinstance(value, np.ndarray | np.integer) and value.dtype != array.dtype
     if is_wide and value.dtype.kind in "iu" and np.any(value.astype(array.dtype) != value):
         raise ValueError(
-            f"{value!r} does not fit {array.dtype}, to which JAX narrows it. Turn on "
+            f"{value!r:.80} does not fit {array.dtype}, to which JAX narrows it. Turn on "
             "jax_enable_x64, or cast it yourself."
         )
     return jnp.asarray(array, array.dtype if dtype is None else dtype)
@@ -140,7 +140,7 @@ def as_path(argument: str, entry: Entry) -> Path:
     path = tuple(entry) if isinstance(entry, tuple | list) else (entry,)
     if not path or not all(isinstance(name, str | int | np.integer) for name in path):
         raise TypeError(
-            f"{argument}={entry!r} names no entry. Pass a name, or a tuple of names for a "
+            f"{argument}={entry!r:.80} names no entry. Pass a name, or a tuple of names for a "
             "nested entry."
         )
     return tuple(name.item() if isinstance(name, np.generic) else name for name in path)
@@ -151,7 +151,7 @@ def as_paths(argument: str, entries: Any) -> tuple[Path, ...]:
     return tuple(as_path(argument, entry) for entry in listed)
 
 
-def _entries(tree: PyTree) -> dict[Any, Any]:
+def entries_of(tree: PyTree) -> dict[Any, Any]:
     if isinstance(tree, Mapping):
         return dict(tree)
     if isinstance(tree, tuple | list):
@@ -160,7 +160,7 @@ def _entries(tree: PyTree) -> dict[Any, Any]:
 
 
 def _entry(tree: PyTree, name: str | int) -> PyTree:
-    entries = _entries(tree)
+    entries = entries_of(tree)
     if name not in entries:
         fix = f"Choose one of {list(entries)}." if entries else "The value has no entries at all."
         raise ValueError(f"There is no entry {name!r}. {fix}")
@@ -179,7 +179,7 @@ def set_entry(tree: PyTree, path: Path, value: PyTree) -> PyTree:
     if isinstance(tree, Mapping):
         entries = {**tree, name: set_entry(tree.get(name, {}), rest, value)}
         return type(tree)(entries)  # type: ignore[call-arg]
-    entries = {**_entries(tree), name: set_entry(_entry(tree, name), rest, value)}
+    entries = {**entries_of(tree), name: set_entry(_entry(tree, name), rest, value)}
     if type(tree) in (tuple, list):
         return type(tree)(entries.values())
     return type(tree)(**entries)

@@ -58,6 +58,11 @@ def scan_unrolled_on_gpu(
     return by_platform(carry, xs, cpu=loop, gpu=unrolled, tpu=loop)
 
 
+def running_sums(masses: jax.Array) -> jax.Array:
+    """They rise only where there is mass, though sums made in parallel round unevenly."""
+    return jax.lax.cummax(jnp.where(masses > 0, jnp.cumsum(masses, -1), 0), masses.ndim - 1)
+
+
 def search_sorted(bounds: jax.Array, values: jax.Array) -> jax.Array:
     """For each value the first bound that is no smaller, or else the last."""
     # Unrolled, a CPU would search again for each reader. A GPU compares with a few in one kernel.

@@ -67,8 +67,8 @@ def from_checkpoint(env: Env, checkpoint: PyTree, like: PyTree = None) -> PyTree
     if different := sorted(leaves.keys() ^ expected.keys()):
         raise ValueError(
             f"checkpoint is of another pipe, or of another tree than like: they differ in the "
-            f"leaves {different}. Build the pipe that saved it, and pass like= if more than its "
-            "state was saved."
+            f"leaves {different[:8]}. Build the pipe that saved it, and pass like= if more than "
+            "its state was saved."
         )
 
     def restore(path: KeyPath, fresh: Any) -> Any:

@@ -3,11 +3,12 @@
 import abc
 import functools
 from collections.abc import Hashable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Generic, Literal, NoReturn, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Literal, NoReturn, Self
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
+from typing_extensions import TypeVar
 
 from jaxframes.base.configs import plain
 from jaxframes.base.module import Module
@@ -21,22 +22,16 @@ if TYPE_CHECKING:
     from jaxframes.pipe.pipe import Pipe
 
 ResetMode = Literal["same_step", "next_step"]
+State = TypeVar("State", default=Any)
 
 
-State = TypeVar("State")
+def _instead(name: str, ours: str) -> Any:
+    """Stands for a name of Gymnasium's, gymnax's or brax's. A subclass may still have its own."""
 
+    def refuse(env: object) -> NoReturn:
+        raise AttributeError(f"A jaxframes env has no {name}. Use {ours}.")
 
-class _CalledOtherwise:
-    """Stands for a name of Gymnasium's or gymnax's. A subclass may still have its own."""
-
-    def __init__(self, ours: str) -> None:
-        self.ours = ours
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        self.name = name
-
-    def __get__(self, env: object, owner: type) -> NoReturn:
-        raise AttributeError(f"A jaxframes env has no {self.name}. Use {self.ours}.")
+    return functools.cached_property(refuse)
 
 
 class Env(Module, Generic[State]):
@@ -75,9 +70,12 @@ class Env(Module, Generic[State]):
     """
 
     if not TYPE_CHECKING:
-        reset = _CalledOtherwise("state, timestep = env.init(key), or reset_where for some envs")
-        observation_space = _CalledOtherwise("env.observation_spec, which describes one env")
-        action_space = _CalledOtherwise("env.action_spec, which describes one env")
+        reset = _instead("reset", "state, timestep = env.init(key), or reset_where for some envs")
+        observation_space = _instead("observation_space", "env.observation_spec, for one env")
+        action_space = _instead("action_space", "env.action_spec, for one env")
+        observation_size = _instead("observation_size", "env.observation_spec.shape")
+        action_size = _instead("action_size", "env.action_spec.shape")
+        default_params = _instead("default_params", "env.params. No call takes them")
 
     observation_spec: PyTree
     action_spec: PyTree
@@ -140,9 +138,7 @@ class Env(Module, Generic[State]):
         Returns:
             A `Pipe` whose states, actions and timesteps have a leading env axis.
         """
-        return self.pipe().vectorize(
-            num_envs, params=params, sharding=sharding, axis_name=axis_name
-        )
+        return self.pipe()._batched(num_envs, params, sharding, axis_name)  # noqa: SLF001
 
     def backend_state(self, state: State) -> PyTree:
         """The state of the innermost env, or of the library's env behind an adapter."""
@@ -194,7 +190,7 @@ def as_pipe(env: Any) -> "Pipe":
     """What a user passed as `env`, as a pipe."""
     if not isinstance(env, Env):
         raise TypeError(
-            f"env={env!r} is not a jaxframes Env. Adapt it first, with from_gymnax, from_brax, "
+            f"env={env!r:.80} is not a jaxframes Env. Adapt it first, with from_gymnax, from_brax, "
             "from_gymnasium or their like."
         )
     return env.pipe()

@@ -1,10 +1,11 @@
 """What chooses actions."""
 
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import jax
 
-from jaxframes.base.trees import PyTree
+from jaxframes.base.trees import PyTree, new_containers
 from jaxframes.core.env import Env
 from jaxframes.core.specs import Discrete, Spec, conform
 from jaxframes.core.timestep import TimeStep
@@ -30,10 +31,21 @@ class PolicyOutput(NamedTuple):
     policy_state: PyTree = None
 
 
-def checked_output(given: PyTree, spec: PyTree, batch: tuple[int, ...] = ()) -> PolicyOutput:
-    """What a policy returned, as a `PolicyOutput` whose action has the form of `spec`."""
-    output = given if isinstance(given, PolicyOutput) else PolicyOutput(given)
-    return output._replace(action=conform("the policy's action", output.action, spec, batch))
+def decide(
+    policy: Callable[..., PyTree], inputs: Sequence[Any], spec: PyTree, batch: tuple[int, ...] = ()
+) -> PolicyOutput:
+    """`policy(*inputs)`, with an action in the form of `spec`, and its state from now on."""
+    try:
+        given = policy(*new_containers(inputs))
+    except (TypeError, AttributeError) as error:
+        error.add_note("A policy is called as policy(key, timestep, policy_state).")
+        raise
+    action, extras, state = given if isinstance(given, PolicyOutput) else PolicyOutput(given)
+    if inputs[2] is None and state is not None:
+        raise ValueError("policy_state=None, but the policy returns a state. Pass its first one.")
+    more = " (to return more, write jf.PolicyOutput(action, extras))" * (type(given) is tuple)
+    action = conform(f"the policy's action{more}", action, spec, batch)
+    return PolicyOutput(action, extras, inputs[2] if state is None else state)
 
 
 def sample_action(spec: PyTree, key: jax.Array, mask: PyTree = None) -> PyTree:

@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 from jaxframes.base import checks
 from jaxframes.base.precision import as_float
 from jaxframes.base.static import fingerprint
-from jaxframes.base.trees import Numbers, PyTree, as_array, detached, leaf_name
+from jaxframes.base.trees import Numbers, PyTree, Tree, as_array, detached, leaf_name
 
 
 def numpy_for(*values: Any) -> ModuleType:
@@ -150,7 +150,7 @@ class Discrete(Spec):
         if not jnp.issubdtype(dtype, jnp.integer):
             raise ValueError(f"dtype={dtype!r} is not an integer type. Use one, or use a Box.")
         if most == 0:
-            raise ValueError(f"n={n!r} is empty. Pass one count, or one for each element.")
+            raise ValueError(f"n={n!r:.80} is empty. Pass one count, or one for each element.")
         counts = np.asarray(n).astype(int)
         vars(self).update(vars(Box(0, counts - 1, shape if np.size(shape) else None, dtype)))
         self.n: Any = most if len(distinct) == 1 else np.broadcast_to(counts, self.shape)
@@ -235,8 +235,19 @@ def shapes_of(spec: PyTree) -> PyTree:
 
 def describe(tree: PyTree) -> str:
     """Shapes and dtypes in brief, as in `{'pixels': uint8[84, 84]}`."""
-    named = jax.tree.map(lambda leaf: f"<{leaf.dtype}{list(leaf.shape)}>", tree)
+    named = jax.tree.map(lambda x: f"<{x.dtype}{[*x.shape]}>" if hasattr(x, "shape") else x, tree)
     return repr(named).replace("'<", "").replace(">'", "")
+
+
+def printed_by_shapes(kind: type[Tree]) -> type[Tree]:
+    """For a state's named tuple. A notebook's last line would otherwise pour out every frame."""
+
+    def shown(state: Any) -> str:
+        fields = (f"{name}={describe(x)}" for name, x in state._asdict().items())
+        return f"{kind.__name__}({', '.join(fields)})"
+
+    kind.__repr__ = shown  # type: ignore[method-assign]
+    return kind
 
 
 def widened(spec: Spec, name: str, value: object) -> Spec:

@@ -193,7 +193,7 @@ def one_for_each(statistics: PyTree, needed: int) -> tuple[PyTree, ...]:
         entries = (statistics,)
     if len(entries) != needed:
         raise ValueError(
-            f"statistics has {len(entries)} entries, and there are {needed} normalisers. Pass what "
+            f"statistics has {len(entries)} entries, and there are {needed} normalizers. Pass what "
             "get_statistics gave, with one entry for each."
         )
     return entries

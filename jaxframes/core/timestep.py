@@ -1,10 +1,11 @@
 """What an env returns beside its state."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import Any, Generic, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+from typing_extensions import TypeVar
 
 from jaxframes.base.trees import PyTree, as_array, as_arrays, new_buffers, zero_where, zeros_like
 
@@ -12,9 +13,10 @@ from jaxframes.base.trees import PyTree, as_array, as_arrays, new_buffers, zero_
 RAW, RAW_FINAL, RAW_REWARD = "raw_observation", "raw_final_observation", "raw_reward"
 PLAYER = "player"  # The entry of `info` that says who is to move, in a game of turns.
 FLAGS = ("first", "valid", "terminated", "truncated")
+Observation = TypeVar("Observation", default=Any)
 
 
-class TimeStep(NamedTuple):
+class TimeStep(NamedTuple, Generic[Observation]):
     """What a step returns: the observation, reward, `terminated`, `truncated` and `info`.
 
     It has the same structure, shapes and dtypes from `init` and from `step`.
@@ -34,14 +36,14 @@ class TimeStep(NamedTuple):
             turns, "player" is always the one who sees `observation`.
     """
 
-    observation: PyTree
+    observation: Observation
     first: jax.Array
     action_mask: PyTree
     valid: jax.Array
     reward: PyTree
     terminated: jax.Array
     truncated: jax.Array
-    final_observation: PyTree
+    final_observation: Observation
     info: dict[str, Any]
 
     @property

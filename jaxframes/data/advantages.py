@@ -28,7 +28,8 @@ def advantages(
     Args:
         trajectory: A rollout's record, or sequences from replay.
         values: The value of each `observation`, shaped like the reward. A team's one reward also
-            serves values with an agent axis, or by agent. All agents have the env's endings.
+            serves values with an agent axis, or by agent. One value for the env also serves
+            rewards by agent, and a bare array the only group. All agents have the env's endings.
         next_values: The value of each `next_observation`.
         discount: One number, or one for each step, shaped like the flags. Those may be negative,
             where the next value is a rival's.
@@ -36,7 +37,7 @@ def advantages(
             one for each step, step t's multiplies the advantage of step t + 1.
 
     Returns:
-        The estimates, shaped like `values` and in at least float32.
+        The estimates, shaped like `values` or like rewards by agent, in at least float32.
 
     Raises:
         ValueError: If the values do not fit the rewards, a needed field was not recorded, or the
@@ -56,7 +57,7 @@ def advantages(
                 f"{name} has shape {jnp.shape(factor)}. Pass one number, or one for each step, of "
                 f"shape {trajectory.valid.shape}."
             )
-    values, next_values, axis = as_arrays(values), as_arrays(next_values), trajectory.time_axis
+    values, next_values = (_by_agent(trajectory, x) for x in (values, next_values))
     _require_fit(trajectory.reward, values, next_values)
     # After `reset_where`, an episode starts although none has ended.
     first = jnp.zeros_like(trajectory.valid) if trajectory.first is None else trajectory.first
@@ -77,15 +78,25 @@ def advantages(
             return jnp.where(starts, 0, total), jnp.where(valid, total, 0)
 
         flags = (align(x, value) for x in (trajectory.done, trajectory.valid, first))
-        rows = [jnp.moveaxis(x, axis, 0) for x in (errors, gamma * decay, *flags)]
+        rows = [jnp.moveaxis(x, trajectory.time_axis, 0) for x in (errors, gamma * decay, *flags)]
         zero = jnp.zeros_like(rows[0][0])
         _, totals = scan_unrolled_on_gpu(step, zero, rows, most=16, reverse=True)
-        return jnp.moveaxis(totals, 0, axis)
+        return jnp.moveaxis(totals, 0, trajectory.time_axis)
 
     def for_reward(reward: jax.Array, *both: PyTree) -> PyTree:
         return jax.tree.map(lambda *pair: estimate(reward, *pair), *both)
 
     return jax.tree.map(for_reward, trajectory.reward, values, next_values)
+
+
+def _by_agent(trajectory: Trajectory, values: PyTree) -> PyTree:
+    """`values`, with one array repeated for the agents that it serves."""
+    values, rewards = as_arrays(values), trajectory.reward
+    if not (isinstance(rewards, dict) and isinstance(values, jax.Array)):
+        return values
+    if values.shape == trajectory.valid.shape:
+        return jax.tree.map(lambda x: jnp.broadcast_to(align(values, x), x.shape), rewards)
+    return dict.fromkeys(rewards, values) if len(rewards) == 1 else values
 
 
 def _require_fit(rewards: PyTree, values: PyTree, next_values: PyTree) -> None:
@@ -95,10 +106,8 @@ def _require_fit(rewards: PyTree, values: PyTree, next_values: PyTree) -> None:
             "value of each step's next_observation."
         )
     try:
-        pairs = zip(
-            *map(jax.tree.leaves, (jax.tree.broadcast(rewards, values), values)), strict=True
-        )
-        fits = all(value.shape[: reward.ndim] == reward.shape for reward, value in pairs)
+        spread = jax.tree.broadcast(rewards, values)
+        fits = jax.tree.all(jax.tree.map(lambda r, v: v.shape[: r.ndim] == r.shape, spread, values))
     except ValueError:
         fits = False
     if not fits:

@@ -90,7 +90,7 @@ def offline_at(
     if is_learning(stream) or (reach := _reach(stream, Static(one)).value) is None:
         raise ValueError(
             f"transform={transform!r} is random, is still learning, or remembers the whole past. "
-            "Pass windows, frozen normalisers and streams without state, or use its offline."
+            "Pass windows, frozen normalizers and streams without state, or use its offline."
         )
     shape, chosen = _coordinates(xp, indices, first.shape)
     times = chosen[axis][None] - xp.arange(reach, -1, -1, dtype=chosen[axis].dtype)[:, None]
@@ -185,7 +185,7 @@ def fit_statistics(normalizer: Normalizer, xs: PyTree, valid: Numbers | None = N
     [1.0, -1.0]
     """
     if not isinstance(normalizer, Normalizer):
-        raise TypeError(f"normalizer={normalizer!r} keeps no statistics. Pass jf.Normalize().")
+        raise TypeError(f"normalizer={normalizer!r:.80} keeps no statistics. Pass jf.Normalize().")
     xs = _stored("xs", xs, ())
     if valid is None:
         valid = np.broadcast_to(True, jax.tree.leaves(xs)[0].shape[:1])
@@ -240,7 +240,7 @@ def _coordinates(xp: ModuleType, indices: Any, sizes: tuple[int, ...]) -> tuple[
         for x, n in zip(given, limits, strict=True)
     ):
         raise ValueError(
-            f"indices={indices!r} do not index first, of shape {sizes}. Pass integers below "
+            f"indices={indices!r:.80} do not index first, of shape {sizes}. Pass integers below "
             f"{math.prod(sizes)}, or a tuple with integers for each axis."
         )
     given = xp.broadcast_arrays(*(x.astype(int) for x in given))

@@ -1,7 +1,5 @@
 """Records the bare env's state from its report, and each sub-step's from `info`."""
 
-from typing import Any
-
 import jax
 
 from jaxframes.base.trees import PyTree, by_path, entry_path, select, zeros_like
@@ -30,7 +28,7 @@ def reporting_states(
     return state._replace(env=Reported(env_state, report)), timestep
 
 
-def recorded_states(state: PipeState, timestep: TimeStep) -> tuple[PyTree, dict[str, Any]]:
+def recorded_states(state: PipeState, timestep: TimeStep) -> dict[str, PyTree]:
     """The env's state after the step, and an `info` whose sub-steps each have theirs."""
 
     def opened(one: TimeStep) -> TimeStep:
@@ -38,5 +36,5 @@ def recorded_states(state: PipeState, timestep: TimeStep) -> tuple[PyTree, dict[
         return with_info(one, env_state=entry.env_state) if isinstance(entry, SubstepState) else one
 
     present, report = state.env
-    is_reset = timestep.first & ~timestep.valid
-    return select(is_reset, present, report.env_state[0]), map_nested(opened, timestep).info
+    env_state = select(timestep.first & ~timestep.valid, present, report.env_state[0])
+    return {"env_state": env_state, "info": map_nested(opened, timestep).info}

@@ -1,7 +1,7 @@
 """Scores a policy on whole episodes."""
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple, overload
+from typing import Any, Literal, NamedTuple, overload
 
 import jax
 
@@ -18,6 +18,7 @@ from jaxframes.core.statistics import (
 )
 from jaxframes.core.timestep import TimeStep
 from jaxframes.data.rounds import play_rounds
+from jaxframes.data.trajectory import Ended
 from jaxframes.internals.queries import inputs_needed
 from jaxframes.pipe.effects import SENT
 from jaxframes.pipe.pipe import Pipe, each_layer, outside_user_axes
@@ -25,6 +26,7 @@ from jaxframes.transforms.added_reset import with_plain_reset, with_reset
 from jaxframes.transforms.episode import EpisodeTotals
 
 MAX_STEPS = 100_000
+Last = Literal[Ended, "final_observation", "info", "env_state"]
 
 
 class EpisodeRecords(NamedTuple):
@@ -37,6 +39,7 @@ class EpisodeRecords(NamedTuple):
     reward: PyTree = None
     final_observation: PyTree = None
     info: Any = None
+    env_state: PyTree = None
 
 
 @overload
@@ -64,7 +67,7 @@ def evaluate(
     policy_state: PyTree = None,
     max_steps: int | None = None,
     same_starts: bool = False,
-    record: Iterable[str],
+    record: Last | Iterable[Last],
 ) -> EpisodeRecords: ...
 
 
@@ -78,7 +81,7 @@ def evaluate(
     policy_state: PyTree = None,
     max_steps: int | None = None,
     same_starts: bool = False,
-    record: Iterable[str] = (),
+    record: Last | Iterable[Last] = (),
 ) -> EpisodeTotals | EpisodeRecords:
     """Evaluates a policy on `num_episodes` whole episodes. It can be jitted.
 
@@ -107,11 +110,11 @@ def evaluate(
             the batch size, and from nothing that a `Lasting` transform kept. The keys of its steps
             are made so too.
         record: Fields of each episode's last timestep to add, from "terminated", "truncated",
-            "reward", "final_observation" and "info".
+            "reward", "final_observation" and "info". "env_state" is the backend's state there.
 
     Returns:
         A named tuple of `episode_return` and `episode_length`, with leaves `[num_episodes, ...]`.
-        With `record` it also has those five fields, and the ones not asked for are None.
+        With `record` it also has those six fields, and the ones not asked for are None.
 
     Raises:
         ValueError: If an episode outlasts `max_steps`, or a normalizer has no statistics though the
@@ -164,7 +167,7 @@ def _require_trained_values(
     if not any(is_learning(x) or has_own_statistics(x) for x in pipe.transforms):
         return
     key, timestep = jax.eval_shape(lambda key: (key, pipe.init(key)[1]), jax.random.key(0))
-    wanted: set[Path] = {("observation",), *((name,) for name in recorded)}
+    wanted: set[Path] = {("observation",), *((x,) for x in recorded if x != "env_state")}
     memory = new_containers(policy_state)
     used = inputs_needed(lambda _, x, key: ((), policy(key, x, memory)), (), timestep, key)
     wanted |= {place for place, is_used in by_path(used[1]).items() if is_used}

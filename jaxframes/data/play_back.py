@@ -17,7 +17,7 @@ from jaxframes.core.timestep import TimeStep
 from jaxframes.core.transform import Key
 from jaxframes.data.recording import Recording, at, first_rows
 from jaxframes.data.rollout import DEFAULT_RECORD, Carry, rollout
-from jaxframes.data.trajectory import Trajectory
+from jaxframes.data.trajectory import Field, Trajectory
 from jaxframes.pipe.pipe import Pipe, each_layer, reset_depth, start_each
 from jaxframes.pipe.report import Report
 from jaxframes.pipe.state import PipeState
@@ -70,7 +70,7 @@ def play_back(
     pipe: Env,
     *,
     key: Key = None,
-    record: Iterable[str] = DEFAULT_RECORD,
+    record: Field | Iterable[Field] = DEFAULT_RECORD,
     compact: bool = False,
 ) -> tuple[Carry, Trajectory]:
     """Runs a pipe over `from_episodes` once through all its steps, with the recorded actions.
@@ -102,8 +102,7 @@ def play_back(
     [[1, 1], [1, 2], [1, 1], [1, 2]]
     """
     player = sharing_programs(InOrder(pipe), pipe)
-    if record is not DEFAULT_RECORD:
-        record = (record,) if isinstance(record, str) else tuple(record)
+    record = (record,) if isinstance(record, str) else tuple(record)
     options = {"compact": compact} | ({} if record is DEFAULT_RECORD else {"record": record})
     carry, steps = _played(
         player, checks.key(jax.random.key(0) if key is None else key), Static(options)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,49 +10,49 @@ import numpy as np
 
 from jaxframes.base import checks
 from jaxframes.base.tracing import scan
-from jaxframes.base.trees import PyTree, new_containers
+from jaxframes.base.trees import PyTree
 from jaxframes.base.unroll import scan_unrolled_on_gpu
-from jaxframes.core.env import Env, as_pipe, batch_shape
-from jaxframes.core.policy import Policy, checked_output, random_policy
+from jaxframes.core.env import Env, State, as_pipe, batch_shape
+from jaxframes.core.policy import Policy, decide, random_policy
 from jaxframes.core.timestep import RAW, TimeStep, map_nested
 from jaxframes.data.compact import FrameRecorder
 from jaxframes.data.env_states import recorded_states, reporting_states
 from jaxframes.data.flatten_substeps import partial_records
 from jaxframes.data.progress import progress_bar
-from jaxframes.data.trajectory import FIELDS, Trajectory
+from jaxframes.data.trajectory import FIELDS, Field, Trajectory
 from jaxframes.pipe.masked import step_where
 from jaxframes.pipe.pipe import Pipe, checked_state
 from jaxframes.pipe.report import split_report
 from jaxframes.pipe.state import PipeState
 from jaxframes.transforms.substeps import without_state
 
-DEFAULT_RECORD = tuple(name for name in FIELDS if name != "env_state")
+DEFAULT_RECORD: tuple[Field, ...] = tuple(name for name in FIELDS if name != "env_state")
 # Unrolling saves a GPU launches. Where the batch's state is large, it would only take more memory.
 UNROLL_ON_GPU, MAX_UNROLLED_ELEMENTS = 2, 2**22
 
 
-class Carry(NamedTuple):
-    """Where a rollout stopped."""
+class Carry(NamedTuple, Generic[State]):
+    """Where a rollout stopped, and the next one starts. The first is `Carry(*env.init(key))`."""
 
-    state: PyTree
+    state: State
     timestep: TimeStep
     policy_state: PyTree = None
 
 
 def rollout(
-    env: Env,
-    policy: Policy | Callable[..., PyTree] | None,
+    env: Env[State],
+    policy: Policy | Callable[[jax.Array, TimeStep, PyTree, State], PyTree] | None,
     key: jax.Array,
     num_steps: int,
     *,
-    start: Any = None,
+    start: Carry[State] | tuple[State, TimeStep] | None = None,
     policy_state: PyTree = None,
-    record: Iterable[str] = DEFAULT_RECORD,
+    record: Field | Iterable[Field] = DEFAULT_RECORD,
     compact: bool = False,
     progress: bool = False,
     unroll: int | bool | None = None,
     pass_state: bool = False,
-) -> tuple[Carry, Trajectory]:
+) -> tuple[Carry[State], Trajectory]:
     """Collects a rollout of `num_steps` steps in one `lax.scan`. Jit it, or its caller.
 
     Without `AutoReset` each env is held at its end, and its later steps are not `valid`.
@@ -63,8 +63,7 @@ def rollout(
             `PolicyOutput`. None samples legal actions.
         key: A random key.
         num_steps: How many steps.
-        start: The `(state, timestep, policy_state)` that an earlier rollout returned, or the
-            pair from `env.init`.
+        start: The `Carry` that an earlier rollout returned, or the pair from `env.init`.
         policy_state: The policy's first state. It replaces the one in `start`. A recurrent policy
             restarts its own state where `timestep.first` is true.
         record: The `Trajectory` fields to keep; the rest are None and cost nothing. By default,
@@ -78,7 +77,7 @@ def rollout(
         pass_state: Give the policy the env's state as a fourth argument, to search from.
 
     Returns:
-        Where it stopped, as `(state, timestep, policy_state)`, and the `Trajectory`.
+        The `Carry` where it stopped, and the `Trajectory`.
 
     Raises:
         ValueError: If the policy's action does not fit the spec, or `compact` cannot rebuild the
@@ -129,10 +128,9 @@ def rollout(
         if show:
             show(t + 1)
         policy_key, env_key = jax.random.split(key)
-        given = new_containers(as_given(carry))
-        inputs = policy_key, given.timestep, given.policy_state
-        output = act(*inputs, given.state) if pass_state else act(*inputs)
-        action, extras, new_state = checked_output(output, pipe.action_spec, batch_shape(pipe))
+        given = as_given(carry)
+        inputs = policy_key, given.timestep, policy_state, *[given.state] * pass_state
+        action, extras, policy_state = decide(act, inputs, pipe.action_spec, batch_shape(pipe))
         if own_report and (goes_on := state.env.report.goes_on) is not None:
             state, after = step_where(pipe, env_key, state, before, action, goes_on)
         elif pipe.reset_mode is None:
@@ -140,9 +138,6 @@ def rollout(
             state, after = step_where(pipe, env_key, state, before, action, mask)
         else:
             state, after = pipe.step(env_key, state, action)
-        env_state, info = (
-            recorded_states(state, after) if "env_state" in names else (None, after.info)
-        )
         fields = {
             **after._asdict(),
             "observation": None if recorder else before.observation,
@@ -151,11 +146,9 @@ def rollout(
             "action": action,
             "extras": extras,
             "next_observation": after.final_observation,
-            "env_state": env_state,
-            "info": info,
+            **(recorded_states(state, after) if "env_state" in names else {}),
             "raw_observation": before.info.get(RAW),
         }
-        policy_state = policy_state if new_state is None else new_state
         return (Carry(state, after, policy_state), rows), {name: fields[name] for name in names}
 
     is_compact = compact and "observation" in names

@@ -8,9 +8,10 @@ import jax.numpy as jnp
 from jaxframes.base.keys import EPISODE_SALT, ROUND_SALT
 from jaxframes.base.meshes import whole
 from jaxframes.base.tracing import scan, steady_carry
-from jaxframes.base.trees import PyTree, indexed, is_key, new_containers, repeated, select
+from jaxframes.base.trees import PyTree, indexed, is_key, repeated, select
 from jaxframes.core.env import batch_shape
-from jaxframes.core.policy import Policy, checked_output
+from jaxframes.core.policy import Policy, decide
+from jaxframes.data.env_states import recorded_states, reporting_states
 from jaxframes.data.scoring import Score
 from jaxframes.pipe.pipe import Pipe, start_each, step_all
 from jaxframes.pipe.state import put_back
@@ -47,22 +48,27 @@ def play_rounds(
         score = repeated(blank, size) if pipe.num_envs else blank
         score = score._replace(number=numbers.reshape(batch_shape(pipe)))
         brief = {"report": score, "previous_states": previous}
-        return start_each(pipe, keyed(key, score.number, 0), None, brief)
+        start = start_each(pipe, keyed(key, score.number, 0), None, brief)
+        return reporting_states(pipe, *start) if "env_state" in recorded else start
+
+    def fields(state: Any, timestep: Any) -> dict[str, PyTree]:
+        states = recorded_states(state, timestep) if "env_state" in recorded else {}
+        return {name: (timestep._asdict() | states)[name] for name in recorded}
 
     def step(loop: Any) -> Any:
         t, key, (state, timestep), memory, last = loop
         (key, policy_key, env_key), score = jax.random.split(key, 3), state.env.report
-        output = policy(policy_key, *new_containers((timestep, memory)))
-        action, _, new = checked_output(output, pipe.action_spec, batch_shape(pipe))
+        inputs = policy_key, timestep, memory
+        action, _, memory = decide(policy, inputs, pipe.action_spec, batch_shape(pipe))
         state, timestep = step_all(pipe, keyed(env_key, score.number, t + 1), state, action)
-        last = select(score.ended, last, {name: getattr(timestep, name) for name in recorded})
-        return t + 1, key, (state, timestep), memory if new is None else new, last
+        last = select(score.ended, last, fields(state, timestep))
+        return t + 1, key, (state, timestep), memory, last
 
     def one_round(carry: Any, following: jax.Array | None) -> tuple[Any, PyTree]:
         key, start, memory, is_stuck = carry
         # A policy's own key goes on, or it would draw the same numbers in each round.
         memory = jax.tree.map(lambda old, new: new if is_key(old) else old, policy_state, memory)
-        loop = 0, key, start, memory, {name: getattr(start[1], name) for name in recorded}
+        loop = 0, key, start, memory, fields(*start)
         _, key, (state, _), memory, last = jax.lax.while_loop(
             lambda loop: loop[2][0].env.report.waits & (loop[0] < max_steps) & ~is_stuck,
             step,

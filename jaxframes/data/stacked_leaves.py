@@ -18,7 +18,7 @@ from jaxframes.pipe.per_agent import on_members
 from jaxframes.pipe.pipe import Pipe, each_layer
 from jaxframes.pipe.state import PipeState
 from jaxframes.streams import slots
-from jaxframes.streams.ring import History
+from jaxframes.streams.ring import History, with_frames
 from jaxframes.streams.window import Window, rebuilt
 
 
@@ -68,7 +68,7 @@ def storage_parts(layer: Layer, state: PyTree) -> Iterator[Part]:
 
 def _rings_of(part: Part) -> dict[Path, History]:
     arrays = by_path(part.ring and part.ring.frames)
-    return {part.path + path: part.ring.with_frames(x) for path, x in arrays.items()}
+    return {part.path + path: with_frames(part.ring, x) for path, x in arrays.items()}
 
 
 def rings(pipe: Pipe, state: PipeState) -> dict[Path, History]:

@@ -1,6 +1,6 @@
 """What a rollout records, and tools for data stored along time."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Generic, Literal, get_args
 
 import jax
 import jax.numpy as jnp
@@ -11,18 +11,19 @@ from jaxframes.base.stored import read
 from jaxframes.base.trees import Numbers, Path, PyTree, select
 from jaxframes.core.env import ResetMode
 from jaxframes.core.stream import check_stored
-from jaxframes.core.timestep import FLAGS
+from jaxframes.core.timestep import FLAGS, Observation
 from jaxframes.data.compact import CompactObservations
 from jaxframes.data.dataset import windows_at
 from jaxframes.data.episodes import episodes_of
 from jaxframes.streams.window import Padding, padding_value
 
-FIELDS: tuple[str, ...] = ("observation", "first", "action_mask", "action", "extras", "reward")
-FIELDS += ("terminated", "truncated", "valid", "next_observation", "info", "env_state")
-FIELDS += ("raw_observation",)
+Decided = Literal["observation", "first", "action_mask", "action", "extras"]
+Ended = Literal["reward", "terminated", "truncated"]
+Field = Literal[Decided, Ended, "valid", "next_observation", "info", "env_state", "raw_observation"]
+FIELDS: tuple[Field, ...] = get_args(Field)
 
 
-class Trajectory(Module):
+class Trajectory(Module, Generic[Observation]):
     """A rollout's record: a pytree whose leaves are `[time, envs, ...]`.
 
     Attributes:
@@ -44,7 +45,7 @@ class Trajectory(Module):
     """
 
     leaf_fields: ClassVar[tuple[str, ...]] = FIELDS
-    observation: PyTree
+    observation: Observation
     first: jax.Array
     action_mask: PyTree
     action: PyTree
@@ -53,7 +54,7 @@ class Trajectory(Module):
     terminated: jax.Array
     truncated: jax.Array
     valid: jax.Array
-    next_observation: PyTree
+    next_observation: Observation
     info: dict[str, Any]
     env_state: PyTree
     raw_observation: PyTree

@@ -1,7 +1,7 @@
 """A training pipe and its policy, as the one function that a robot calls at each tick."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,6 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxframes.base import checks
-from jaxframes.base.module import sharing_programs
 from jaxframes.base.trees import Numbers, PyTree, entry_path, get_entry, leaf_name, zeros_like
 from jaxframes.core.env import Env, as_pipe
 from jaxframes.core.policy import Policy
@@ -106,6 +105,7 @@ class Controller(StreamTransform[Packed]):
         The state is a dict of flat arrays. With `first` true, zeros will do. Only a call that
         starts a decision uses its noise.
         """
+        x, noise = x if isinstance(x, _WithNoise) else (x, noise)
         state, first = conform("state", state, self._state), checks.flags("first", first, ())
         return self._tick(state, self._needed(x), first, self._noise(key, noise))
 
@@ -113,10 +113,8 @@ class Controller(StreamTransform[Packed]):
         self, xs: PyTree, first: Numbers, *, time_axis: int = 0, noise: Numbers | None = None
     ) -> PyTree:
         """The commands for a log of readings, and of the `noise` that came with each."""
-        if noise is None and not self.stochastic:
-            return super().offline(xs, first, time_axis=time_axis)
-        paired = sharing_programs(_WithNoise(self), self)
-        return paired.offline((xs, noise), first, time_axis=time_axis)
+        logged = xs if noise is None and not self.stochastic else _WithNoise(xs, noise)
+        return self._replace(stochastic=False)._on_stored(first, time_axis, logged)  # noqa: SLF001
 
     def _noise(self, key: Key, noise: Numbers | None) -> jax.Array | None:
         if self.noise_shape is None:
@@ -151,21 +149,11 @@ class Controller(StreamTransform[Packed]):
         return self._text
 
 
-class _WithNoise(StreamTransform[Packed]):
-    """A controller that takes pairs of a reading and its noise, and so draws nothing."""
+class _WithNoise(NamedTuple):
+    """One value of a log, for a controller that samples."""
 
-    takes_pytrees = True
-
-    def __init__(self, controller: Controller) -> None:
-        self.controller = controller
-
-    def init(self, x: PyTree, *, key: Key = None) -> tuple[Packed, PyTree]:
-        return self.controller.init(x[0], noise=x[1])
-
-    def step(
-        self, state: Packed, x: PyTree, first: ArrayLike = False, *, key: Key = None
-    ) -> tuple[Packed, PyTree]:
-        return self.controller.step(state, x[0], first, noise=x[1])
+    reading: PyTree
+    noise: Numbers | None
 
 
 def _description(decisions: Decisions) -> str:

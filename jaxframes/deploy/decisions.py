@@ -15,7 +15,7 @@ from jaxframes.base.trees import (
     select,
     zeros_like,
 )
-from jaxframes.core.policy import Policy, checked_output
+from jaxframes.core.policy import Policy, decide
 from jaxframes.core.specs import conform, shapes_of
 from jaxframes.core.timestep import TimeStep
 from jaxframes.core.transform import Pair
@@ -99,15 +99,10 @@ class Decisions:
         hidden = unseen.timesteps[-1]
         timestep = timestep._replace(reward=hidden.reward, info=hidden.info)
         with jax.named_scope(SCOPE + "the policy"):
-            output = self.policy(noise, *new_containers((timestep, policy_state)))  # type: ignore[arg-type]
-        output = checked_output(output, self.memory.action)
-        if output.policy_state is not None:
-            if self.policy_state is None:
-                raise ValueError(
-                    "policy_state=None, but the policy returns a state. Pass its first one."
-                )
-            policy_state = conform("the policy's state", output.policy_state, policy_state)
-        return Memory(layers, output.action, policy_state)
+            action, _, new = decide(
+                self.policy, (noise, timestep, policy_state), self.memory.action
+            )
+        return Memory(layers, action, conform("the policy's state", new, policy_state))
 
     def _period(self) -> int:
         def count(unseen: Unseen, memory: Memory, reading: PyTree) -> jax.Array:

@@ -28,7 +28,7 @@ def check_kept(
     """`left_out` are the layers above it that only start episodes."""
     if has_own_statistics(entry) or is_learning(effects.layer.transform):
         raise ValueError(
-            f"env has the live normaliser {entry!r}, whose statistics would go on changing on the "
+            f"env has the live normalizer {entry!r}, whose statistics would go on changing on the "
             "robot. Pass jf.freeze(env, jf.get_statistics(state))."
         )
     needs = effects.needed_fields([*wanted, SENT])

@@ -1,7 +1,7 @@
 """Pipes out, as brax envs."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -32,6 +32,9 @@ from jaxframes.transforms.episode import TimeLimit
 from jaxframes.transforms.skip import FrameSkip
 from jaxframes.transforms.substeps import SubstepLoop
 
+if TYPE_CHECKING:
+    from brax.envs import State
+
 
 def to_brax(env: Env) -> "BraxExport":
     """A pipe with brax's interface. Give a trainer its `wrap_env_fn` too.
@@ -52,7 +55,7 @@ def to_brax(env: Env) -> "BraxExport":
     pipe = exportable(env)
     if pipe.num_envs is not None:
         raise ValueError(
-            f"env is vectorised over {env.num_envs}, but brax's trainers batch an env themselves. "
+            f"env is vectorized over {env.num_envs}, but brax's trainers batch an env themselves. "
             "Export it before vectorize."
         )
     spec = pipe.action_spec
@@ -120,7 +123,7 @@ class BraxExport:
         return self
 
     @property
-    def observation_size(self) -> Any:
+    def observation_size(self) -> int | dict[str, int | tuple[int, ...]]:
         specs = self._pipe.observation_spec
         return jax.tree.map_with_path(lambda at, x: x.shape if _is_image(at) else x.low.size, specs)
 
@@ -129,7 +132,7 @@ class BraxExport:
         return self._pipe.backend.sys
 
     @property
-    def dt(self) -> Any:
+    def dt(self) -> float | jax.Array:
         """The time that one step of the pipe takes."""
         skips = [x for x in self._pipe.transforms if isinstance(x, FrameSkip)]
         substeps = most_substeps(self._pipe)
@@ -153,12 +156,12 @@ class BraxExport:
 
         return render
 
-    def reset(self, rng: jax.Array) -> Any:
+    def reset(self, rng: jax.Array) -> "State":
         key, rng = jax.random.split(checks.key(rng))
         state, timestep = self._pipe.init(key)
         return self._as_state(unstaggered(state), timestep, rng, {}, {})
 
-    def step(self, state: Any, action: jax.Array) -> Any:
+    def step(self, state: "State", action: jax.Array) -> "State":
         if "first_obs" in state.info:
             raise ValueError(
                 "This export is inside brax's own wrappers, which replay one start and take the "
@@ -223,7 +226,7 @@ class BraxBatch(BraxExport):
     def _one(self, params: PyTree) -> BraxExport:
         return BraxExport(with_base_params(self._pipe, params))
 
-    def reset(self, rng: jax.Array) -> Any:
+    def reset(self, rng: jax.Array) -> "State":
         def reset_one(params: PyTree, rng: jax.Array) -> Any:
             state = self._one(params).reset(rng)
             totals = {**state.metrics, "sum_reward": state.reward, "length": state.done}
@@ -231,7 +234,7 @@ class BraxBatch(BraxExport):
 
         return jax.vmap(reset_one, (self._axes, 0))(self._params, rng)
 
-    def step(self, state: Any, action: jax.Array) -> Any:
+    def step(self, state: "State", action: jax.Array) -> "State":
         def step_one(params: PyTree, state: Any, action: jax.Array) -> Any:
             counts = state.info["episode_metrics"], state.info["steps"]
             so_far, steps = zero_where(state.info["episode_done"] > 0, counts)

@@ -38,9 +38,9 @@ def exportable(env: Env) -> Pipe:
         )
     if is_learning(env) and env.num_envs is None:
         raise ValueError(
-            "env is a single env with a live normaliser. Under a trainer's own vmap each copy "
+            "env is a single env with a live normalizer. Under a trainer's own vmap each copy "
             "would keep its own statistics, and each evaluation start new ones. Freeze them with "
-            "jf.freeze, use the trainer's normalisation, or give to_gymnax a vectorised pipe."
+            "jf.freeze, use the trainer's normalization, or give to_gymnax a vectorized pipe."
         )
     return pipe
 

@@ -1,7 +1,7 @@
 """Pipes out, as gymnax envs."""
 
 import copy
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxframes.adapters.foreign import NO_LIMIT
 from jaxframes.adapters.gymnax import GymnaxEnv
+from jaxframes.adapters.gymnax_endings import find_limit
 from jaxframes.base import checks
 from jaxframes.base.trees import PyTree, is_key
 from jaxframes.core.env import Env, batch_shape, env_label
@@ -26,6 +27,9 @@ from jaxframes.pipe.pipe import Pipe, with_transforms
 from jaxframes.pipe.state import PipeState
 from jaxframes.transforms.added_reset import before_reset, with_reset
 from jaxframes.transforms.episode import EpisodeStats, TimeLimit
+
+if TYPE_CHECKING:
+    from gymnax.environments.spaces import Space
 
 
 def to_gymnax(
@@ -148,10 +152,10 @@ class GymnaxExport:
         flags = (timestep.terminated, timestep.truncated) if six else (timestep.done,)
         return timestep.observation, state, one_reward(timestep), *flags, info
 
-    def observation_space(self, params: ExportParams | None = None) -> Any:
+    def observation_space(self, params: ExportParams | None = None) -> "Space":
         return _space(self._env(params).observation_spec)
 
-    def action_space(self, params: ExportParams | None = None) -> Any:
+    def action_space(self, params: ExportParams | None = None) -> "Space":
         return _space(self._env(params).action_spec)
 
     @property
@@ -175,9 +179,8 @@ def _with_longer_limits(pipe: Pipe, asked: int | jax.Array, usual: int) -> Pipe:
         return new if xp is jnp else int(new)
 
     env = pipe.env
-    if isinstance(env, GymnaxEnv) and env.limit_parameter:
-        limit = {env.limit_parameter: raised(getattr(env.params, env.limit_parameter))}
-        env = env._replace(params=env.params.replace(**limit))
+    if isinstance(env, GymnaxEnv) and (own := find_limit(env.backend, env.params)).parameter:
+        env = env._replace(params=env.params.replace(**{own.parameter: raised(own.steps)}))
     elif (
         env.time_limit and not checks.is_traced(asked) and raised(0) > env.time_limit + substeps - 1
     ):

@@ -77,7 +77,7 @@ class PipeVectorEnv(VectorEnv):
         self._seeded(np.random.SeedSequence(seeds).generate_state(1)[0])
         return jax.vmap(jax.random.key)(np.array(seeds, np.uint32))
 
-    def step(self, actions: PyTree) -> tuple[PyTree, Any, Any, Any, dict[str, Any]]:
+    def step(self, actions: PyTree) -> tuple[PyTree, np.ndarray, np.ndarray, np.ndarray, dict]:
         self._key, key = jax.random.split(self._key)
         leaves = (functools.reduce(operator.getitem, at, actions) for at in self._action_places)
         action = self._action_structure.unflatten(leaves)

@@ -62,7 +62,7 @@ class GroupAgents(EachTimestep):
 
     def __init__(self, group_map: Mapping[str, Sequence[str]] | None = None) -> None:
         if group_map is not None and not isinstance(group_map, Mapping):
-            raise TypeError(f"group_map={group_map!r} is not a dict. Pass {{group: [agents]}}.")
+            raise TypeError(f"group_map={group_map!r:.80} is not a dict. Pass {{group: [agents]}}.")
         self.group_map = None if group_map is None else _as_groups(group_map)
 
     def _groups(self, env: Env) -> Groups:

@@ -42,7 +42,7 @@ class AgentIndicator(EachTimestep):
         by: Literal["agent", "type"] = "agent",
         value: float | None = None,
         *,
-        channel_axis: int = -1,
+        channel_axis: Literal[-1, 0] = -1,
     ) -> None:
         self.by = checks.choice("by", by, ("agent", "type"))
         self.value = None if value is None else checks.exact_number("value", value)

@@ -87,7 +87,7 @@ class Chain(Container):
         for transform in transforms:
             if not isinstance(transform, StreamTransform):
                 raise TypeError(
-                    f"transforms holds {transform!r}, which is not a StreamTransform. Pass "
+                    f"transforms holds {transform!r:.80}, which is not a StreamTransform. Pass "
                     "instances such as FrameStack(4); other transforms go straight in the pipe."
                 )
         self.transforms = transforms

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxframes.base.keys import EnvKey, can_derive
+from jaxframes.base.keys import EnvKey
 from jaxframes.base.tracing import refuse_side_effects, steady_carry, without_side_effects
 from jaxframes.base.trees import Tree, repeated, select
 from jaxframes.internals import jaxprs
@@ -62,7 +62,8 @@ def _one_row(jaxpr: Any, operands: Arrays, origin: EnvKey | None) -> tuple[Batch
         return start(*(key if i in places else x for i, x in enumerate(given)))
 
     lazily: Callable[..., Arrays] = start
-    if places and origin and can_derive(origin):
+    is_split_by_folding = jax.config.values["jax_threefry_partitionable"]
+    if origin and places and is_split_by_folding and origin.own.dtype.name == "key<fry>":
         lazily, operands = with_own_key, [*operands, origin.batch_key, origin.number]
     return Batched(start, lazily, jaxpr, (), ((),) * len(operands)), operands
 

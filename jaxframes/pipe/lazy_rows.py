@@ -1,6 +1,7 @@
 """Computes a function only for the flagged rows of a batch, and writes those into place."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from jaxframes.internals import jaxprs
 
 Arrays = list[jax.Array]
 WORD = 32  # Flags that are counted at once.
+MANY_OPERATIONS = 1000
 
 
 class Batched(NamedTuple):
@@ -59,23 +61,42 @@ def for_flagged_rows(
         return jax.lax.cond(flags, fresh, lambda same: same, steady_carry(fresh, old))
     queue, count = _queue(flags.ravel(), batch.size + chunk)
     axes = tuple(0 if varies else None for varies in batch.varies)
+    shared = _shared_results(batch, operands)
 
     def laid_out(x: jax.Array, lead: int) -> jax.Array:
         rows, shape = math.prod(x.shape[:lead]), x.shape[lead:]
         return x.reshape(rows, *((math.prod(shape),) if flat and shape else shape))
 
-    def write_chunk(i: jax.Array, arrays: Arrays) -> Arrays:
+    def write_chunk(i: jax.Array, arrays: dict[int, jax.Array]) -> dict[int, jax.Array]:
         rows = jax.lax.dynamic_slice_in_dim(queue, i * chunk, chunk, allow_negative_indices=False)
-        places = _places(jnp.minimum(rows, batch.size - 1), batch.sizes)
+        places = jnp.unravel_index(rows, batch.sizes)  # It clips those that only pad.
         chosen = [_rows_of(x, places, has) for x, has in zip(operands, batch.axes, strict=True)]
         fresh = jax.vmap(batch.lazy_fn, axes, axis_size=chunk)(*chosen)
-        return [_with_rows(x, rows, laid_out(y, 1)) for x, y in zip(arrays, fresh, strict=True)]
+        return {at: _with_rows(x, rows, laid_out(fresh[at], 1)) for at, x in arrays.items()}
 
-    arrays = [laid_out(x, flags.ndim) for x in old]
+    arrays = {at: laid_out(x, flags.ndim) for at, x in enumerate(old) if at not in shared}
     arrays = steady_carry(functools.partial(write_chunk, count), arrays)
     passes = jax.lax.div(count + (chunk - 1), jnp.int32(chunk))
     arrays = jax.lax.fori_loop(jnp.int32(0), passes, write_chunk, arrays)
-    return [new.reshape(x.shape) for new, x in zip(arrays, old, strict=True)]
+    return [
+        select(flags, shared[at], x) if at in shared else arrays[at].reshape(x.shape)
+        for at, x in enumerate(old)
+    ]
+
+
+def _shared_results(batch: Batched, operands: Arrays) -> dict[int, jax.Array]:
+    """By place, the results that are the same for all rows, such as a clock's 0.
+
+    A select of those fuses with its neighbours, where a scatter would be two more kernels.
+    """
+    if batch.jaxpr.effects or len(jaxprs.primitives_in(batch.jaxpr)) > MANY_OPERATIONS:
+        return {}  # A print would run once more, and a long start hardly notices its scatters.
+    places, shared = range(len(batch.jaxpr.outvars)), {}
+    for at in places:
+        needed, used = jaxprs.pruned(batch.jaxpr, [i == at for i in places])
+        if not any(itertools.compress(batch.varies, used)):
+            (shared[at],) = jaxprs.run(needed, *itertools.compress(operands, used))
+    return jax.tree.map(lambda x: jax.lax.broadcast(x, batch.sizes), shared)
 
 
 def _queue(flags: jax.Array, length: int) -> tuple[jax.Array, jax.Array]:
@@ -89,10 +110,6 @@ def _queue(flags: jax.Array, length: int) -> tuple[jax.Array, jax.Array]:
     dropped = length + rows.astype(jnp.uint32).reshape(bits.shape)
     places = jnp.where(bits, ends - jax.lax.population_count(words >> lanes), dropped)
     return _with_rows(queue, places.ravel(), rows), ends[-1, 0].astype(jnp.int32)
-
-
-def _places(rows: jax.Array, sizes: tuple[int, ...]) -> Sequence[jax.Array]:
-    return jnp.unravel_index(rows, sizes) if len(sizes) > 1 else [rows]
 
 
 def _rows_of(x: Any, places: Sequence[jax.Array], has: tuple[bool, ...]) -> jax.Array:

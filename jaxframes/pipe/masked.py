@@ -1,6 +1,6 @@
 """Resets and steps only some envs of a batch."""
 
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ from jaxframes.base.keys import constant_like, rekeyed
 from jaxframes.base.module import sharing_programs
 from jaxframes.base.tracing import without_side_effects
 from jaxframes.base.trees import Numbers, PyTree, select, zeros_like
-from jaxframes.core.env import Env, as_pipe, batch_shape
+from jaxframes.core.env import Env, State, as_pipe, batch_shape
 from jaxframes.core.specs import conform, neutral
 from jaxframes.core.statistics import refuse_own_statistics, with_statistics
 from jaxframes.core.timestep import RAW, TimeStep, with_info
@@ -22,8 +22,8 @@ from jaxframes.pipe.turns import decision_of, with_decision
 
 
 def reset_where(
-    env: Env, key: jax.Array, state: PyTree, timestep: TimeStep, mask: Numbers
-) -> tuple[PyTree, TimeStep]:
+    env: Env[State], key: jax.Array, state: State, timestep: TimeStep, mask: Numbers
+) -> tuple[State, TimeStep]:
     """Restarts the envs where `mask` is true.
 
     It replaces their state, `observation`, `first` and `action_mask`. The fields about the last
@@ -46,12 +46,12 @@ def reset_where(
     """
     pipe, pipe_state, mask = _as_pipe(env, state, mask)
     new, timestep = reset_some(pipe, checks.key(key), pipe_state, timestep, mask)
-    return new if isinstance(env, Pipe) else new.env, timestep
+    return cast(State, new if isinstance(env, Pipe) else new.env), timestep
 
 
 def step_where(
-    env: Env, key: jax.Array, state: PyTree, timestep: TimeStep, action: PyTree, mask: Numbers
-) -> tuple[PyTree, TimeStep]:
+    env: Env[State], key: jax.Array, state: State, timestep: TimeStep, action: PyTree, mask: Numbers
+) -> tuple[State, TimeStep]:
     """Steps the envs where `mask` is true.
 
     An idle env keeps its state, observations, flags and `info`, with `valid` false and reward 0.
@@ -74,7 +74,7 @@ def step_where(
     pipe, pipe_state, mask = _as_pipe(env, state, mask)
     action = conform("action", action, pipe.action_spec, batch_shape(pipe))
     new, timestep = _step_where(pipe, checks.key(key), pipe_state, timestep, action, mask)
-    return new if isinstance(env, Pipe) else new.env, timestep
+    return cast(State, new if isinstance(env, Pipe) else new.env), timestep
 
 
 def _as_pipe(env: Env, state: PyTree, mask: Numbers) -> tuple[Pipe, PipeState, jax.Array]:

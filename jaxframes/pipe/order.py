@@ -16,8 +16,8 @@ def check_order(transforms: Sequence[AnyTransform]) -> None:
     for transform in transforms:
         if not isinstance(transform, AnyTransform):
             raise TypeError(
-                f"transforms holds {transform!r}, which is not a transform. Pass instances, such "
-                "as AutoReset(), and wrap a function in Map(fn)."
+                f"transforms holds {transform!r:.80}, which is not a transform. Pass instances, "
+                "such as AutoReset(), and wrap a function in Map(fn)."
             )
         if isinstance(transform, Lasting) and not (
             isinstance(transform, Transform) and transform.stage == "timing"

@@ -2,11 +2,10 @@
 
 import contextlib
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
-from jax.sharding import Mesh, NamedSharding
 
 from jaxframes.base import checks
 from jaxframes.base.compiled import compiled
@@ -14,7 +13,7 @@ from jaxframes.base.configs import plain
 from jaxframes.base.module import Programs
 from jaxframes.base.tracing import jit_is_off
 from jaxframes.base.trees import PyTree, as_arrays, leaf_name, nodes
-from jaxframes.core.env import Env, env_label
+from jaxframes.core.env import Env, ResetMode, env_label
 from jaxframes.core.lasting import Lasting
 from jaxframes.core.specs import describe
 from jaxframes.core.statistics import Pooled, is_learning, with_statistics
@@ -48,11 +47,11 @@ class Pipe(Env[PipeState]):
     observation_spec = _outermost("observation_spec")
     action_spec = _outermost("action_spec")
     backend = _outermost("backend")
-    agents = _outermost("agents")
-    groups = _outermost("groups")
-    reset_mode = _outermost("reset_mode")
-    time_limit = _outermost("time_limit")
-    draws_each_episode = _outermost("draws_each_episode")
+    agents: Sequence[str] | None = _outermost("agents")
+    groups: Mapping[str, tuple[str, ...]] | None = _outermost("groups")
+    reset_mode: ResetMode | None = _outermost("reset_mode")
+    time_limit: int | None = _outermost("time_limit")
+    draws_each_episode: bool = _outermost("draws_each_episode")
 
     def __init_subclass__(cls) -> None:
         # Rollouts and masked steps run the layers directly, and would bypass an override.
@@ -99,21 +98,14 @@ class Pipe(Env[PipeState]):
         joined = self.transforms + transforms
         return with_transforms(self, joined, _programs=Programs()) if transforms else self
 
-    def vectorize(
-        self,
-        num_envs: int,
-        *,
-        params: PyTree = None,
-        sharding: Mesh | NamedSharding | None = None,
-        axis_name: Hashable | Sequence[Hashable] = None,
-    ) -> "Pipe":
+    def _batched(self, num_envs: int, params: PyTree, sharding: Any, axis_name: Any) -> "Pipe":
         self.batch.require_device(
             f"it cannot take num_envs={num_envs!r}", "Make the vector env that large"
         )
         if self._batch is not None:
             raise ValueError(
-                f"num_envs={num_envs!r}, but this env is already vectorised over {self.num_envs}. "
-                "Vectorise once, and use jax.vmap for further axes."
+                f"num_envs={num_envs!r}, but this env is already vectorized over {self.num_envs}. "
+                "Vectorize once, and use jax.vmap for further axes."
             )
         size = checks.count("num_envs", num_envs, high=checks.MAX_COUNT)
         checks.fits_memory("num_envs", size, self.observation_spec)
@@ -245,7 +237,7 @@ def _fitted(entry: AnyTransform, env: Layer, batch: OneEnv) -> AnyTransform:
     if is_learning(env) and not jit_is_off() and Layer(env, entry).effects.restarts:
         raise ValueError(
             f"{entry!r} restarts the env beneath it, which would clear the running statistics "
-            "there. Move it before the normalisers."
+            "there. Move it before the normalizers."
         )
     return entry
 
@@ -289,7 +281,7 @@ def step_each(pipe: Pipe, state: PipeState, call: Call) -> tuple[PipeState, Time
     if not state.statistics and (pooled := nodes(pipe.transforms, Pooled)):
         if is_learning(pipe):
             raise ValueError(
-                "state.statistics is (), but the pipe has a live normaliser. Pass the whole state, "
+                "state.statistics is (), but the pipe has a live normalizer. Pass the whole state, "
                 "or step jf.freeze(env, statistics)."
             )
         # Without them every leaf has an env axis, as a tree search needs.

@@ -33,7 +33,7 @@ def SimOnly(transform: Marked) -> Marked:
     """
     if not isinstance(transform, AnyTransform):
         raise TypeError(
-            f"transform={transform!r} is not a transform. Pass an instance, such as Noise(0.1)."
+            f"transform={transform!r:.80} is not a transform. Pass an instance, such as Noise(0.1)."
         )
     # Not a wrapper, which would hide the transform's class and shortcuts from the rest of the pipe.
     return cast(Marked, transform._replace(_sim_only=True))

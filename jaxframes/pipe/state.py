@@ -8,11 +8,13 @@ import jax
 import jax.numpy as jnp
 
 from jaxframes.base.trees import PyTree, Tree, map_nodes, path_name
+from jaxframes.core.specs import printed_by_shapes
 from jaxframes.core.statistics import Shared
 from jaxframes.core.transform import Pair
 from jaxframes.pipe.report import Report, join_report, split_report
 
 
+@printed_by_shapes
 class PipeState(NamedTuple):
     """The backend's own state, one entry for each transform, and the running statistics.
 

@@ -12,7 +12,6 @@ from jaxframes.base.module import sharing_programs
 from jaxframes.base.tracing import scan
 from jaxframes.core.env import Env, as_pipe, batch_shape
 from jaxframes.data.play_back import InOrder, Playlist
-from jaxframes.data.recording import first_rows
 from jaxframes.pipe.base_layer import start_shapes
 from jaxframes.pipe.layer import AnyTransform
 from jaxframes.pipe.masked import step_where
@@ -103,19 +102,11 @@ def _is_same(a: Any, b: Any) -> bool:
 
 
 def require_room(player: InOrder, capacity: int, length: int) -> None:
-    if player.num_steps <= length:
-        return
-    steps, firsts = player.lengths, np.ravel(player.firsts)
-    # The rows that each episode's env has filled by that episode's end.
-    starts = first_rows(steps)
-    opening = np.searchsorted(starts, firsts[np.searchsorted(firsts, starts[:-1], "right") - 1])
-    resets = (np.arange(len(steps)) - opening) * (player.pipe.reset_mode == "same_step")
-    beyond = np.argmax(starts[1:] - starts[opening] - resets - 1 > length)
-    raise ValueError(
-        f"capacity={capacity} is too little for the {steps.sum():,} recorded steps: episode "
-        f"{beyond} is the first that does not fit. Pass a capacity of at least "
-        f"{player.num_steps * len(firsts)}."
-    )
+    if player.num_steps > length:
+        raise ValueError(
+            f"capacity={capacity} is too little for the {player.lengths.sum():,} recorded steps. "
+            f"Pass a capacity of at least {player.num_steps * np.size(player.firsts)}."
+        )
 
 
 def holding_all(player: InOrder, view: View) -> ReplayState:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxframes.base.unroll import scan_unrolled_on_gpu, search_sorted
+from jaxframes.base.unroll import running_sums, scan_unrolled_on_gpu, search_sorted
 
 # The priorities of a full buffer may add up to this, which float32 holds with room to spare.
 MAX_TOTAL = 1e38
@@ -69,20 +69,18 @@ class Priorities(NamedTuple):
         """With the `kept` values in their slots. Of several for one slot, the largest counts."""
         keys = jnp.where(kept, env, len(self.nodes)), 2**self.depth + slot, values
         row, leaf, in_order = jax.lax.sort(keys, num_keys=3)
-        dropped = len(self.nodes) + 1 + jnp.arange(len(row), dtype=jnp.int32)
+        path = leaf[None] >> jnp.arange(self.depth + 1, dtype=jnp.int32)[:, None]
+        # Of the writes to one node only the last stays, so that a GPU need not sort them again.
+        is_last = jnp.diff(row, append=-1)[None] | jnp.diff(path, append=0) != 0
+        rows = jnp.where(is_last, row[None], len(self.nodes) + 1 + jnp.arange(len(row))[None])
 
-        def written(nodes: jax.Array, node: jax.Array, new: jax.Array) -> jax.Array:
-            is_last = jnp.append(jnp.diff(row) | jnp.diff(node), 1) != 0
-            at = nodes.at[jnp.where(is_last, row, dropped), node - 1]
-            return at.set(new, mode="drop", unique_indices=True)
+        def add_up(nodes: jax.Array, level: Any) -> tuple[jax.Array, None]:
+            at, node = level
+            sums = nodes[row, 2 * node - 1] + nodes[row, 2 * node]
+            return nodes.at[at, node - 1].set(sums, mode="drop", unique_indices=True), None
 
-        def add_up(nodes: jax.Array, level: jax.Array) -> tuple[jax.Array, None]:
-            node = leaf >> level
-            return written(nodes, node, nodes[row, 2 * node - 1] + nodes[row, 2 * node]), None
-
-        nodes = written(self.nodes, leaf, in_order)
-        levels = jnp.arange(1, self.depth + 1, dtype=jnp.int32)
-        nodes, _ = scan_unrolled_on_gpu(add_up, nodes, levels, most=self.depth)
+        nodes = self.nodes.at[rows[0], leaf - 1].set(in_order, mode="drop", unique_indices=True)
+        nodes, _ = scan_unrolled_on_gpu(add_up, nodes, (rows[1:], path[1:]), most=self.depth)
         return Priorities(nodes, jnp.maximum(self.highest, jnp.where(kept, values, 0).max()))
 
 
@@ -108,8 +106,8 @@ class Stretch:
         """Envs and slots."""
         nodes, depth = self.tree.nodes, self.tree.depth
         shares = 1 - jax.random.uniform(key, (depth + 2, size), jnp.float32)
-        env = search_sorted(bounds := _bounds(self.by_env), shares[-1] * bounds[-1])
-        bounds = _bounds(self.masses[env])
+        env = search_sorted(bounds := running_sums(self.by_env), shares[-1] * bounds[-1])
+        bounds = running_sums(self.masses[env])
         root = self.roots[env, (bounds >= shares[-2, :, None] * bounds[:, -1:]).argmax(axis=1)]
 
         def descend(node: jax.Array, share: jax.Array) -> tuple[jax.Array, Any]:
@@ -118,9 +116,3 @@ class Stretch:
             return jnp.where(node < 2**depth, child, node), None
 
         return env, scan_unrolled_on_gpu(descend, root, shares[:depth], most=depth)[0] - 2**depth
-
-
-def _bounds(masses: jax.Array) -> jax.Array:
-    """Running sums that rise only where there is mass, in whatever order XLA adds."""
-    sums = jnp.where(masses > 0, jnp.cumsum(masses, axis=-1), 0)
-    return jax.lax.cummax(sums, masses.ndim - 1)

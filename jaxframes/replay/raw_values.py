@@ -121,6 +121,6 @@ def _reward_normalizer(pipe: Pipe, index: int) -> Any:
 def _refuse(entry: Any, keeper: Any) -> NoReturn:
     raise ValueError(
         f"Replay would store the values from before {keeper!r}, but cannot apply {entry!r} to a "
-        "draw. Move that earlier in the pipe: only windows, normalisers and streams without state "
+        "draw. Move that earlier in the pipe: only windows, normalizers and streams without state "
         "may change those values afterwards."
     )

@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxframes.base.trees import PyTree, Tree
+from jaxframes.core.specs import printed_by_shapes
 from jaxframes.replay.priorities import Priorities
 
 CLIPPED: dict[str, Any] = {"mode": "clip", "wrap_negative_indices": False}
@@ -62,6 +63,7 @@ class Row(NamedTuple):
         return cls(frame, rank, episode, marks >> NUM_FLAGS, *flags)
 
 
+@printed_by_shapes
 class ReplayState(NamedTuple):
     """A buffer's state. `rows` and `columns` are `[time, envs, ...]`, and the rest `[envs, ...]`.
 

@@ -1,7 +1,7 @@
 """Rebuilds transitions of up to `n_step` steps from the rows that they start in."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,13 +9,14 @@ import jax.numpy as jnp
 from jaxframes.base import checks
 from jaxframes.base.static import Static
 from jaxframes.base.trees import PyTree, align, for_summing
+from jaxframes.core.timestep import Observation
 from jaxframes.replay.columns import AT_THE_END
 from jaxframes.replay.observations import Observations
 from jaxframes.replay.samplers import Draws
 from jaxframes.replay.store import SLOTS, Row, at
 
 
-class Transitions(NamedTuple):
+class Transitions(NamedTuple, Generic[Observation]):
     """A minibatch from a replay buffer.
 
     A value target is `reward + discount * jnp.where(terminated, 0, value(next_observation))`.
@@ -37,10 +38,10 @@ class Transitions(NamedTuple):
         future_offset: 1 for its successor, whatever `n_step` is. Idle steps do not count.
     """
 
-    observation: PyTree
+    observation: Observation
     action: PyTree
     reward: PyTree
-    next_observation: PyTree
+    next_observation: Observation
     terminated: jax.Array
     discount: jax.Array
     valid: jax.Array

@@ -73,7 +73,7 @@ def undo_of(after: Chain, like: Any) -> Undo | None:
         low, high = (output(np.full(size, level)) for level in (0, base - 1))
         low, high = (np.asarray(y).astype(np.float32).ravel() for y in (low, high))
         with np.errstate(all="ignore"):
-            undo = Undo(like, _one_if_equal(low), _one_if_equal((base - 1) / (high - low)))
+            undo = Undo(like, low, (base - 1) / (high - low))
         sources, places = made[0].of.ravel(), np.zeros(size, np.int32)
         places[sources[sources >= 0]] = np.flatnonzero(sources >= 0)
         undo = undo if np.array_equal(sources, numbers) else undo._replace(places=places)
@@ -108,7 +108,3 @@ def _follow(equation: Any, inputs: list[Any]) -> list[Any]:
     elif name not in (*MOVES, "transpose"):
         return mixed
     return [_Numbers(np.asarray(x)) for x in evaluated(equation, numbers)]
-
-
-def _one_if_equal(values: np.ndarray) -> np.ndarray:
-    return values[:1] if (values == values[0]).all() else values

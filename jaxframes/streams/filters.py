@@ -133,7 +133,7 @@ class LastFinite(FromPrevious):
     def __init__(self, initial: PyTree = 0) -> None:
         for one in jax.tree.leaves(initial, is_leaf=lambda x: x is None):
             if not checks.is_traced(one) and not np.isfinite(checks.number("initial", one)).all():
-                raise ValueError(f"initial={initial!r} is not finite. Pass a value that is safe.")
+                raise ValueError(f"initial={initial!r:.80} is not finite. Pass a safe value.")
         self.initial = initial
 
     def _initial(self, like: PyTree) -> PyTree:

@@ -37,7 +37,7 @@ CURVES: dict[str, Callable[[Any], Any]] = {
 def check_curve(name: str, kind: Any) -> Curve:
     if callable(kind) or (isinstance(kind, str) and kind in CURVES):
         return kind
-    raise ValueError(f"{name}={kind!r} is unknown. Pass one of {list(CURVES)}, or a function.")
+    raise ValueError(f"{name}={kind!r:.80} is unknown. Pass one of {list(CURVES)}, or a function.")
 
 
 def _ramp(

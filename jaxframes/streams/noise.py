@@ -94,8 +94,8 @@ class Noise(StreamTransform):
             entries = [structure.flatten_up_to(tree) for tree in (x, *others)]
         except ValueError as error:
             raise ValueError(
-                f"scale={self.scale!r} does not fit the value {describe(x)}. Pass a scale for each "
-                "entry, and None for one to leave alone. With several agents it is one agent's."
+                f"scale={self.scale!r:.80} does not fit the value {describe(x)}. Pass a scale for "
+                "each entry, and None for one to leave alone. With agents, it is one agent's."
             ) from error
 
         def on_entry(scale: Any, entry: PyTree, *more: PyTree) -> PyTree:

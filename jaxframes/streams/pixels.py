@@ -18,7 +18,7 @@ from jaxframes.streams.stateless import Stateless
 
 def _pair(name: str, value: Any) -> tuple[int, int]:
     if np.ndim(value) != 1 or len(value) != 2:
-        raise ValueError(f"{name}={value!r} is not a pair. Pass one for height and one for width.")
+        raise ValueError(f"{name}={value!r:.80} is not a pair. Pass one for height and width.")
     return checks.integer(name, value[0]), checks.integer(name, value[1])
 
 
@@ -83,7 +83,7 @@ class Grayscale(_Blend):
         self.keepdims = checks.flag("keepdims", keepdims)
         self.weights = tuple(np.ravel(checks.number("weights", weights, 0, 1)).tolist())
         if len(self.weights) != 3 or abs(sum(self.weights) - 1) > 1e-3:
-            raise ValueError(f"weights={weights!r} is not a mean. Pass three that sum to 1.")
+            raise ValueError(f"weights={weights!r:.80} is not a mean. Pass three that sum to 1.")
 
     @property
     def axes(self) -> tuple[int, ...]:  # type: ignore[override]

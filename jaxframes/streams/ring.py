@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxframes.base.trees import PyTree, map_nodes, repeated
+from jaxframes.core.specs import printed_by_shapes
 from jaxframes.streams import slots
 
 # Up to this many elements, moving them all costs less than indexing by a cursor. It decides the
@@ -14,6 +15,7 @@ MAX_SHIFTED = 32
 MAX_SPLIT = 8  # Slots. The program grows with each.
 
 
+@printed_by_shapes
 class Ring(NamedTuple):
     """The latest values. A reset only sets `age` to 0: reads never look further back."""
 
@@ -33,9 +35,6 @@ class Ring(NamedTuple):
         indices = self.cursor - lags
         return jnp.where(indices < 0, indices + size_of(self), indices)
 
-    def with_frames(self, frames: PyTree) -> "Ring":
-        return self._replace(frames=frames)
-
 
 class Queue(NamedTuple):
     """The latest values, oldest first. A reset fills it with the episode's first."""
@@ -54,9 +53,6 @@ class Queue(NamedTuple):
     def indices(self, lags: Any) -> Any:
         return size_of(self) - 1 - lags
 
-    def with_frames(self, frames: PyTree) -> "Queue":
-        return self._replace(values=frames)
-
 
 History = Ring | Queue
 
@@ -70,6 +66,10 @@ def start_history(x: PyTree, size: int) -> History:
     if suits_a_queue(size, sum(leaf.size for leaf in jax.tree.leaves(x))):
         return Queue(frames, age)
     return Ring(frames, jnp.zeros((), jnp.int32), age)
+
+
+def with_frames(history: History, frames: PyTree) -> History:
+    return history._replace(**{history._fields[0]: frames})
 
 
 def size_of(history: History) -> int:

@@ -41,10 +41,7 @@ class Push(NamedTuple):
     final_x: jax.Array | None
 
 
-class Pushed(NamedTuple):
-    frames: jax.Array
-    window: jax.Array
-    final_window: jax.Array | None
+Pushed = tuple[Any, ...]  # The new frames, the window, and the final window or None.
 
 
 def along(values: jax.Array, axis: int, ndim: int) -> jax.Array:
@@ -86,17 +83,15 @@ def _write_then_read(
     frames = write(push.frames, push.cursor, push.x)
     window = read(frames, jnp.where(push.first, push.cursor, push.indices), axis)
     if push.final_x is None:
-        return Pushed(frames, window, None)
+        return frames, window, None
     past = read(frames, push.indices, axis)
-    return Pushed(
-        frames, window, _with_frame(past, push.indices == push.cursor, push.final_x, axis)
-    )
+    return frames, window, _with_frame(past, push.indices == push.cursor, push.final_x, axis)
 
 
 def _read_while_writing(push: Push, axis: int) -> Pushed:
     """Reads only the old ring, so that a TPU makes the ring and the window in one pass."""
     past, is_newest = _select(push.frames, push.indices, axis), push.indices == push.cursor
-    return Pushed(
+    return (
         _overwrite(push.frames, push.cursor, push.x),
         _with_frame(past, is_newest | push.first, push.x, axis),
         _with_frame(past, is_newest, push.final_x, axis),
@@ -111,7 +106,7 @@ def _on_tpu(push: Push, axis: int) -> Pushed:
     if len(push.indices) > 1:
         # Or XLA moves the transpose into the selects, which parts them from the write.
         windows = [jax.lax.optimization_barrier(window) for window in windows]
-    return Pushed(frames, *jax.tree.map(lambda window: jnp.moveaxis(window, 0, axis), windows))
+    return frames, *jax.tree.map(lambda window: jnp.moveaxis(window, 0, axis), windows)
 
 
 def _fuses(frames: jax.Array, num_read: int) -> bool:
@@ -179,22 +174,14 @@ def shift_and_read(push: Push, axis: int) -> Pushed:
         return frames, jnp.moveaxis(read(frames, push.indices), 0, axis)
 
     final = None if push.final_x is None else shifted(push.final_x, jnp.asarray(False))[1]
-    return Pushed(*shifted(push.x, push.first), final)
-
-
-def _sliced(frames: jax.Array, indices: np.ndarray) -> jax.Array:
-    first, last = int(indices[0]), int(indices[-1])
-    stride = int(indices[1]) - first if len(indices) > 1 else 1
-    if stride and np.array_equal(indices, range(first, last + np.sign(stride), stride)):
-        run = jax.lax.slice_in_dim(frames, min(first, last), max(first, last) + 1, abs(stride))
-        return run if stride > 0 else run[::-1]
-    return jnp.stack([frames[i] for i in indices.tolist()])
+    return *shifted(push.x, push.first), final
 
 
 def read(frames: jax.Array, indices: Any) -> jax.Array:
     """`frames[indices]`, for one index or a vector of them."""
     if not isinstance(indices, jax.Array):
-        return _sliced(frames, np.atleast_1d(indices)).reshape(np.shape(indices) + frames.shape[1:])
+        each = [frames[i] for i in np.ravel(indices).tolist()]  # XLA joins neighbouring slices.
+        return jnp.stack(each).reshape(np.shape(indices) + frames.shape[1:])
     flat = jnp.atleast_1d(indices)
     gather, select = (functools.partial(way, axis=0) for way in (_gather, _select))
     gpu = select if _fuses(frames, len(flat)) else gather

@@ -75,7 +75,7 @@ class FrameStack(Window):
     def slot_axis(self, shape: tuple[int, ...]) -> int:
         return checks.axis("axis", self.axis, len(shape) + 1 - self.concatenate, shape)
 
-    def combine(self, window: Any) -> Any:
+    def combine(self, window: Any) -> jax.Array:
         if not self.concatenate:
             return window
         shape, axis = window.shape, self.axis % (window.ndim - 1)

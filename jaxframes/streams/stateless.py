@@ -206,7 +206,9 @@ class Cast(Stateless):
         try:
             self.dtype = np.dtype(jax.dtypes.canonicalize_dtype(dtype))
         except TypeError as error:
-            raise TypeError(f"dtype={dtype!r} is unknown. Pass one such as jnp.float32.") from error
+            raise TypeError(
+                f"dtype={dtype!r:.80} is unknown. Pass one such as jnp.float32."
+            ) from error
 
     def _apply(self, x: jax.Array) -> jax.Array:
         return x.astype(self.dtype)

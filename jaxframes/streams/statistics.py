@@ -66,7 +66,7 @@ def as_statistics(given: Any, counted: bool = False, epsilon: Any = None) -> PyT
         is_array = not isinstance(given, Mapping)
     if is_array:
         raise ValueError(
-            f"statistics={given!r} are not understood. Pass what get_statistics gave, or "
+            f"statistics={given!r:.80} are not understood. Pass what get_statistics gave, or "
             "{'mean': ..., 'variance': ...}, each shaped like the observation."
         )
     return jax.tree.map(

@@ -18,7 +18,7 @@ from jaxframes.core.stream import Part, StreamTransform, same_form
 from jaxframes.core.transform import Key
 from jaxframes.internals.tracers import Tracer
 from jaxframes.streams import slots
-from jaxframes.streams.ring import History, Ring, size_of, start_history
+from jaxframes.streams.ring import History, Ring, size_of, start_history, with_frames
 from jaxframes.streams.time_axis import episode_age, take_along_time
 
 Padding = Literal["repeat", "zeros"] | ArrayLike | Sequence[float]
@@ -54,7 +54,7 @@ class Window(StreamTransform):
     lags: Sequence[int]
     # A number is a leaf, so that it can be swept, and a name is static.
     _fill: Any = None
-    _named_padding: str | None = "repeat"
+    _named_padding: Any = "repeat"
 
     def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
@@ -63,7 +63,7 @@ class Window(StreamTransform):
             cls.output_spec = StreamTransform.output_spec  # type: ignore[method-assign]
 
     @property
-    def padding(self) -> Any:
+    def padding(self) -> Padding:
         return self._named_padding or self._fill
 
     @padding.setter
@@ -162,7 +162,7 @@ class Window(StreamTransform):
         frames, y, final_y = (
             jax.tree.map(lambda _, result, i=i: result[i], like, results) for i in range(3)
         )
-        return ring.with_frames(frames)._replace(age=age), y, final_y
+        return with_frames(ring, frames)._replace(age=age), y, final_y
 
     def _require_state(self, state: Any, kind: type | UnionType) -> None:
         if not isinstance(state, kind):
@@ -257,6 +257,6 @@ def padding_value(padding: Padding) -> Any:
         array = np.array(padding)
         return array if array.ndim else array.item()
     raise ValueError(
-        f"padding={padding!r} is unknown. Pass 'repeat', 'zeros', a number or an array. For an "
+        f"padding={padding!r:.80} is unknown. Pass 'repeat', 'zeros', a number or an array. For an "
         "array in each entry, use OnEntry."
     )

@@ -58,8 +58,8 @@ def check_transform(
     env = env_or_spec
     if not isinstance(env, Env) or env.num_envs or env.reset_mode:
         raise ValueError(
-            f"env_or_spec={env!r} cannot try {transform!r}. Pass a single env without AutoReset, "
-            "or for a stream transform a spec such as Box(-1, 1, (3,))."
+            f"env_or_spec={env!r:.80} cannot try {transform!r:.80}. Pass a single env without "
+            "AutoReset, or for a stream transform a spec such as Box(-1, 1, (3,))."
         )
     layer = env.pipe(transform).layers[-1]
     if stream := layer.stream:
@@ -108,8 +108,8 @@ def _check_episodes(pipe: Pipe, transform: AnyTransform, key: jax.Array, same_st
         episodes.append(shown)
 
     advice = f"with AutoReset(mode={pipe.reset_mode!r}). Restart its state where timestep.first."
-    fault = f"{transform!r} lets a value cross an episode boundary, {advice}"
+    fault = f"{transform!r:.80} lets a value cross an episode boundary, {advice}"
     same_values(episodes[2], episodes[3], fault)
     if same_starts:
-        fault = f"{transform!r} gives other values after a reset than after init, {advice}"
+        fault = f"{transform!r:.80} gives other values after a reset than after init, {advice}"
         same_values(episodes[3], episodes[0], fault)

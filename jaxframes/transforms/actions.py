@@ -60,6 +60,8 @@ class ClipAction(StepTransform):
     Box(-inf, inf, (1,), float32)
     """
 
+    _usage = "It clips to the env's bounds. For others, write OnAction(Clip(low, high))."
+
     def check(self, env: Env) -> None:
         _continuous_leaves(self, env)
 
@@ -97,7 +99,9 @@ class RescaleAction(StepTransform):
         if not checks.is_traced(low, high):
             width = np.subtract(self.high, self.low)
             if not np.all(np.isfinite(width) & (width > 0)):
-                raise ValueError(f"low={low!r} and high={high!r} must be finite, with low < high.")
+                raise ValueError(
+                    f"low={low!r:.80} and high={high!r:.80} must be finite, with low < high."
+                )
 
     def check(self, env: Env) -> None:
         for path, spec in _continuous_leaves(self, env):

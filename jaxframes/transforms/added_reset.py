@@ -34,7 +34,7 @@ def with_reset(pipe: Pipe, mode: ResetMode = "same_step") -> Pipe:
         return with_transforms(pipe, (*pipe.transforms, reset))
     for entry in misfits:
         raise ValueError(
-            f"env has no AutoReset, and one would stand before the normalisers, where {entry!r} "
+            f"env has no AutoReset, and one would stand before the normalizers, where {entry!r} "
             "would give other values. Move that before them, or add AutoReset yourself."
         )
     return before_reset(pipe, reset)

@@ -92,7 +92,7 @@ class EpisodeStats(StepTransform[EpisodeSums]):
 
     def __init__(self, *, sum_info: Entries = (), prefix: str = "episode") -> None:
         if not isinstance(prefix, str) or not prefix:
-            raise TypeError(f"prefix={prefix!r} is no name. Pass text, such as 'trial'.")
+            raise TypeError(f"prefix={prefix!r:.80} is no name. Pass text, such as 'trial'.")
         self.sum_info, self.prefix = as_paths("sum_info", sum_info), prefix
 
     @property

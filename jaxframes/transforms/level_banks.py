@@ -17,7 +17,7 @@ def checked_seeds(seeds: Any) -> int | jax.Array:
     is_jax = checks.is_traced(seeds) or is_key(seeds)
     given: Any = jnp.asarray(seeds) if is_jax else np.asarray(seeds)
     if not jnp.issubdtype(given.dtype, jnp.integer):
-        raise TypeError(f"seeds={seeds!r} is not of integers. Pass a count, or an integer array.")
+        raise TypeError(f"seeds={seeds!r:.80} is not of integers. Pass a count, or an array.")
     if given.ndim == 0:
         return checks.count("seeds", seeds)
     if given.ndim != 1 or not given.size:

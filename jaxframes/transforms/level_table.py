@@ -9,7 +9,7 @@ import numpy as np
 from jaxframes.base import checks
 from jaxframes.base.static import Static
 from jaxframes.base.trees import PyTree, as_array, for_summing, is_key, key_bits
-from jaxframes.base.unroll import search_sorted
+from jaxframes.base.unroll import running_sums, search_sorted
 
 NO_ROW = -1
 
@@ -33,7 +33,7 @@ def fitted_table(table: PyTree, params: PyTree) -> tuple[PyTree, tuple[bool, ...
         if shape != one:
             checks.count(f"len({name})", shape[0], high=checks.MAX_COUNT)
             if not _is_number(leaf):
-                raise ValueError(f"{name}={leaf!r} has rows, but no numbers. Number the choices.")
+                raise ValueError(f"{name}={leaf!r:.80} has rows, but no numbers. Number each.")
             leaf, sizes[name] = _in_kind_of(name, leaf, default), shape[0]
         leaves.append(leaf)
     if len(set(sizes.values())) != 1:
@@ -86,10 +86,10 @@ def checked_weights(weights: Any) -> jax.Array:
         return checks.guarded(weights, ~_are_usable(weights), f"Levels has bad weights. {fix}")
     given = np.asarray(weights)
     if given.dtype.kind not in "biufV":
-        raise TypeError(f"weights={weights!r} are not numbers. {fix}")
+        raise TypeError(f"weights={weights!r:.80} are not numbers. {fix}")
     wide = given.astype(float)
     if not (np.isfinite(wide).all() and (wide >= 0).all() and wide.any()):
-        raise ValueError(f"weights={weights!r} give no chances. {fix}")
+        raise ValueError(f"weights={weights!r:.80} give no chances. {fix}")
     if not 1e-20 < wide.max() < 1e20:  # Only their ratios count, and float32 could lose those.
         wide /= wide.max()
     with jax.ensure_compile_time_eval():
@@ -106,8 +106,7 @@ def drawn_row(key: jax.Array, weights: jax.Array | None, num_rows: int) -> jax.A
         return jax.random.randint(key, (), 0, num_rows, jnp.int32)
     # Only powers of two are divided out, since XLA's reciprocal of a huge number would be 0.
     scaled = jnp.ldexp(weights, -jnp.frexp(weights.max())[1][None])
-    # Sums made in parallel round unevenly, and could give a row of weight 0 a chance.
-    bounds = jax.lax.cummax(jnp.where(weights > 0, jnp.cumsum(scaled), 0))
+    bounds = running_sums(scaled)
     share = 1 - jax.random.uniform(key, (), bounds.dtype)
     row = search_sorted(bounds, share * bounds[-1])
     return jnp.where(_are_usable(weights), row, NO_ROW)

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 
 from jaxframes.base import checks
 from jaxframes.base.tracing import steady_carry
-from jaxframes.base.trees import PyTree, as_arrays, new_containers, select, zero_where, zeros_like
+from jaxframes.base.trees import PyTree, as_arrays, select, zero_where, zeros_like
 from jaxframes.core.capabilities import Seated
 from jaxframes.core.env import Env, env_label
-from jaxframes.core.policy import Policy, PolicyOutput, sample_action
+from jaxframes.core.policy import Policy, decide, sample_action
 from jaxframes.core.specs import Discrete, conform, describe, neutral
 from jaxframes.core.timestep import FLAGS, PLAYER, TimeStep, num_players, with_info
 from jaxframes.core.transform import Pair, Transform
@@ -112,16 +112,8 @@ class Opponent(Transform):
             if isinstance(spec := env.action_spec, Discrete):  # Without splitting the key again.
                 return spec.sample(key, timestep.action_mask), memory
             return sample_action(spec, key, timestep.action_mask), memory
-        output = self.policy(key, *new_containers((timestep, memory)))
-        action, _, new = output if isinstance(output, PolicyOutput) else PolicyOutput(output)
-        if new is not None:
-            if memory is None:
-                raise ValueError(
-                    f"policy={self.policy!r} returns a state, but policy_state=None. Pass its "
-                    "first one to Opponent."
-                )
-            memory = conform("the opponent's policy_state", new, memory)
-        return conform("the opponent's action", action, env.action_spec), memory
+        action, _, new = decide(self.policy, (key, timestep, memory), env.action_spec)
+        return action, conform("the opponent's policy_state", new, memory)
 
     def _seated(self, env: Env) -> Env:
         """`env`, which shows its ending to the player if it can."""

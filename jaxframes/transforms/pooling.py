@@ -9,7 +9,7 @@ def checked_entries(pool_entries: Entries | None, max_pool: int) -> Paths:
     if pool_entries is None:
         return None
     if max_pool == 1:
-        raise ValueError(f"pool_entries={pool_entries!r}, but max_pool=1. Pass max_pool=2 too.")
+        raise ValueError(f"pool_entries={pool_entries!r:.80}, but max_pool=1. Pass max_pool=2 too.")
     return as_paths("pool_entries", pool_entries)
 
 

@@ -83,8 +83,8 @@ class FrameSkip(SubstepLoop):
             self._ramp = Interpolate(longest, kind, initial_action=initial_action, entries=entries)
         elif initial_action is not None or entries is not None:
             raise ValueError(
-                f"initial_action={initial_action!r} and entries={entries!r} describe a ramp, but "
-                "interpolation=None. Pass interpolation='linear' too."
+                f"initial_action={initial_action!r:.80} and entries={entries!r:.80} describe a "
+                "ramp, but interpolation=None. Pass interpolation='linear' too."
             )
 
     @property

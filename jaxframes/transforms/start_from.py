@@ -11,7 +11,6 @@ from jaxframes.base.calls import call_with
 from jaxframes.base.compiled import compiled
 from jaxframes.base.keys import MOVE_SALT
 from jaxframes.base.trees import PyTree, as_array
-from jaxframes.core.capabilities import Observing
 from jaxframes.core.env import Env, env_label
 from jaxframes.core.specs import conform, describe
 from jaxframes.core.timestep import PLAYER, TimeStep, num_players, with_info
@@ -97,9 +96,7 @@ class StartFrom(Transform):
             start = with_info(start, player=as_array(player, start.info[PLAYER].dtype))
         return state, start._replace(observation=observation, action_mask=mask)
 
-    def _by_library(self, bare: Env, key: jax.Array, state: PyTree, like: Pair) -> Pair:
-        if not isinstance(bare, Observing):
-            self._refuse(bare, "offers no way to observe a state", like)
+    def _by_library(self, bare: Any, key: jax.Array, state: PyTree, like: Pair) -> Pair:
         try:
             state, view = bare.observed_anew(key, state)
             return state, _conformed("its observation and mask", view, like)

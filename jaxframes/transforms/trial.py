@@ -8,7 +8,6 @@ import jax.numpy as jnp
 from jaxframes.base import checks
 from jaxframes.base.precision import compensated_add
 from jaxframes.base.trees import PyTree, for_summing, repeated, select, zeros_like
-from jaxframes.core.capabilities import DrawsTask
 from jaxframes.core.env import Env
 from jaxframes.core.timestep import TimeStep, with_info
 from jaxframes.core.transform import Pair, Transform
@@ -110,8 +109,7 @@ def _on_same_draws(env: Env, state: Pair) -> Layer:
     if (bare := base_of(env).bare).params is None:
         return as_layer(env)
     state = base_state(state, as_layer(env).depth)[0]
-    fields = bare.task_fields if isinstance(bare, DrawsTask) else ()
-    task = {name: getattr(bare.backend_state(state), name) for name in fields}
+    task = {x: getattr(bare.backend_state(state), x) for x in getattr(bare, "_task_fields", ())}
     return with_setup(env, drawn=bare.backend_params(state), task=task)
 
 

@@ -111,7 +111,7 @@ def unpickle(data: bytes) -> Any:
     FrameStack(4)
     """
     if not isinstance(data, bytes | bytearray | memoryview):
-        raise TypeError(f"data={data!r} is not bytes. Pass pathlib.Path(path).read_bytes().")
+        raise TypeError(f"data={data!r:.80} is not bytes. Pass pathlib.Path(path).read_bytes().")
     loader = _Loader(io.BytesIO(data))
     value = loader.load()
     for item in loader.memo.copy().values():  # Each object that was built, however deep it lies.

@@ -130,8 +130,8 @@ def test_each_envs_parameters_reach_a_method_that_it_stored(bind):
     same(roll(env, 1)[1].reward, [[2, 3]])
 
 
-def test_playgrounds_own_randomiser_draws_for_each_env_and_episode():
-    """Go1's model is a download, so its randomiser is given one with the same numbering."""
+def test_playgrounds_own_randomizer_draws_for_each_env_and_episode():
+    """Go1's model is a download, so its randomizer is given one with the same numbering."""
     import mujoco
     from mujoco import mjx
     from mujoco_playground._src.locomotion.go1.randomize import domain_randomize

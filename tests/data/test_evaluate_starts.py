@@ -134,3 +134,22 @@ def test_each_envs_memory_restarts_with_its_episode():
     last = jf.evaluate(env, policy, KEY, 6, policy_state=memory, record="final_observation")
     still = jf.evaluate(env, standing, KEY, 6, record="final_observation")
     same((last.final_observation - still.final_observation)[:, 1], [0.25, 0.75] * 3, 1e-6)
+
+
+@pytest.mark.third_party
+@pytest.mark.parametrize(
+    "transforms",
+    [
+        [],
+        [jf.FrameSkip(2, substeps=True), jf.AutoReset(mode="next_step"), jf.NormalizeReward(0.9)],
+        [jf.Trial(2), jf.AutoReset()],
+    ],
+    ids=["bare", "skip", "trial"],
+)
+def test_the_recorded_state_is_that_of_each_episodes_end(transforms):
+    env = jf.from_gymnax("CartPole-v1").pipe(*transforms).vectorize(2)
+    record = "env_state", "final_observation"
+    scores = jf.evaluate(env, None, KEY, 5, record=record)
+    same(scores.env_state.theta, scores.final_observation[:, 2])
+    assert (abs(scores.env_state.theta) > 0.2).all()
+    same(scores[:2], tuple(jf.evaluate(env, None, KEY, 5)))

@@ -58,7 +58,7 @@ def test_random_pipes_give_what_they_gave_live(below, mode, scale, above):
     layers = *below, reset, scale, above
     bare, live = (roll(Plant().pipe(jf.TimeLimit(6), *x), 40)[1] for x in ([reset], layers))
     played = jf.play_back(jf.from_episodes(bare.episodes()).pipe(*layers))[1]
-    # Live, a same-step normaliser has also seen the start that follows the last step.
+    # Live, a same-step normalizer has also seen the start that follows the last step.
     count = len(played.valid) - (mode == "same_step")
     assert count > 30
     live = live._replace(action=np.where(live.valid[:, None], live.action, 0))  # A reset has none.
@@ -318,7 +318,7 @@ ERRORS = {
     r"FrameSkip\(2\), which would change which steps": playing(jf.FrameSkip(2)),
     r"Perturb.*which would change which steps": playing(jf.Perturb(lambda key, row: row + 1)),
     "Episode 0 has 3 steps, but the pipe changes whether it ends after 2": playing(jf.TimeLimit(2)),
-    "episode 2 is the first that does not fit. Pass a capacity of at least 6": filling(5),
+    "recorded steps. Pass a capacity of at least 6": filling(5),
     "Episode 1 has only 1 steps.*min_episode_length=1": filling(6),
     r"has None where this Replay's pipe has Scale": lambda: jf.Replay(
         jf.from_episodes(THREE).pipe(jf.Scale(2.0)), 99

@@ -87,7 +87,7 @@ def gathered(x, y, i):
 
 def converted(x, y, i):
     names = [name for name in ALL if jax.dtypes.canonicalize_dtype(name) == name != "bfloat16"]
-    # An optimiser may join two casts, if nothing else reads the first.
+    # An optimizer may join two casts, if nothing else reads the first.
     twice = [y.astype(name).astype("float32") for name in names]
     twice += [y[::-1].astype(name).astype("int32") for name in names]
     return [x.astype(name) for name in names], twice, i.astype(x.dtype)

@@ -152,7 +152,7 @@ def mixing(spec):
 
 
 def frozen(pipe):
-    """With statistics of random play, if it has a normaliser."""
+    """With statistics of random play, if it has a normalizer."""
     if not jax.eval_shape(pipe.init, KEY)[0].statistics:
         return pipe
     return jf.freeze(pipe, jf.get_statistics(roll(pipe, 40, record=())[0]))

@@ -296,7 +296,7 @@ ERRORS = {
     r"Noise\(0.1\), which is random. Wrap .* SimOnly": lambda: built(jf.Noise(0.1)),
     r"OnAction\(Sticky\(0.5\)\), which is random": lambda: built(jf.OnAction(jf.Sticky(0.5))),
     r"no fixed number of steps.*FrameSkip\(\(1, 3\)\)": lambda: built(jf.FrameSkip((1, 3))),
-    r"live normaliser Normalize\(\).*jf.freeze": lambda: built(jf.Normalize()),
+    r"live normalizer Normalize\(\).*jf.freeze": lambda: built(jf.Normalize()),
     r"SimOnly\(FrameStack\(2\)\) changes the observation's shape": lambda: built(
         jf.SimOnly(jf.FrameStack(2))
     ),

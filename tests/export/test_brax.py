@@ -24,7 +24,7 @@ def test_no_history_leaks_through_an_export():
     same(tuple(seen), (([0, 0, 1], 0, 0, 1), ([0, 0, 0], 1, 1, 2), ([0, 0, 1], 0, 0, 1)))
 
 
-def test_the_wrapper_gives_fresh_starts_repeats_and_randomised_parameters():
+def test_the_wrapper_gives_fresh_starts_repeats_and_randomized_parameters():
     export = jf.to_brax(Dice(truncate=0.0))
 
     def randomize(params):

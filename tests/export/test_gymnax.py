@@ -71,7 +71,7 @@ def test_a_wrapper_that_changes_its_copy_leaves_the_export_alone():
     assert env.reset(KEY)[0].shape == (4,)
 
 
-def test_a_vectorised_export_pools_statistics_and_logs_as_gymnaxs_wrapper_does():
+def test_a_vectorized_export_pools_statistics_and_logs_as_gymnaxs_wrapper_does():
     lengths = {"length": np.array([2, 3])}
     pipe = Clock().pipe(jf.OnReward(jf.Scale(9.0)), jf.Normalize()).vectorize(2, params=lengths)
     env, keys = jf.to_gymnax(pipe, final_observation=False), jax.random.split(KEY, 2)

@@ -1,3 +1,5 @@
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -271,3 +273,41 @@ def test_the_dead_are_silent_alike_before_and_after_a_trial(length):
 def test_the_dead_cannot_be_told_where_a_start_is_hidden(beneath):
     with pytest.raises(ValueError, match=r"cannot see where .*\(2\) starts an episode"):
         Team(["a_0", "a_1"]).pipe(*beneath, jf.ZeroDeadAgents())
+
+
+@pytest.mark.parametrize("order", ["agent_major", "env_major"])
+def test_actors_of_a_whole_trajectory(order):
+    """All axes are as long, so that no shape tells time from envs."""
+    x = jnp.arange(54).reshape(3, 3, 3, 2)
+    tree = {"x": x, "flag": x[..., 0, 0] % 4 == 0}
+    for per_env in (False, True):
+        flat = jf.to_actors(tree, 3, 1, order=order, per_env=per_env)
+        same(
+            flat, jax.vmap(partial(jf.to_actors, num_agents=3, order=order, per_env=per_env))(tree)
+        )
+        same(jf.from_actors(flat["x"], 3, 1, order=order, per_env=per_env), x)
+    with pytest.raises(ValueError, match="axis=-1 is out of range"):
+        jf.to_actors(x, 3, -1)
+    with pytest.raises(ValueError, match=r"shape \(3,\), not .* from axis=1 on"):
+        jf.to_actors(jnp.zeros(3), 3, 1)
+    env = Team(["a_0", "a_1", "a_2"]).pipe(jf.GroupAgents(), jf.FrameStack(2)).vectorize(3)
+    with pytest.raises(TypeError, match=r"tree.observation is compact"):
+        jf.to_actors(jf.rollout(env, None, KEY, 3, compact=True)[1], 3, 1)
+
+
+def test_one_value_serves_the_rewards_of_all_agents():
+    team = Team(["a_0", "b_0", "a_1"])
+    for transforms in ([], [jf.GroupAgents()], [jf.GroupAgents({"all": team.agents})]):
+        env = team.pipe(*transforms, jf.TimeLimit(2), jf.AutoReset()).vectorize(3)
+        steps = jf.rollout(env, None, KEY, 3)[1]
+        gae = partial(jf.advantages, steps, discount=0.5, trace_decay=0.9)
+        central = jax.random.normal(KEY, (2, 3, 3))
+        spread = [
+            jax.tree.map(lambda r, x=x: jnp.broadcast_to(x.T, r.T.shape).T, steps.reward)
+            for x in central
+        ]
+        same(gae(*central), gae(*spread))
+    same(gae(*(x["all"] for x in spread)), gae(*spread))
+    steps = jf.rollout(team.pipe(jf.GroupAgents()).vectorize(3), None, KEY, 3)[1]
+    with pytest.raises(ValueError, match="Pass a value for each reward"):
+        jf.advantages(steps, *jnp.zeros((2, 3, 3, 2)), discount=0.5, trace_decay=0.9)

@@ -104,7 +104,7 @@ def test_cached_resets_name_a_users_layer_that_draws_at_a_start(transform):
 
 
 def test_no_restart_may_clear_running_statistics():
-    with pytest.raises(ValueError, match=r"Join\(2\) restarts .* before the normalisers"):
+    with pytest.raises(ValueError, match=r"Join\(2\) restarts .* before the normalizers"):
         Clock().pipe(jf.Normalize(), odd.Join(2))
 
 
@@ -128,7 +128,7 @@ def test_a_pipe_made_directly_is_checked():
     ids=["none", "cached", "lazy"],
 )
 @pytest.mark.every_jax
-def test_a_frozen_normaliser_may_stand_anywhere(reset):
+def test_a_frozen_normalizer_may_stand_anywhere(reset):
     def pipe(scale):
         chunks = jf.FrameStack(2), jf.ActionChunk(2), *reset, jf.NormalizeReward(0.9)
         return Clock().pipe(scale, *chunks).vectorize(2, params={"length": [3, 5]})

@@ -80,7 +80,7 @@ def test_a_step_whose_mask_a_manual_reset_replaced_is_never_drawn():
 
 
 @pytest.fixture(scope="module")
-def prioritised():
+def prioritized():
     """Steps from 0, 1, 2 and 3, and the index of each."""
     env = Clock().pipe()
     replay = jf.Replay(env, 6, priority_exponent=2.0)
@@ -95,8 +95,8 @@ def chances(replay, buffer):
 
 
 @pytest.mark.slow
-def test_a_new_step_gets_the_highest_priority_so_far(prioritised):
-    env, replay, state, buffer, index = prioritised
+def test_a_new_step_gets_the_highest_priority_so_far(prioritized):
+    env, replay, state, buffer, index = prioritized
     buffer = replay.set_priorities(buffer, index, [3, 1, 0, 2])
     buffer = replay.set_priorities(buffer, index[:1], [1])
     expected = {0: 1 / 15, 1: 1 / 15, 3: 4 / 15, 4: 9 / 15}
@@ -104,15 +104,15 @@ def test_a_new_step_gets_the_highest_priority_so_far(prioritised):
 
 
 @pytest.mark.parametrize("later", [6, 7, 12])
-def test_an_update_of_an_overwritten_step_does_nothing(prioritised, later):
-    env, replay, state, buffer, index = prioritised
+def test_an_update_of_an_overwritten_step_does_nothing(prioritized, later):
+    env, replay, state, buffer, index = prioritized
     buffer = run(env, replay, later, buffer, state)[1]
     same(replay.set_priorities(buffer, index, [9, 9, 9, 9]), buffer)
 
 
 @pytest.mark.slow
-def test_small_priorities_survive_huge_ones(prioritised):
-    _, replay, _, buffer, index = prioritised
+def test_small_priorities_survive_huge_ones(prioritized):
+    _, replay, _, buffer, index = prioritized
     for priorities in ([1e15, 1e-6, 1e15, 1e15], [0, 1e-6, 2e-6, 0]):
         buffer = replay.set_priorities(buffer, index, priorities)
     assert chances(replay, buffer) == pytest.approx({1: 0.2, 2: 0.8})
@@ -121,8 +121,8 @@ def test_small_priorities_survive_huge_ones(prioritised):
 
 
 @pytest.mark.parametrize("bad", [-1.0, np.nan, np.inf, 3e38])
-def test_a_bad_priority(prioritised, bad):
-    _, replay, _, buffer, index = prioritised
+def test_a_bad_priority(prioritized, bad):
+    _, replay, _, buffer, index = prioritized
     with pytest.raises(ValueError, match=re.escape(f"priorities=[{bad}, 2] is out of range")):
         replay.set_priorities(buffer, index[:2], [bad, 2])
     with fails_when_run("negative or not finite"):
@@ -131,8 +131,8 @@ def test_a_bad_priority(prioritised, bad):
         )
 
 
-def test_a_state_with_options_is_saved_in_every_way(prioritised):
-    env, replay, _, buffer, _ = prioritised
+def test_a_state_with_options_is_saved_in_every_way(prioritized):
+    env, replay, _, buffer, _ = prioritized
     like = replay.init(env.init(KEY)[1])
     same(serialization.from_bytes(like, serialization.to_bytes(buffer)), buffer)
     same(jf.from_checkpoint(env, jf.to_checkpoint(env, buffer), like=like), buffer)
@@ -328,8 +328,8 @@ def test_only_a_map_of_each_element_alone_is_undone(after, is_undone):
     assert all(any(np.allclose(x, y) for y in steps.observation) for x in drawn)
 
 
-def test_a_priority_of_zero_is_never_drawn_whatever_the_exponent(prioritised):
-    _, replay, _, buffer, index = prioritised
+def test_a_priority_of_zero_is_never_drawn_whatever_the_exponent(prioritized):
+    _, replay, _, buffer, index = prioritized
     even = replay._replace(priority_exponent=0.0)
     drawn = chances(even, even.set_priorities(buffer, index, [0, 1, 5, 0]))
     assert drawn == pytest.approx({1: 0.5, 2: 0.5})
@@ -337,8 +337,8 @@ def test_a_priority_of_zero_is_never_drawn_whatever_the_exponent(prioritised):
 
 
 @pytest.mark.parametrize("before", [5, 3])
-def test_priorities_find_their_steps_after_the_count_wraps(prioritised, before):
-    env, replay, *_ = prioritised
+def test_priorities_find_their_steps_after_the_count_wraps(prioritized, before):
+    env, replay, *_ = prioritized
     state, buffer = run(env, replay, 0)
     buffer = buffer._replace(num_added=jnp.int32(2**30 // 6 * 6 - before))
     state, buffer = run(env, replay, 4, buffer, state)

@@ -49,7 +49,7 @@ def halved_rows(xs, _):
     return np.einsum("tr...,rs->ts...", xs, np.array([[3, 0], [3, 1], [1, 3], [0, 3]]) / 7)
 
 
-def standardised(xs, _):
+def standardized(xs, _):
     return (xs - 2.0**24) / 2
 
 
@@ -77,7 +77,7 @@ STREAMS = {
     "gray": (jf.Grayscale(), gray),
     "frozen": (
         jf.freeze(jf.Normalize(clip=None), (np.full((4, 2, 3), 2.0**24), 4.0)),
-        standardised,
+        standardized,
     ),
     "smooth": (jf.Smooth(0.75), smoothed),
     "limit": (jf.Smooth(0.75, max_change=1e5), lambda x, y: smoothed(x, y, 1e5)),

@@ -209,10 +209,10 @@ ERRORS = {
     "needs an env with turns": lambda: Race().pipe(jf.Opponent(None), jf.Opponent(None)),
     "player=3 is out of range.*0 to 2": lambda: Race().pipe(jf.Opponent(None, player=3)),
     "player=-1 is out of range": lambda: jf.Opponent(None, player=-1),
-    r"opponent's action has shape \(3,\)": lambda: Race().pipe(
+    r"policy's action has shape \(3,\)": lambda: Race().pipe(
         jf.Opponent(lambda _, t, __: t.action_mask)
     ),
-    "opponent's action has dtype float32": lambda: Race().pipe(
+    "policy's action has dtype float32": lambda: Race().pipe(
         jf.Opponent(lambda _, t, __: t.reward[0])
     ),
     "returns a state": lambda: Race().pipe(
@@ -250,7 +250,7 @@ def test_a_frozen_pipe_steps_a_state_without_statistics():
         env.step(KEY, state._replace(statistics=()), [0, 0]),
         (whole._replace(statistics=()), expected),
     )
-    with pytest.raises(ValueError, match="has a live normaliser"):
+    with pytest.raises(ValueError, match="has a live normalizer"):
         live.step(KEY, state._replace(statistics=()), [0, 0])
 
 

@@ -118,7 +118,7 @@ def test_on_images(wrap, transform, levels):
     assert np.abs(ours.astype(int) - theirs).max() <= levels
 
 
-def test_normalisers_agree_once_gymnasiums_prior_has_faded():
+def test_normalizers_agree_once_gymnasiums_prior_has_faded():
     ours, theirs = both(VECTORS, wrappers.NormalizeObservation, jf.Normalize())
     same(ours[0][3:], theirs[0][3:], 1e-3)
     # Gymnasium drops the running return on the terminating step, so leave that one out.

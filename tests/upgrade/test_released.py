@@ -205,7 +205,7 @@ def test_damage_to_a_released_checkpoint_is_called_damage():
         jf.from_checkpoint(Slope(), saved)
 
 
-NEVER_STORED = {"Sent", "Passage", "StateInInfo"}  # Helpers of a trace.
+NEVER_STORED = {"Sent", "Passage", "StateInInfo", "Pushed"}  # Helpers of a trace.
 
 
 def test_a_pickle_may_name_any_class_of_a_release():

@@ -33,11 +33,11 @@ def explained() -> Iterator[None]:
         ) from error
 
 
-def runner(model: Any, optimised: bool = True) -> Callable[[Named], Named]:
+def runner(model: Any, optimized: bool = True) -> Callable[[Named], Named]:
     runtime = require("onnxruntime", "onnx onnxruntime")
     options = runtime.SessionOptions()
     options.log_severity_level = 4  # What goes wrong is raised as well.
-    if not optimised:
+    if not optimized:
         options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
     with explained():
         content = model.SerializeToString()
@@ -77,7 +77,7 @@ class Comparison:
 
     @functools.cached_property
     def run_shaken(self) -> Callable[[Named], Named]:
-        return runner(to_model(self.tick, self.like, graph=Shaken(self.tolerance)), optimised=False)
+        return runner(to_model(self.tick, self.like, graph=Shaken(self.tolerance)), optimized=False)
 
     def check(self, given: Named, probe: Probe) -> None:
         """Takes one tick, and raises if the two differ by more than rounding can explain."""
