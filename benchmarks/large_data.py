@@ -26,7 +26,8 @@ def reading() -> None:
     for size in 10**3, 10**6, 10**7:
         seen, actions = np.ones((size, 17), np.float32), np.ones((size, 6), np.float32)
         started = time.perf_counter()
-        env = jf.from_steps(seen, actions, rewards=seen[:, 0], episode_index=np.arange(size) // 200)
+        ends = {"episode_index": np.arange(size) // 200, "last_row": "observation"}
+        env = jf.from_steps(seen, actions, rewards=seen[:, 0], **ends)
         env.rows.observation.block_until_ready()
         print(f"from_steps reads {size:,} steps in {time.perf_counter() - started:.2f} s")
 
