@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxframes.base.platforms import computed_once
 from jaxframes.base.trees import PyTree, get_entry, set_entry
 from jaxframes.core.stream import StreamTransform
 from jaxframes.data.dataset import last_outputs
@@ -85,7 +86,7 @@ class Observations(NamedTuple):
 
             def read(rings: PyTree, lags: jax.Array) -> PyTree:
                 places = jnp.minimum((frame - lag)[:, None] - lags, newest[:, None])
-                return at(rings, env[:, None], self.view.wrapped(places))
+                return at(rings, env[:, None], computed_once(self.view.wrapped(places)))
 
             def back(leaf: StackedLeaf, lags: jax.Array) -> jax.Array:
                 return read(get_entry(frames, leaf.path), lags)
