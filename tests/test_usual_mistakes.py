@@ -59,6 +59,15 @@ def test_the_error_is_short_and_has_the_line_to_write(mistake, fix):
     assert len(str(caught.value)) < 400
 
 
+def test_a_subclass_keeps_its_own_error():
+    class WithMargin(jf.ClipAction):
+        def __init__(self, margin):
+            raise ValueError(f"{margin=}")
+
+    with pytest.raises(ValueError, match="margin=2"):
+        WithMargin(2)
+
+
 def test_an_env_may_have_those_names_itself():
     class Sized(Clock):
         def __init__(self):

@@ -70,9 +70,9 @@ class _SealAfterInit(abc.ABCMeta):
                 return _sealed(super().__call__(*args, **kwargs))
             except (TypeError, ValueError) as error:
                 is_wrapper = hasattr(cls, "stage") and "env" not in cls.__signature__.parameters
-                if is_wrapper and any(hasattr(x, "pipe") or hasattr(x, "reset") for x in args):
+                if is_wrapper and any(hasattr(x, "vectorize") or hasattr(x, "reset") for x in args):
                     fix = f"A transform wraps no env. Write env.pipe({cls.__name__}(...))."
-                elif not (fix := cls._usage):
+                elif not (fix := vars(cls).get("_usage")):  # A subclass may take others.
                     raise
                 raise TypeError(f"{cls.__name__} does not take these arguments. {fix}") from error
 
@@ -93,7 +93,6 @@ class Module(metaclass=_SealAfterInit):
     static_fields: ClassVar[tuple[str, ...]] = ()
     _layout: tuple[tuple[str, ...], Static]
     _sim_only = False
-    _usage = ""  # The fix for a call of the class that fails.
 
     @functools.cached_property
     def _programs(self) -> "Programs":
