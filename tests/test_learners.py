@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import jaxframes as jf
-from tests.envs import KEY
+from tests.envs import KEY, same
 from tests.test_docs import ROOT, blocks
 
 pytestmark = [pytest.mark.integration, pytest.mark.third_party]
@@ -87,6 +87,40 @@ def test_mappo_gives_each_agent_its_own_advantages(is_central):
         np.testing.assert_allclose(targets[:, n], returns, atol=1e-4)
 
 
+def test_sac_bootstraps_from_raw_successors_at_the_present_scale():
+    sac = script("sac")
+
+    def too_fast(timestep, state, action):
+        return timestep._replace(terminated=abs(timestep.observation[2]) > 2)
+
+    raw = jf.from_gymnax("Pendulum-v1").pipe(jf.Rewrite(too_fast), jf.TimeLimit(4), jf.AutoReset())
+    env = raw.pipe(jf.Normalize(keep_raw=True)).vectorize(4)
+    (state, timestep), replay = env.init(KEY), jf.Replay(env, 200, min_episode_length=1)
+    plain_state, plain_timestep = raw.vectorize(4).init(KEY)
+    buffer, rows, seen = replay.init(timestep), {}, [*np.asarray(plain_timestep.observation)]
+    for key in jax.random.split(KEY, 12):
+        action = jax.random.uniform(key, (4, 1))
+        state, timestep = env.step(key, state, action)
+        buffer = replay.add(buffer, action, timestep)
+        plain_state, step = jax.device_get(raw.vectorize(4).step(key, plain_state, action))
+        seen += [*step.final_observation, *step.observation[np.asarray(step.done)]]
+        rows |= {float(action[n, 0]): jax.tree.map(lambda x, n=n: x[n], step) for n in range(4)}
+
+    batch = replay.sample(buffer, KEY, 128, statistics=jf.get_statistics(state))
+    critics = [sac["CRITIC"].init(key, jnp.zeros(4)) for key in jax.random.split(KEY)]
+    params = {"actor": sac["ACTOR"].init(KEY, jnp.zeros(3)), "log_temperature": jnp.log(0.5)}
+    drawn = [rows[action] for action in batch.action[:, 0].tolist()]
+    assert_both_endings(jax.tree.map(lambda *x: np.stack(x), *drawn))
+    finals = (np.stack([x.final_observation for x in drawn]) - np.mean(seen, 0)) / np.std(seen, 0)
+    action, log_prob = sac["act"](params["actor"], KEY, finals)
+    futures = np.min(sac["values"](critics, finals, action), 0) - 0.5 * log_prob
+    expected = [
+        x.reward + (0 if x.terminated else sac["DISCOUNT"] * future)
+        for x, future in zip(drawn, futures, strict=True)
+    ]
+    same(sac["targets"](params, critics, KEY, batch), jnp.array(expected), 1e-4)
+
+
 def test_the_manuals_cache_gives_what_attention_over_the_episode_gives():
     exec("\n".join(blocks(ROOT / "docs/training.md")).partition("from tensorboardX")[0], page := {})
     steps = jax.device_get(page["attended"])
@@ -102,7 +136,7 @@ def test_the_manuals_cache_gives_what_attention_over_the_episode_gives():
 
 @pytest.mark.parametrize(
     ("name", "arguments", "num_points"),
-    [("recurrent_ppo", (True, 8192, 1), 4), ("mappo", (True, 8192, 1), 4)],
+    [("recurrent_ppo", (True, 8192, 1), 4), ("mappo", (True, 8192, 1), 4), ("sac", (4000, 1), 2)],
 )
 def test_a_few_updates_give_a_score_and_a_curve(name, arguments, num_points):
     learner = script(name)
