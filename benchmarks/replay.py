@@ -85,7 +85,7 @@ def beside_flashbax(sequences: bool, prioritized: bool) -> Case:
         options |= {"min_length_time_axis": SEQUENCE_LENGTH, "max_length_time_axis": LENGTH}
     else:
         options |= {"min_length": NUM_ENVS * 2, "max_length": NUM_ENVS * LENGTH}
-    kind = "prioritized_" * prioritized + ("trajectory" if sequences else "flat")
+    kind = "prioritised_" * prioritized + ("trajectory" if sequences else "flat")  # Its spelling.
     peer = getattr(flashbax, f"make_{kind}_buffer")(**options)
 
     def row(step: jf.TimeStep) -> PyTree:
