@@ -70,8 +70,10 @@ def collect(
     return end, steps, gains
 
 
-def learner(env: jf.Env, network: nn.Module, total_steps: int) -> Callable[[int], ArrayTree]:
-    """Returns a function from a seed to the parameters, the statistics and a learning curve."""
+def learner(
+    env: jf.Env, network: nn.Module, total_steps: int, collect: Callable[..., ArrayTree] = collect
+) -> Callable[[int], ArrayTree]:
+    """Returns a function from a seed to the parameters, the last carry and a learning curve."""
     updates = max(1, total_steps // (NUM_ENVS * HORIZON))
     rate = optax.linear_schedule(3e-3, 0, updates * EPOCHS * MINIBATCHES)
     optimizer = optax.chain(optax.clip_by_global_norm(0.5), optax.adam(rate, eps=1e-5))
@@ -114,28 +116,30 @@ def learner(env: jf.Env, network: nn.Module, total_steps: int) -> Callable[[int]
         ended = np.zeros((updates, 2))
         for i, key in enumerate(tqdm(keys, mininterval=5, leave=False)):
             weights, start, ended[i] = update(key, weights, start)
-        return weights[0], jf.get_statistics(start), np.ma.divide(*ended.T)  # Masked if none ended.
+        return weights[0], start, np.ma.divide(*ended.T)  # Masked if none ended.
 
     return train
 
 
+@functools.partial(jax.jit, static_argnames="network")
+def score(frozen: jf.Env, network: nn.Module, params: ArrayTree) -> jax.Array:
+    """The greedy policy's mean return."""
+
+    def policy(key: jax.Array, timestep: jf.TimeStep, memory: jax.Array) -> jf.PolicyOutput:
+        memory, outputs = network.apply(params, memory, timestep.observation, timestep.first)
+        return jf.PolicyOutput(outputs[0].argmax(-1), policy_state=memory)
+
+    key, blank = jax.random.key(99), jnp.zeros((NUM_ENVS, MEMORY))
+    return jf.evaluate(frozen, policy, key, 128, policy_state=blank).episode_return.mean()
+
+
 def train(remembers: bool, total_steps: int, seeds: int) -> tuple[np.ndarray, np.ndarray]:
-    """Prints the greedy policy's scores. Returns the steps taken, and a curve for each seed."""
+    """Prints each seed's score. Returns the steps taken, and a curve for each seed."""
     env, network = make_env(), ActorCritic(remembers)
-
-    @jax.jit
-    def score(params: ArrayTree, statistics: ArrayTree) -> jax.Array:
-        def policy(key: jax.Array, timestep: jf.TimeStep, memory: jax.Array) -> jf.PolicyOutput:
-            memory, outputs = network.apply(params, memory, timestep.observation, timestep.first)
-            return jf.PolicyOutput(outputs[0].argmax(-1), policy_state=memory)
-
-        key, blank = jax.random.key(99), jnp.zeros((NUM_ENVS, MEMORY))
-        scores = jf.evaluate(env, policy, key, 128, statistics=statistics, policy_state=blank)
-        return scores.episode_return.mean()
-
     runs = list(map(learner(env, network, total_steps), range(seeds)))
+    scores = [score(jf.freeze(env, jf.get_statistics(end)), network, x) for x, end, _ in runs]
     name = "recurrent" if remembers else "memoryless"
-    print(name, "scores", *(f"{score(*run[:2]):.2f}" for run in runs))
+    print(name, "scores", *(f"{x:.2f}" for x in scores))
     curves = np.ma.stack([curve for _, _, curve in runs])
     return np.arange(1, curves.shape[1] + 1) * NUM_ENVS * HORIZON, curves
 

@@ -15,7 +15,7 @@ from tqdm import tqdm
 import jaxframes as jf
 
 NUM_ENVS, BATCH_SIZE, UPDATES_PER_ROUND, WARM_UP = 8, 128, 250, 128
-DISCOUNT, TARGET_RATE = 0.99, 0.01
+CAPACITY, DISCOUNT, TARGET_RATE, OPTIMIZER = 200_000, 0.99, 0.01, optax.adam(1e-3)
 
 
 def make_env() -> jf.Pipe:
@@ -70,24 +70,48 @@ def loss(params: ArrayTree, slow: ArrayTree, key: jax.Array, batch: jf.Transitio
     return jnp.mean((errors**2).sum(0) - gain - params["log_temperature"] * missing_entropy)
 
 
-def learner(env: jf.Env, total_steps: int) -> Callable[[int], ArrayTree]:
-    """Returns a function from a seed to the actor, the statistics and a learning curve."""
-    rounds = max(1, total_steps // (NUM_ENVS * UPDATES_PER_ROUND))
-    replay = jf.Replay(env, 200_000, discount=DISCOUNT, min_episode_length=5)
-    optimizer = optax.adam(1e-3)
+def fresh_weights(keys: jax.Array, observation: jax.Array, action: jax.Array) -> ArrayTree:
+    """The parameters, the target critics and the optimizer's moments, from three keys."""
+    critics = [CRITIC.init(key, jnp.concatenate([observation, action], -1)) for key in keys[1:]]
+    actor = ACTOR.init(keys[0], observation)
+    params = {"actor": actor, "critics": critics, "log_temperature": jnp.zeros(())}
+    return params, critics, OPTIMIZER.init(params)
+
+
+def learn(weights: ArrayTree, key: jax.Array, batch: jf.Transitions) -> ArrayTree:
+    params, slow, moments = weights
+    change, moments = OPTIMIZER.update(jax.grad(loss)(params, slow, key, batch), moments)
+    params = optax.apply_updates(params, change)
+    return params, optax.incremental_update(params["critics"], slow, TARGET_RATE), moments
+
+
+def with_replay(env: jf.Env) -> tuple[Callable[..., ArrayTree], Callable[..., ArrayTree]]:
+    """Two functions: one fills a buffer with random steps, and one takes a step and learns."""
+    replay = jf.Replay(env, CAPACITY, discount=DISCOUNT, min_episode_length=5)
+
+    def warm_up(key: jax.Array) -> ArrayTree:
+        keys = jax.random.split(key, 5)
+        start = jf.Carry(*env.init(keys[0]))
+        end, steps = jf.rollout(env, None, keys[1], WARM_UP, start=start)
+        buffer = replay.extend(replay.init(start.timestep), steps, end.timestep)
+        return fresh_weights(keys[2:], steps.observation, steps.action), buffer, end
 
     def update(carry: ArrayTree, key: jax.Array) -> ArrayTree:
-        params, slow, moments, buffer, (state, timestep, _) = carry
+        weights, buffer, (state, timestep, _) = carry
         action_key, env_key, sample_key, loss_key = jax.random.split(key, 4)
-        action = act(params["actor"], action_key, timestep.observation)[0]
+        action = act(weights[0]["actor"], action_key, timestep.observation)[0]
         state, timestep = env.step(env_key, state, action)
         buffer = replay.add(buffer, action, timestep)
         batch = replay.sample(buffer, sample_key, BATCH_SIZE, statistics=jf.get_statistics(state))
-        change, moments = optimizer.update(jax.grad(loss)(params, slow, loss_key, batch), moments)
-        params = optax.apply_updates(params, change)
-        slow = optax.incremental_update(params["critics"], slow, TARGET_RATE)
-        carry = params, slow, moments, buffer, jf.Carry(state, timestep)
+        carry = learn(weights, loss_key, batch), buffer, jf.Carry(state, timestep)
         return carry, (timestep.info["episode_return"], timestep.done)
+
+    return warm_up, update
+
+
+def learner(warm_up: Callable, update: Callable, total_steps: int) -> Callable[[int], ArrayTree]:
+    """Returns a function from a seed to the actor, the envs' last state and a learning curve."""
+    rounds, warm_up = max(1, total_steps // (NUM_ENVS * UPDATES_PER_ROUND)), jax.jit(warm_up)
 
     @functools.partial(jax.jit, donate_argnums=0)  # Donation lets the buffer change in place.
     def run_round(carry: ArrayTree, key: jax.Array) -> ArrayTree:
@@ -95,44 +119,32 @@ def learner(env: jf.Env, total_steps: int) -> Callable[[int], ArrayTree]:
         carry, (returns, done) = jax.lax.scan(update, carry, keys)
         return carry, (returns.sum(where=done), done.sum())
 
-    @jax.jit
-    def warm_up(key: jax.Array) -> ArrayTree:
-        """Fresh networks, and a buffer of random steps."""
-        env_key, rollout_key, actor_key, *critic_keys = jax.random.split(key, 5)
-        start = jf.Carry(*env.init(env_key))
-        end, steps = jf.rollout(env, None, rollout_key, WARM_UP, start=start)
-        buffer = replay.extend(replay.init(start.timestep), steps, end.timestep)
-        pairs = jnp.concatenate([steps.observation, steps.action], -1)
-        critics = [CRITIC.init(key, pairs) for key in critic_keys]
-        actor = ACTOR.init(actor_key, steps.observation)
-        params = {"actor": actor, "critics": critics, "log_temperature": jnp.zeros(())}
-        return params, critics, optimizer.init(params), buffer, end
-
     def train(seed: int) -> ArrayTree:
         first_key, *keys = jax.random.split(jax.random.key(seed), rounds + 1)
         carry, ended = warm_up(first_key), np.zeros((rounds, 2))
         for i, key in enumerate(tqdm(keys, mininterval=5, leave=False)):
             carry, ended[i] = run_round(carry, key)
-        curve = np.ma.divide(*ended.T)  # Masked if none ended.
-        return carry[0]["actor"], jf.get_statistics(carry[-1]), curve
+        return carry[0][0]["actor"], carry[-1], np.ma.divide(*ended.T)  # Masked if none ended.
 
     return train
 
 
+@jax.jit
+def score(frozen: jf.Env, actor: ArrayTree) -> jax.Array:
+    """The mean action's mean return."""
+
+    def policy(key: jax.Array, timestep: jf.TimeStep, _: None) -> jax.Array:
+        return jnp.tanh(jnp.split(ACTOR.apply(actor, timestep.observation), 2, -1)[0])
+
+    return jf.evaluate(frozen, policy, jax.random.key(99), 32).episode_return.mean()
+
+
 def train(total_steps: int, seeds: int) -> tuple[np.ndarray, np.ndarray]:
-    """Prints the mean action's scores. Returns the steps taken, and a curve for each seed."""
+    """Prints each seed's score. Returns the steps taken, and a curve for each seed."""
     env = make_env()
-
-    @jax.jit
-    def score(actor: ArrayTree, statistics: ArrayTree) -> jax.Array:
-        def policy(key: jax.Array, timestep: jf.TimeStep, _: None) -> jax.Array:
-            return jnp.tanh(jnp.split(ACTOR.apply(actor, timestep.observation), 2, -1)[0])
-
-        scores = jf.evaluate(env, policy, jax.random.key(99), 32, statistics=statistics)
-        return scores.episode_return.mean()
-
-    runs = list(map(learner(env, total_steps), range(seeds)))
-    print("SAC scores", *(f"{score(*run[:2]):.2f}" for run in runs))
+    runs = list(map(learner(*with_replay(env), total_steps), range(seeds)))
+    scores = [score(jf.freeze(env, jf.get_statistics(end)), actor) for actor, end, _ in runs]
+    print("SAC scores", *(f"{x:.2f}" for x in scores))
     curves = np.ma.stack([curve for _, _, curve in runs])
     return np.arange(1, curves.shape[1] + 1) * NUM_ENVS * UPDATES_PER_ROUND, curves
 

@@ -146,3 +146,12 @@ def test_a_few_updates_give_a_score_and_a_curve(name, arguments, num_points):
     assert np.isfinite(float(printed.getvalue().split()[-1]))
     assert steps[-1] == arguments[-2] and curves.shape == (1, num_points)
     assert np.isfinite(curves.data).all() and curves.count() == num_points
+
+
+@pytest.mark.parametrize(("name", "num_steps"), [("recurrent PPO", 8192), ("SAC", 4000)])
+def test_a_learner_starts_alike_on_its_suites_own_wrappers(name, num_steps):
+    from benchmarks import scores
+
+    ours, theirs = scores.measure(scores.LEARNERS[name](num_steps), 1).values()
+    assert ours[0, 1] == pytest.approx(theirs[0, 1], rel=0.3)  # The return in training.
+    assert min(ours[0, 0], theirs[0, 0]) > 5
