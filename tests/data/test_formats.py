@@ -248,17 +248,17 @@ def test_lerobots_camera_task_and_statistics(kind, tolerance):
 
 def test_cloning_with_the_previous_action_and_a_joint_that_never_moves(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    setup, *_, learner, cloning = itertools.takewhile(
+    setup, *_, cloning = itertools.takewhile(
         lambda x: "np.quantile" not in x, blocks(ROOT / "docs/storage.md")
     )
-    exec(setup + learner, names := {})
+    exec(setup, names := {})
     pairs = [np.c_[5 + x["actions"], np.full(50, 0.25)] for x in names["episodes"]]
     episodes = [x | {"actions": a} for x, a in zip(names["episodes"], pairs, strict=True)]
     names |= {"episodes": episodes, "recorded": jf.from_episodes(episodes)}
     names["steps"] = jf.play_back(names["recorded"])[1]
     changes = {
         "seeing = ": "seeing = jf.PreviousAction(concatenate=True), ",
-        "mlp(4)": "mlp(8)",
+        "nn.Dense(4)": "nn.Dense(8)",
         "[..., None]\n": ".reshape(-1, 4, 2)\n",
         "[:, None]": ".reshape(4, 2)",
     }
