@@ -143,8 +143,12 @@ def test_under_tract(dtype, tmp_path):
         # It rounds no float64, and takes an int64 that a cast made to floats by way of int32.
         # A float64's bits are such an int64, and it never finishes loading them.
         wide = ["round", "convert_element_type", "bitcast_convert_type", "nextafter"]
-        apart = ["erf"] + wide * (dtype == "float64")
+        # Its optimizer may drop a cast that it still needs, if other int64 cases share the graph.
+        alone = ["convert_element_type"] * (dtype == "int64")
+        apart = ["erf", *alone] + wide * (dtype == "float64")
         check([name for name in cases_for(dtype) if name not in apart], dtype, in_tract, tmp_path)
+        if alone:
+            check(alone, dtype, in_tract, tmp_path)
         if "erf" in cases_for(dtype):  # Its error does not shrink toward 0.
             check(["erf"], dtype, in_tract, tmp_path, floor=2e-6)
 
