@@ -97,17 +97,26 @@ def recurrent_ppo(total_steps: int = 1_000_000) -> dict[str, Side]:
     env, network = ppo.make_env(), ppo.ActorCritic()
     raw = env.env.pipe(jf.Map(lambda x: x[::2])).vectorize(ppo.NUM_ENVS)
 
-    def score_ours(params: PyTree, end: jf.Carry) -> jax.Array:
-        return ppo.score(jf.freeze(env, jf.get_statistics(end)), network, params)
+    def ours(pipe: jf.Pipe) -> Side:
+        def score(params: PyTree, end: jf.Carry) -> jax.Array:
+            return ppo.score(jf.freeze(pipe, jf.get_statistics(end)), network, params)
+
+        return Side(ppo.learner(pipe, network, total_steps), score)
 
     def score_theirs(params: PyTree, end: jf.Carry) -> jax.Array:
         mean, variance, _ = end.state[1]
         frozen = jf.freeze(jf.Normalize(clip=None), {"mean": mean, "var": variance})
         return ppo.score(raw.pipe(frozen), network, params)
 
+    # gymnax's side also has other normalizers, so this control changes only the flag.
+    one_flag = jf.Rewrite(lambda timestep, *_: timestep._replace(terminated=timestep.done))
+    control = env.env.pipe(one_flag, *env.transforms).vectorize(ppo.NUM_ENVS)
     theirs = ppo.learner(OnGymnax(), network, total_steps, collect_on_gymnax)
-    ours = ppo.learner(env, network, total_steps)
-    return {"jaxframes": Side(ours, score_ours), "gymnax": Side(theirs, score_theirs)}
+    return {
+        "jaxframes": ours(env),
+        "jaxframes, with a time limit as a termination": ours(control),
+        "gymnax": Side(theirs, score_theirs),
+    }
 
 
 def on_brax() -> tuple[Callable[..., PyTree], Callable[..., PyTree]]:
@@ -169,6 +178,12 @@ def soft_actor_critic(total_steps: int = 80_000) -> dict[str, Side]:
 LEARNERS = {"recurrent PPO": recurrent_ppo, "SAC": soft_actor_critic}
 
 
+def _mean_of(curve: np.ma.MaskedArray) -> float:
+    """Each point holds until the next episode ends, or a good policy would count for less."""
+    (points,) = np.nonzero(~np.ma.getmaskarray(curve))
+    return np.average(curve[points], weights=np.diff(points, append=len(curve)))
+
+
 def measure(sides: dict[str, Side], seeds: int) -> dict[str, Any]:
     """For each side, a row for each seed: its score, its curve's mean, and its seconds."""
     rows = {name: [] for name in sides}
@@ -177,7 +192,7 @@ def measure(sides: dict[str, Side], seeds: int) -> dict[str, Any]:
             started = time.perf_counter()
             params, end, curve = jax.block_until_ready(sides[name].train(seed))
             seconds = time.perf_counter() - started
-            rows[name].append((float(sides[name].score(params, end)), curve.mean(), seconds))
+            rows[name].append((float(sides[name].score(params, end)), _mean_of(curve), seconds))
     return {name: np.array(x) for name, x in rows.items()}
 
 
@@ -185,16 +200,16 @@ def summary(rows: np.ndarray) -> str:
     scores, returns, seconds = rows.T
     later, error = seconds[1:], returns.std(ddof=1) / len(returns) ** 0.5
     return (
-        f"{', '.join(f'{x:.0f}' for x in scores)} | {returns.mean():.0f} ± {error:.0f} | "
+        f"{scores.mean():.0f} ({scores.min():.0f}) | {returns.mean():.0f} ± {error:.0f} | "
         f"{np.median(later):.1f} ({later.min():.1f} to {later.max():.1f}) | {seconds[0]:.1f}"
     )
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=8, choices=range(2, 101), metavar="N")
+    parser.add_argument("--seeds", type=int, default=16, help="at least 2")
     args = parser.parse_args()
-    print("| learner | on | scores | return in training | seconds a seed | first, with compiling |")
+    print("| learner | on | score (lowest) | curve's mean | seconds a seed | with compiling |")
     print("| --- " * 6 + "|")
     for learner, make_sides in LEARNERS.items():
         for name, rows in measure(make_sides(), args.seeds).items():

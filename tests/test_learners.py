@@ -152,6 +152,6 @@ def test_a_few_updates_give_a_score_and_a_curve(name, arguments, num_points):
 def test_a_learner_starts_alike_on_its_suites_own_wrappers(name, num_steps):
     from benchmarks import scores
 
-    ours, theirs = scores.measure(scores.LEARNERS[name](num_steps), 1).values()
+    ours, *_, theirs = scores.measure(scores.LEARNERS[name](num_steps), 1).values()
     assert ours[0, 1] == pytest.approx(theirs[0, 1], rel=0.3)  # The return in training.
     assert min(ours[0, 0], theirs[0, 0]) > 5
